@@ -1,0 +1,20 @@
+"""Calibrate, search, quantize and score Core ML packages on any machine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantlab.errors import InputError, QuantlabWarning
+
+if TYPE_CHECKING:
+    from quantlab.runtime.model import load
+
+__all__ = ["InputError", "QuantlabWarning", "load"]
+
+# Importing torch takes seconds, and data-free commands never need it.
+_LAZY = {"load": "quantlab.runtime.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'quantlab' has no attribute {name!r}")
