@@ -1,0 +1,1 @@
+"""Core ML programs: reading, decoding, rewriting and validating them, without torch."""

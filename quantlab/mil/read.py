@@ -1,0 +1,76 @@
+"""Opening a model on disk."""
+
+import json
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from quantlab.errors import InputError
+from quantlab.mil.blobs import BlobStore, inside, refuse_lfs_pointer
+from quantlab.mil.package import Package
+from quantlab.mil.proto import Message, model_pb
+
+MANIFEST = "Manifest.json"
+
+
+def read_package(path: str | Path) -> Package:
+    """Read a model that holds an ML Program, and check that all its weights are there."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise InputError(f"the model {path} does not exist; check the path.")
+    try:
+        spec, root = _read_spec(path)
+        package = Package(path, spec, BlobStore(root))
+        if not package.functions:
+            kinds = ", ".join(stage.kind for stage in package.stages)
+            raise InputError(
+                f"{path} is a legacy model ({kinds}), not an ML Program; convert its source "
+                'again with coremltools and convert_to="mlprogram".'
+            )
+        for constant in package.literals():
+            if constant.blob:
+                constant.raw()
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from error
+    return package
+
+
+def read_manifest(path: Path) -> tuple[str, dict[str, dict[str, str]]]:
+    """The identifier of a package's root model, and every item by its identifier."""
+    file = inside(path, MANIFEST)
+    if not file.is_file():
+        raise InputError(f"{path} is not a Core ML package: it has no {MANIFEST}.")
+    text = file.read_bytes()
+    refuse_lfs_pointer(file, text)
+    try:
+        manifest = json.loads(text)
+        root, items = manifest["rootModelIdentifier"], manifest["itemInfoEntries"]
+        if root in items and all(isinstance(item["path"], str) for item in items.values()):
+            return root, items
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    raise InputError(f"{file} is damaged: it does not lead to a model. Copy the package again.")
+
+
+def _read_spec(path: Path) -> tuple[Message, Path]:
+    """The `Model` message, and the folder that its `@model_path` stands for."""
+    if path.is_file():
+        file = path
+    else:
+        root, items = read_manifest(path)
+        file = inside(path, f"Data/{items[root]['path']}")
+        if not file.is_file():
+            raise InputError(f"the model file {file} is missing; copy the whole package again.")
+    data = file.read_bytes()
+    refuse_lfs_pointer(file, data)
+    damaged = InputError(
+        f"{file} is not a Core ML model: it is damaged, cut off, nested past protobuf's limit, "
+        "or another kind of file."
+    )
+    try:
+        spec = model_pb.Model.FromString(data)
+    except DecodeError as error:
+        raise damaged from error
+    if spec.WhichOneof("Type") is None:
+        raise damaged
+    return spec, file.parent
