@@ -1,0 +1,224 @@
+"""Runs one function of an ML Program in torch.
+
+Ops are pure and differentiable, and a caller can put its own tensors in place of any constants.
+An `Execution` can stop before any op and go on later. It holds only the values that an op still
+to run will read, so that many can be kept at once.
+"""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlab.errors import InputError, first_line, unknown
+from quantlab.mil.constexpr import DECODERS, constant_value
+from quantlab.mil.program import Argument, Block, Function, Op
+from quantlab.runtime.half import round_to_half
+from quantlab.runtime.ops import OPS
+from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
+from quantlab.runtime.tensors import carrier, to_value
+
+PRECISIONS = ("fp32", "fp16")
+
+Weights = Mapping[Op, Tensor]
+"""Tensors that stand in for the results of constant ops."""
+
+Watchers = Mapping[Op, Callable[[Mapping[str, Any]], None]]
+"""Functions that are shown an op's arguments each time that it is about to run."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    """An op made ready: `fixed` arguments are the same on every run, `bound` ones looked up."""
+
+    op: Op
+    function: Callable[..., Any]
+    fixed: Mapping[str, Any]
+    bound: Sequence[tuple[str, Adapter, tuple[Argument, ...]]]
+    last_reads: Sequence[str]
+
+
+class Executor:
+    """A function prepared to run. Making one names any op that is lacking, before any work."""
+
+    def __init__(self, function: Function, device: torch.device, precision: str = "fp32") -> None:
+        if precision not in PRECISIONS:
+            raise unknown("precision", precision, PRECISIONS)
+        _check_ops(function)
+        self.function = function
+        self.device = device
+        self.precision = precision
+        self.steps: dict[Block, list[_Step]] = {}
+        self._constants: dict[Argument, Any] = {}
+        self._prepare(function.block)
+
+    def start(
+        self,
+        inputs: Mapping[str, Any],
+        weights: Weights | None = None,
+        watchers: Watchers | None = None,
+    ) -> "Execution":
+        """An execution that stands before the first op."""
+        return Execution(self, inputs, weights or {}, watchers or {})
+
+    def constant(self, argument: Argument) -> Any:
+        """A constant's value, decoded on first use and then kept."""
+        if argument not in self._constants:
+            array = constant_value(self.function, argument)
+            if array is None:
+                raise KeyError(f"'{argument}' is not live at this point of the execution")
+            # A tensor made in inference mode could not be used for gradients later.
+            with torch.inference_mode(False):
+                self._constants[argument] = to_value(array, self.device)
+        return self._constants[argument]
+
+    def release_constants(self) -> None:
+        """Free the decoded constants. Any that is needed again is decoded again."""
+        self._constants.clear()
+
+    def _prepare(self, block: Block) -> None:
+        ops = [op for op in block.ops if not op.is_constant]
+        local = {name for op in ops for name in op.outputs} | set(block.inputs)
+        if block is self.function.block:
+            local |= set(self.function.inputs)
+        needed = set(block.outputs)
+        steps = []
+        for op in reversed(ops):
+            touched = {*_reads(op), *op.outputs} & local
+            steps.append(self._step(op, sorted(touched - needed)))
+            needed |= touched
+            for inner in op.blocks:
+                self._prepare(inner)
+        self.steps[block] = steps[::-1]
+
+    def _step(self, op: Op, last_reads: list[str]) -> _Step:
+        signature = signature_of(OPS[op.type])
+        if extra := op.inputs.keys() - signature.adapters.keys():
+            raise InputError(f"the {op} has the unknown parameter '{min(extra)}'.")
+        if missing := signature.required - {name for name, a in op.inputs.items() if a}:
+            raise InputError(f"the {op} lacks its parameter '{min(missing)}'.")
+        context = {
+            "os": self.function.os,
+            "device": self.device,
+            "output_types": tuple(op.outputs.values()),
+        }
+        fixed = {name: value for name, value in context.items() if name in signature.supplied}
+        bound = []
+        for name, arguments in op.inputs.items():
+            adapter = signature.adapters[name]
+            if not arguments:
+                continue
+            takes_tensors = adapter in (as_is, as_sequence)
+            value = None if takes_tensors else constant_value(self.function, arguments[0])
+            if value is None:
+                bound.append((name, adapter, arguments))
+                continue
+            try:
+                fixed[name] = adapter([value])
+            except ValueError as error:
+                raise InputError(f"the {op} needs one value for '{name}'.") from error
+        return _Step(op, OPS[op.type], fixed, bound, last_reads)
+
+
+class Execution:
+    """One run of a function on one sample. `values` are the live variables."""
+
+    def __init__(
+        self, executor: Executor, inputs: Mapping[str, Any], weights: Weights, watchers: Watchers
+    ) -> None:
+        self._executor = executor
+        self._function = executor.function
+        self._weights = weights
+        self._watchers = watchers
+        self._steps = executor.steps[executor.function.block]
+        self._position = 0
+        self.values: dict[str, Any] = {name: inputs[name] for name in self._function.inputs}
+
+    def run_to(self, op: Op) -> dict[str, Any]:
+        """Run up to an op of the top block, and return the arguments that it will be given."""
+        stop = next(i for i in range(self._position, len(self._steps)) if self._steps[i].op is op)
+        self._advance(stop)
+        return self._arguments(self._steps[stop], self.values)
+
+    def run_through(self, op: Op) -> None:
+        """Run up to and including an op of the top block."""
+        self.run_to(op)
+        self._advance(self._position + 1)
+
+    def finish(self) -> dict[str, Any]:
+        """Run the remaining ops, and return the function's outputs."""
+        self._advance(len(self._steps))
+        return {name: self._value(name, self.values) for name in self._function.block.outputs}
+
+    def _advance(self, stop: int) -> None:
+        while self._position < stop:
+            self._run(self._steps[self._position], self.values)
+            self._position += 1
+
+    def _value(self, argument: Argument, scope: Mapping[str, Any]) -> Any:
+        if isinstance(argument, str):
+            if argument in scope:
+                return scope[argument]
+            producer = self._function.producers.get(argument)
+            if producer is not None and producer in self._weights:
+                return self._weights[producer]
+        return self._executor.constant(argument)
+
+    def _arguments(self, step: _Step, scope: MutableMapping[str, Any]) -> dict[str, Any]:
+        arguments = dict(step.fixed)
+        for name, adapter, bound in step.bound:
+            arguments[name] = adapter([self._value(argument, scope) for argument in bound])
+        if step.op.blocks:
+            arguments["blocks"] = [partial(self._call, block, scope) for block in step.op.blocks]
+        return arguments
+
+    def _call(self, block: Block, outer: MutableMapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
+        scope = ChainMap(dict(zip(block.inputs, inputs, strict=True)), outer)
+        for step in self._executor.steps[block]:
+            self._run(step, scope)
+        return tuple(self._value(name, scope) for name in block.outputs)
+
+    def _run(self, step: _Step, scope: MutableMapping[str, Any]) -> None:
+        op = step.op
+        try:
+            arguments = self._arguments(step, scope)
+            if op in self._watchers:
+                self._watchers[op](arguments)
+            result = step.function(**arguments)
+            results = () if result is None else result if isinstance(result, tuple) else (result,)
+            outputs = list(zip(op.outputs.items(), results, strict=True))
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"the {op} cannot run on this input: {first_line(error)}.") from error
+        for (name, declared), value in outputs:
+            if isinstance(value, Tensor):
+                value = value.to(carrier(declared.dtype))
+                if self._executor.precision == "fp16" and declared.dtype.name == "fp16":
+                    value = round_to_half(value, op, self._function, arguments.values())
+            scope[name] = value
+        for name in step.last_reads:
+            del scope[name]
+
+
+def _reads(op: Op) -> Iterator[str]:
+    """Every variable that an op or its blocks read."""
+    for inner in op.walk():
+        yield from inner.reads()
+        for block in inner.blocks:
+            yield from block.outputs
+
+
+def _check_ops(function: Function) -> None:
+    known = OPS.keys() | DECODERS.keys()
+    lacking = Counter(op.type for op in function.ops if op.type not in known)
+    if lacking:
+        listed = ", ".join(f"{name} ({count}x)" for name, count in sorted(lacking.items()))
+        raise InputError(
+            f"function '{function.name}' uses ops that quantlab cannot run: {listed}. It can "
+            "still be quantized without data, by `quantlab quantize`."
+        )
