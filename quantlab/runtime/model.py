@@ -1,21 +1,32 @@
 """A package loaded for running: NumPy in and out, like coremltools' `MLModel`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.package import Package
+from quantlab.errors import InputError, nearest, unknown, warn
+from quantlab.mil.package import Package, Stage, pipeline_of
+from quantlab.mil.program import Function
 from quantlab.mil.read import read_package
+from quantlab.mil.values import ValueType
 from quantlab.runtime.executor import Executor, Weights
-from quantlab.runtime.tensors import pick_device, to_tensor
+from quantlab.runtime.features import Feature, Shapes, read_feature
+from quantlab.runtime.state import State
+from quantlab.runtime.tensors import carrier, pick_device, to_tensor
 
 
 class Model:
-    """One function of a package. A pipeline has an executor per stage, run in order."""
+    """One function of a package. A pipeline has an executor per stage, run in order.
+
+    For a pipeline, `function` may name one stage to run alone. With `leading_programs`, a pipeline
+    that has a stage of another kind is run up to that stage, and returns what its programs do.
+
+    `inputs` (which leaves out `states`) and `outputs` give the types that the program declares.
+    """
 
     def __init__(
         self,
@@ -23,39 +34,173 @@ class Model:
         function: str | None = None,
         precision: str = "fp32",
         device: str = "auto",
+        *,
+        leading_programs: bool = False,
     ) -> None:
         self.package = package
         self.precision = precision
         self.device = pick_device(device)
-        self.executors = [
-            Executor(stage.functions[function or stage.default_function], self.device, precision)
-            for stage in package.stages
-        ]
+        chosen = _choose(package, function, leading_programs)
+        self.executors = [Executor(program, self.device, precision) for _, program in chosen]
+        self.states: dict[str, ValueType] = {}
+        self.input_features: dict[str, Feature] = {}
+        self.output_features: dict[str, Feature] = {}
+        for stage, program in chosen:
+            self._add_features(stage, program)
+        if pipeline_of(package.spec) is not None and len(chosen) == len(package.stages):
+            self._keep_pipeline_outputs()
+        self.inputs = {name: feature.type for name, feature in self.input_features.items()}
+        self.outputs = {name: feature.type for name, feature in self.output_features.items()}
+        self._origin = package.path.resolve()
 
-    def prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Check a caller's inputs, and turn them into what `forward` takes."""
-        declared = self.executors[0].function.inputs
-        return {
-            name: to_tensor(np.asarray(inputs[name]).astype(kind.dtype.numpy), self.device)
-            for name, kind in declared.items()
+    def input_shapes(self, name: str) -> Shapes:
+        """An input's default shape, and the enumerated shapes or ranges that it allows."""
+        if name not in self.input_features:
+            raise self._unknown_input(name)
+        return self.input_features[name].shapes
+
+    def make_state(self) -> State:
+        """A state of zeros, to pass to each `predict` of one sequence."""
+        return State(self.states, self.device, self._origin)
+
+    def prepare(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
+        """Check a caller's inputs, and turn them into what `forward` takes.
+
+        The state's own cells are among the values, so `forward` updates the state.
+        """
+        self._check_names(inputs)
+        self._check_state(state)
+        values = {
+            name: to_tensor(feature.accept(inputs.get(name)), self.device)
+            for name, feature in self.input_features.items()
         }
+        return values | (state.cells if state else {})
 
     def forward(self, values: Mapping[str, Any], weights: Weights | None = None) -> dict[str, Any]:
         """Run on prepared inputs. The outputs are tensors, differentiable in `weights`."""
-        outputs: dict[str, Tensor] = {}
+        known = dict(values)
         for executor in self.executors:
-            outputs = executor.start({**values, **outputs}, weights).finish()
-        return outputs
+            # One stage's integer output may be the next one's float input.
+            inputs = {
+                name: known[name].to(carrier(declared.dtype))
+                for name, declared in executor.function.inputs.items()
+                if isinstance(known[name], Tensor)
+            }
+            known |= executor.start(known | inputs, weights).finish()
+        return {name: known[name] for name in self.outputs}
 
-    def predict(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run on NumPy arrays."""
-        with torch.inference_mode():
-            outputs = self.forward(self.prepare(inputs))
-        return {name: value.cpu().numpy() for name, value in outputs.items()}
+    def predict(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
+        """Run on arrays or PIL images. If it fails, the state is left as it was."""
+        values = self.prepare(inputs, state)
+        # A tensor made in inference mode would linger in the state, and bar gradients later.
+        mode = torch.no_grad() if self.states else torch.inference_mode()
+        with mode, (state or self.make_state()).restored_on_failure():
+            outputs = self.forward(values)
+            return {name: self.output_features[name].present(outputs[name]) for name in outputs}
+
+    def _add_features(self, stage: Stage, function: Function) -> None:
+        described = stage.description(function.name)
+        # What a pipeline says of its own inputs goes before what its stages say.
+        inputs = [*self.package.spec.description.input, *described.input]
+        for name, declared in function.inputs.items():
+            if declared.kind == "state":
+                self.states[name] = declared
+            elif name not in self.output_features and name not in self.input_features:
+                self.input_features[name] = read_feature(name, declared, inputs)
+        for name in function.block.outputs:
+            self.output_features[name] = read_feature(name, function.types[name], described.output)
+
+    def _keep_pipeline_outputs(self) -> None:
+        available = self.input_features | self.output_features
+        self.output_features = {}
+        for feature in self.package.spec.description.output:
+            if feature.name not in available:
+                raise InputError(f"no stage of the pipeline makes its output '{feature.name}'.")
+            self.output_features[feature.name] = available[feature.name]
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> None:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"pass the inputs as a dictionary by name. {self._expected()}")
+        # A pipeline may have inputs that only a stage which is left out reads.
+        described = {feature.name for feature in self.package.spec.description.input}
+        for name in inputs:
+            if name in self.states:
+                raise InputError(f"'{name}' is a state; set it with state.write_state().")
+            if name not in self.input_features and name not in described:
+                raise self._unknown_input(name)
+        for name, feature in self.input_features.items():
+            if inputs.get(name) is None and feature.default is None:
+                raise InputError(f"the input '{name}' is missing. {self._expected()}")
+
+    def _check_state(self, state: State | None) -> None:
+        if state is None:
+            if self.states:
+                raise InputError(
+                    f"the model keeps state ({', '.join(self.states)}); make one with "
+                    "`state = model.make_state()` and pass `state=state`."
+                )
+        elif not (
+            isinstance(state, State)
+            and (state.origin, state.device) == (self._origin, self.device)
+            and self.states.items() <= state.types.items()
+        ):
+            raise InputError(
+                "the state was not made for this model; use this model's `make_state()`."
+            )
+
+    def _unknown_input(self, name: object) -> InputError:
+        guess = f"; did you mean '{nearest(str(name), self.inputs)}'?" if self.inputs else "."
+        return InputError(f"unknown input '{name}'{guess} {self._expected()}")
+
+    def _expected(self) -> str:
+        listed = ", ".join(map(str, self.input_features.values()))
+        return f"The model expects: {listed or 'no inputs'}."
 
 
 def load(
     path: str | Path, function: str | None = None, precision: str = "fp32", device: str = "auto"
 ) -> Model:
-    """Load a Core ML model to run it on this machine."""
+    """Load a Core ML model, a package or a compiled one, to run it on this machine."""
     return Model(read_package(path), function, precision, device)
+
+
+def _choose(
+    package: Package, function: str | None, leading_programs: bool
+) -> list[tuple[Stage, Function]]:
+    """The stages to run, in order, each with its function."""
+    if pipeline_of(package.spec) is None:
+        return [(package.stages[0], _function_of(package.stages[0], function))]
+    programs = {stage.name: stage for stage in package.stages if stage.functions}
+    stages: Sequence[Stage]
+    if function in programs:
+        stages = [programs[function]]
+    elif function in (None, "main"):
+        stages = _runnable_stages(package, leading_programs)
+    else:
+        raise unknown("program stage", function, programs)
+    return [(stage, _function_of(stage, None)) for stage in stages]
+
+
+def _function_of(stage: Stage, name: str | None) -> Function:
+    name = stage.default_function if name is None else name
+    if name not in stage.functions:
+        raise unknown("function", name, stage.functions)
+    return stage.functions[name]
+
+
+def _runnable_stages(package: Package, leading_programs: bool) -> list[Stage]:
+    leading = list(takewhile(lambda stage: stage.functions, package.stages))
+    rest = package.stages[len(leading) :]
+    if rest and not (leading_programs and leading):
+        choices = " or ".join(f'function="{s.name}"' for s in package.stages if s.functions)
+        raise InputError(
+            f"the stage '{rest[0].name}' of {package.path} is a {rest[0].kind} model, not an ML "
+            f"Program, so quantlab cannot run the whole pipeline; {choices} runs one program stage."
+        )
+    if rest:
+        left_out = ", ".join(f"'{stage.name}' ({stage.kind})" for stage in rest)
+        warn(
+            f"only the leading program stages of {package.path.name} are run; their outputs "
+            f"stand for the pipeline's. Left out: {left_out}."
+        )
+    return leading
