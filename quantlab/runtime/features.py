@@ -80,6 +80,9 @@ class Feature:
         elif value is None:
             value = self._filled()
         array = as_declared(value, self.type.dtype, what)
+        if array.ndim == 0 and self.shapes.allows((1,)):
+            # Core ML has no inputs of rank 0, so a model declares a scalar as one element.
+            array = array.reshape(1)
         if not self.shapes.allows(array.shape):
             layout = " (batch, channels, height, width)" if self.color_space else ""
             raise InputError(
