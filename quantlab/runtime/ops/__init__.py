@@ -3,6 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from quantlab.runtime.ops import linear
+from quantlab.runtime.ops import (
+    activations,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    linear,
+    norms,
+    padding,
+    reductions,
+    shapes,
+    slices,
+)
 
-OPS: dict[str, Callable[..., Any]] = {**linear.OPS}
+OPS: dict[str, Callable[..., Any]] = {
+    **activations.OPS,
+    **convolution.OPS,
+    **creation.OPS,
+    **elementwise.OPS,
+    **indexing.OPS,
+    **linear.OPS,
+    **norms.OPS,
+    **padding.OPS,
+    **reductions.OPS,
+    **shapes.OPS,
+    **slices.OPS,
+}

@@ -1,0 +1,55 @@
+"""Ops that make a tensor from a pattern."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantlab.mil.values import check_size
+from quantlab.runtime.ops.arguments import along, positive_axis
+
+
+def fill(shape: list[int], value: float = 0.0, *, device: torch.device) -> Tensor:
+    check_size(shape, "a fill op makes a tensor")
+    return torch.full(shape, value, device=device)
+
+
+def fill_like(ref_tensor: Tensor, value: float = 0.0) -> Tensor:
+    return torch.full(ref_tensor.shape, value, device=ref_tensor.device)
+
+
+def range_1d(end: Tensor, start: Tensor, step: Tensor) -> Tensor:
+    start, step = start.reshape(()), step.reshape(())
+    span, stride = end.item() - start.item(), step.item()
+    if not stride or not math.isfinite(span / stride):
+        raise ValueError(f"a range from {start.item()} to {end.item()} by {stride} has no length")
+    count = max(0, math.ceil(span / stride))
+    check_size([count], "a range_1d op makes a tensor")
+    return start + step * torch.arange(count, dtype=start.dtype, device=start.device)
+
+
+def one_hot(
+    indices: Tensor,
+    one_hot_vector_size: int,
+    axis: int = -1,
+    on_value: float = 1,
+    off_value: float = 0,
+) -> Tensor:
+    check_size([*indices.shape, one_hot_vector_size], "a one_hot op makes a tensor")
+    axis = positive_axis(axis, indices.ndim + 1)
+    classes = along(
+        torch.arange(one_hot_vector_size, device=indices.device), axis, indices.ndim + 1
+    )
+    return torch.where(indices.unsqueeze(axis) == classes, on_value, off_value)
+
+
+def band_part(x: Tensor, lower: int = -1, upper: int = -1) -> Tensor:
+    x = x if lower < 0 else x.triu(-lower)
+    return x if upper < 0 else x.tril(upper)
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    op.__name__: op for op in (band_part, fill, fill_like, one_hot, range_1d)
+}
