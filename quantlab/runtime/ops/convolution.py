@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantlab.mil.values import check_size
+from quantlab.runtime.ops.arguments import along, bad_choice
 from quantlab.runtime.ops.padding import pad_last, window_margins
 
 
@@ -25,11 +27,66 @@ def conv(
     # torch pads without a copy, but only by the same amount on both sides.
     even = [max(0, min(pair)) for pair in margins]
     x = pad_last(x, [(a - both, b - both) for (a, b), both in zip(margins, even, strict=True)])
+    padded = [size + 2 * both for size, both in zip(x.shape[2:], even, strict=True)]
+    check_size([*x.shape[:2], *padded], "a conv op pads its input to a tensor")
     return torch.convolution(x, weight, bias, strides, even, dilations, False, zeros, groups)
+
+
+def conv_quantized(
+    x: Tensor,
+    weight: Tensor,
+    quantization_type: str,
+    quant_scale: Tensor,
+    quant_bias: Tensor,
+    bias: Tensor | None = None,
+    nbits: int = 8,
+    strides: list[int] | None = None,
+    pad_type: str = "valid",
+    pad: list[int] | None = None,
+    dilations: list[int] | None = None,
+    groups: int = 1,
+) -> Tensor:
+    if quantization_type != "linear":
+        # MIL also names "lut", but gives the op no parameter that could hold the table.
+        raise bad_choice("quantization_type", quantization_type, ["linear"])
+    weight = weight * along(quant_scale, 0, weight.ndim) + along(quant_bias, 0, weight.ndim)
+    return conv(x, weight, bias, strides, pad_type, pad, dilations, groups)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    pad: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    pad_type: str = "valid",
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
+    groups: int = 1,
+) -> Tensor:
+    """The gradient of `conv`: spread the input in full, then cut off what `conv` would pad."""
+    ones, zeros = [1] * (x.ndim - 2), [0] * (x.ndim - 2)
+    strides, dilations = strides or ones, dilations or ones
+    extents = _extents(weight, dilations)
+    stretched = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
+    spread = [n - stride + k for n, stride, k in zip(stretched, strides, extents, strict=True)]
+    check_size([len(x), weight.shape[1] * groups, *spread], "a conv_transpose op makes a tensor")
+    sizes = output_shape[2:] if output_shape else stretched
+    margins = window_margins(pad_type, pad, sizes, extents, strides)
+    if output_shape or pad_type.startswith("same"):
+        margins = [
+            (before, whole - before - size)
+            for (before, _), whole, size in zip(margins, spread, sizes, strict=True)
+        ]
+    full = torch.convolution(x, weight, None, strides, zeros, dilations, True, zeros, groups)
+    result = pad_last(full, [(-before, -after) for before, after in margins])
+    return result if bias is None else result + along(bias, 1, x.ndim)
 
 
 def _extents(weight: Tensor, dilations: list[int]) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
 
 
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (conv,)}
+OPS: dict[str, Callable[..., Any]] = {
+    op.__name__: op for op in (conv, conv_quantized, conv_transpose)
+}
