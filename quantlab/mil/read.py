@@ -1,12 +1,14 @@
 """Opening a model on disk."""
 
 import json
+import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from quantlab.errors import InputError
+from quantlab.errors import InputError, warn
 from quantlab.mil.blobs import BlobStore, inside, refuse_lfs_pointer
+from quantlab.mil.compiled import is_compiled, read_compiled
 from quantlab.mil.package import Package
 from quantlab.mil.proto import Message, model_pb
 
@@ -14,12 +16,18 @@ MANIFEST = "Manifest.json"
 
 
 def read_package(path: str | Path) -> Package:
-    """Read a model that holds an ML Program, and check that all its weights are there."""
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise InputError(f"the model {path} does not exist; check the path.")
+    """Read a package or compiled model that holds an ML Program, and check that all its weights
+    are there."""
+    # Unlike pathlib's, this leaves alone a name such as `~old.mlpackage`.
+    path = Path(os.path.expanduser(path))  # noqa: PTH111
+    caveats: tuple[str, ...] = ()
     try:
-        spec, root = _read_spec(path)
+        if not path.exists():
+            raise InputError(f"the model {path} does not exist; check the path.")
+        if is_compiled(path) and not (path / MANIFEST).exists():
+            spec, root, caveats = read_compiled(path)
+        else:
+            spec, root = _read_spec(path)
         package = Package(path, spec, BlobStore(root))
         if not package.functions:
             kinds = ", ".join(stage.kind for stage in package.stages)
@@ -32,6 +40,8 @@ def read_package(path: str | Path) -> Package:
                 constant.raw()
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from error
+    for caveat in caveats:
+        warn(caveat)
     return package
 
 
