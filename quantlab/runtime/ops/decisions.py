@@ -29,6 +29,8 @@ def non_maximum_suppression(
     os: int,
 ) -> tuple[Tensor, ...]:
     """From iOS 17 on, boxes run along the last axis, and the counts are not returned."""
+    if not boxes.ndim == scores.ndim == 3:
+        raise ValueError("its boxes and scores must have rank 3")
     if os >= 17:
         boxes, scores = boxes.mT, scores.mT
     check_size([len(boxes), max_boxes, max(4, scores.shape[2])], "box suppression makes a tensor")

@@ -68,7 +68,7 @@ def _draw(
     check_size(shape, "a random op makes a tensor")
     # Ops without a seed take one from their names, so that their draws are independent.
     seed = zlib.crc32(name.encode()) if seed == _UNSEEDED else seed
-    return sampler(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+    return sampler(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(device)
 
 
 OPS: dict[str, Callable[..., Any]] = {

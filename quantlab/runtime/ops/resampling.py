@@ -50,7 +50,9 @@ def resample(
     columns = _in_pixels(coordinates[..., 0].float(), x.shape[3], coordinates_mode, align_corners)
     images = torch.arange(len(x), device=x.device)
     if sampling_mode == "nearest":
-        return _pixels(x, images, rows.round(), columns.round(), padding_mode, padding_value)
+        # A tie goes to the later pixel, where torch would take the even one.
+        rows, columns = (rows + 0.5).floor(), (columns + 0.5).floor()
+        return _pixels(x, images, rows, columns, padding_mode, padding_value)
     if sampling_mode != "bilinear":
         raise bad_choice("sampling_mode", sampling_mode, ("bilinear", "nearest"))
     return _bilinear(x, images, rows, columns, padding_mode, padding_value)
@@ -94,8 +96,12 @@ def crop_resize(
     box_coordinate_mode: str = "CORNERS_HEIGHT_FIRST",
     sampling_mode: str = "DEFAULT",
     pad_value: float = 0.0,
+    *,
+    os: int,
 ) -> Tensor:
     """Before iOS 17 the boxes come in `roi`, and the result has an axis for the images."""
+    if x.ndim != 4 or (boxes is not None and boxes.shape[1:] != (4,)):
+        raise ValueError("it needs images of rank 4 and boxes of the shape [N, 4]")
     if roi is not None:
         boxes, images = _split_roi(roi.flatten(1), len(x))
     elif boxes is not None:
@@ -116,7 +122,11 @@ def crop_resize(
     columns = first[:, 1:] + sample_places(span[:, 1:], target_width, sampling_mode)
     rows, columns = rows[:, :, None], columns[:, None, :]
 
-    crops = _bilinear(x, images.reshape(-1), rows, columns, "border", 0.0)
+    crops = _bilinear(x, images.reshape(-1), rows, columns, "reflection", 0.0)
+    if os < 16 and sampling_mode == "UNALIGN_CORNERS":
+        # iOS 15 does not define what lies outside the image. coremltools' one test of this mode
+        # expects the image's reflection there; the other modes give zeros.
+        return crops.reshape(*images.shape, *sizes)
     # Allow for rounding, or a box that ends on the image's edge could lose its last sample.
     slack = 1e-6 * max(x.shape[2:])
     outside = (rows < -slack) | (rows > last_pixel[0] + slack)

@@ -43,8 +43,11 @@ def resize(
     if interpolation_mode not in ("LINEAR", "NEAREST_NEIGHBOR"):
         raise bad_choice("interpolation_mode", interpolation_mode, ("LINEAR", "NEAREST_NEIGHBOR"))
     sizes = [shape[axis] or x.shape[axis] for axis in range(-resized_dims, 0)]
-    resize_axis = _linear if interpolation_mode == "LINEAR" else _nearest
-    return _resize(x, sizes, partial(resize_axis, mode=sampling_mode))
+    if interpolation_mode == "LINEAR":
+        return _resize(x, sizes, partial(_linear, mode=sampling_mode))
+    # With the default mode this op stands in for `resize_nearest_neighbor`.
+    mode = "UNALIGN_CORNERS" if sampling_mode == "DEFAULT" else sampling_mode
+    return _resize(x, sizes, partial(_nearest, mode=mode))
 
 
 def resize_bilinear(
@@ -103,7 +106,8 @@ def _resize(
 
 def _places(x: Tensor, axis: int, size: int, mode: str) -> Tensor:
     # In fp64, so that a sample that falls on a pixel is exact. Only the CPU is sure to have it.
-    return sample_places(torch.tensor(x.shape[axis] - 1, dtype=torch.float64), size, mode)
+    span = torch.tensor(x.shape[axis] - 1, dtype=torch.float64, device="cpu")
+    return sample_places(span, size, mode)
 
 
 def _linear(x: Tensor, axis: int, size: int, mode: str) -> Tensor:
