@@ -78,17 +78,18 @@ def rebuild_model(program: Message, metadata: Mapping[str, Any] | None, root: Pa
         described = {name: model_pb.FunctionDescription(name=name) for name in names}
     else:
         described = {"main": spec.description}
-    caveats = []
     remove_compiler_versions(spec.mlProgram)
     for name in names:
-        caveats += _describe(name, functions[name], described[name])
+        _describe(name, functions[name], described[name])
         restore_ops(_block_of(functions[name]))
-    caveats += _drop_attributes(spec.mlProgram)
+    caveats = _drop_attributes(spec.mlProgram)
     if metadata is None:
         caveats.append(_unknown_without_metadata(root, spec.description.defaultFunctionName, names))
     else:
         with _blaming(f"{root / METADATA} is damaged or belongs to another model"):
             names = _apply_metadata(metadata, spec, described)
+    for name in names:
+        caveats += _assume_unknown_shapes(functions[name], described[name])
     if spec.description.defaultFunctionName:
         spec.description.functions.extend(described[name] for name in names)
     return Compiled(spec, root, tuple(caveats))
@@ -151,8 +152,8 @@ def _block_of(function: Message) -> Message:
     return function.block_specializations[function.opset]
 
 
-def _describe(name: str, function: Message, described: Message) -> list[str]:
-    """List a function's features from its text alone, and return what had to be guessed."""
+def _describe(name: str, function: Message, described: Message) -> None:
+    """List a function's features from its text alone."""
     os, block = os_of_opset(function.opset), _block_of(function)
     declared = {variable.name: read_type(variable.type) for variable in function.inputs}
     for feature, kind in declared.items():
@@ -170,15 +171,19 @@ def _describe(name: str, function: Message, described: Message) -> list[str]:
         if _DEFAULTS in attributes:
             for feature, value in plain_value(attributes[_DEFAULTS]).items():
                 features.add_default(inputs[feature], value)
+
+
+def _assume_unknown_shapes(function: Message, described: Message) -> list[str]:
+    shapes = {variable.name: read_type(variable.type).shape for variable in function.inputs}
     caveats = []
-    for feature, message in inputs.items():
-        array, shape = message.type.multiArrayType, declared[feature].shape
-        if shape and not array.shape:
+    for feature in described.input:
+        array, shape = feature.type.multiArrayType, shapes[feature.name]
+        if shape and feature.type.HasField("multiArrayType") and not array.shape:
             array.shape.extend(1 if size is None else size for size in shape)
             features.set_ranges(array, [(1, -1) if n is None else (n, n) for n in shape])
             caveats.append(
-                f"the program does not say which shapes the input '{feature}' takes; any size "
-                "from 1 up is assumed."
+                f"the program does not say which shapes the input '{feature.name}' takes; any "
+                "size from 1 up is assumed."
             )
     return caveats
 

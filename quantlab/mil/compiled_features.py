@@ -117,7 +117,11 @@ def _set_enumerated(array: Message, shapes: Sequence[Sequence[int]]) -> None:
 
 def _apply_array(array: Message, schema: Schema) -> None:
     array.dataType = _SCHEMA_TYPES[schema["dataType"]]
-    array.shape[:] = json.loads(schema["shape"])
+    # Either side may give no shape, as for a flexible output.
+    shape, known = json.loads(schema["shape"]), list(array.shape)
+    if shape and known and shape != known and not array.WhichOneof("ShapeFlexibility"):
+        raise ValueError(f"'{schema['name']}' has the shape {shape}, but {known} in the program")
+    array.shape[:] = shape
     if "enumeratedShapes" in schema:
         _set_enumerated(array, json.loads(schema["enumeratedShapes"]))
     elif "shapeRange" in schema:

@@ -75,7 +75,9 @@ class Feature:
         An array given for an image is the program's own tensor: NCHW, in its channel order.
         """
         what = f"the input '{self.name}'"
+        found = None
         if isinstance(value, Image.Image):
+            found = f"is {value.width} wide and {value.height} high"
             value = self._pixels(value)
         elif value is None:
             value = self._filled()
@@ -85,10 +87,8 @@ class Feature:
             array = array.reshape(1)
         if not self.shapes.allows(array.shape):
             layout = " (batch, channels, height, width)" if self.color_space else ""
-            raise InputError(
-                f"{what} has the shape {list(array.shape)}; the model expects "
-                f"{self.shapes}{layout}."
-            )
+            found = found or f"has the shape {list(array.shape)}"
+            raise InputError(f"{what} {found}; the model expects {self.shapes}{layout}.")
         return array
 
     def present(self, value: Any) -> Any:

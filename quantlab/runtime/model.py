@@ -74,7 +74,7 @@ class Model:
             name: to_tensor(feature.accept(inputs.get(name)), self.device)
             for name, feature in self.input_features.items()
         }
-        return values | (state.cells if state else {})
+        return values | {name: state.cells[name] for name in self.states if state}
 
     def forward(self, values: Mapping[str, Any], weights: Weights | None = None) -> dict[str, Any]:
         """Run on prepared inputs. The outputs are tensors, differentiable in `weights`."""

@@ -10,6 +10,9 @@ from quantlab.mil.versions import OPSET_NAMES
 _OPSETS = {f"ios{os}": name for os, name in OPSET_NAMES.items()} | {"ios19": OPSET_NAMES[26]}
 _STRING = Type("string")
 
+Scope = dict[str, None]
+"""The names defined so far, in order, so that leaving a block costs only what it defined."""
+
 
 def build_program(tree: Program, source: Source) -> Message:
     """Every attribute is kept, those that the compiler adds included."""
@@ -41,7 +44,7 @@ class _Builder:
             )
         message.opset = _OPSETS[function.opset]
         self.attributes(function.attributes, message)
-        defined: set[str] = set()
+        defined: Scope = {}
         self._declare(function.inputs, message.inputs, defined)
         self._block(function.block, message.block_specializations[message.opset], defined)
 
@@ -49,7 +52,8 @@ class _Builder:
         for name, literal in attributes.items():
             self._literal(literal, message.attributes[name])
 
-    def _block(self, block: Block, message: Message, defined: set[str]) -> None:
+    def _block(self, block: Block, message: Message, defined: Scope) -> None:
+        outer_count = len(defined)
         self._declare(block.inputs, message.inputs, defined)
         for op in block.ops:
             self._op(op, message.operations.add(), defined)
@@ -57,8 +61,10 @@ class _Builder:
             if name not in defined:
                 raise self._source.error(block.at, f"nothing in the block defines '{name}'.")
         message.outputs.extend(block.outputs)
+        while len(defined) > outer_count:
+            defined.popitem()
 
-    def _op(self, op: Op, message: Message, defined: set[str]) -> None:
+    def _op(self, op: Op, message: Message, defined: Scope) -> None:
         message.type = op.type
         for parameter, arguments in op.inputs.items():
             bindings = message.inputs[parameter].arguments
@@ -73,15 +79,15 @@ class _Builder:
                     )
         self.attributes(op.attributes, message)
         for block in op.blocks:
-            self._block(block, message.blocks.add(), set(defined))
+            self._block(block, message.blocks.add(), defined)
         self._declare(op.outputs, message.outputs, defined)
 
-    def _declare(self, variables: list[Variable], messages: Message, defined: set[str]) -> None:
+    def _declare(self, variables: list[Variable], messages: Message, defined: Scope) -> None:
         for variable in variables:
             message = messages.add()
             message.name = variable.name
             message.type.CopyFrom(self._type(variable.type, variable.at))
-            defined.add(variable.name)
+            defined[variable.name] = None
 
     def _type(self, kind: Type, at: int) -> Message:
         if kind not in self._types:
