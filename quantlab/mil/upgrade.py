@@ -9,7 +9,12 @@ from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.proto import Message, mil_pb, model_pb
 from quantlab.mil.upgrade_defaults import omitted_by, write_defaults
 from quantlab.mil.upgrade_ops import REWRITES, Edit
-from quantlab.mil.upgrade_repairs import needs_repair, repair
+from quantlab.mil.upgrade_repairs import (
+    drop_defaults,
+    mistyped_defaults,
+    narrow_inputs,
+    widened_inputs,
+)
 from quantlab.mil.validate import place_of
 from quantlab.mil.validate_description import needed_os
 from quantlab.mil.validate_ops import check_function, keywords
@@ -27,7 +32,8 @@ def upgrade(package: Package, os: int) -> Package:
     """
     os = parse_os(str(os))
     targets = [_target(stage, os) if stage.functions else 0 for stage in package.stages]
-    package = _rewritten(package, needs_repair, repair)
+    package = _rewritten(package, widened_inputs, narrow_inputs)
+    package = _rewritten(package, mistyped_defaults, drop_defaults)
     if _pipelines_are_current(package.spec) and all(map(_is_current, package.stages, targets)):
         return package
     # The rewrites trust each op to be well formed in the opset that it has now.

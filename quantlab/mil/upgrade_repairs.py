@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantlab.errors import warn
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.opsets import Definition, definition
@@ -12,22 +13,7 @@ from quantlab.mil.values import ValueType
 _FP16, _FP32 = DTYPES["fp16"], DTYPES["fp32"]
 
 
-def needs_repair(function: Function, op: Op) -> bool:
-    return bool(op.inputs and (_widened_inputs(function, op) or _mistyped_defaults(function, op)))
-
-
-def repair(edit: Edit) -> None:
-    for parameter in _mistyped_defaults(edit.function, edit.op):
-        # It comes back, in the right dtype, with the other omitted defaults.
-        del edit.message.inputs[parameter]
-    for parameter, index, name in _widened_inputs(edit.function, edit.op):
-        narrow = ValueType(_FP16, edit.function.inputs[name].shape)
-        cast = edit.emit.op("cast", narrow, x=name, dtype=edit.emit.const("fp16", DTYPES["string"]))
-        edit.message.inputs[parameter].arguments[index].name = cast
-    edit.keep()
-
-
-def _widened_inputs(function: Function, op: Op) -> list[tuple[str, int, str]]:
+def widened_inputs(function: Function, op: Op) -> list[tuple[str, int, str]]:
     """iOS 15 has no fp16 inputs, so coremltools declares them as fp32 but adds no cast.
 
     Gives the parameter, the position in it and the name of each such input that an op reads.
@@ -55,10 +41,19 @@ def _widened_inputs(function: Function, op: Op) -> list[tuple[str, int, str]]:
     ]
 
 
-def _mistyped_defaults(function: Function, op: Op) -> list[str]:
+def narrow_inputs(edit: Edit) -> None:
+    for parameter, index, name in widened_inputs(edit.function, edit.op):
+        warn(f"the input '{name}' is declared as fp32 but read as fp16, so a cast is added.")
+        narrow = ValueType(_FP16, edit.function.inputs[name].shape)
+        cast = edit.emit.op("cast", narrow, x=name, dtype=edit.emit.const("fp16", DTYPES["string"]))
+        edit.message.inputs[parameter].arguments[index].name = cast
+    edit.keep()
+
+
+def mistyped_defaults(function: Function, op: Op) -> list[str]:
     """coremltools fills in a default as fp32 or int32, whatever dtype the op needs it in."""
     version = definition(op.type, function.os)
-    if version is None:
+    if version is None or not version.defaults:
         return []
     return [
         parameter
@@ -69,6 +64,13 @@ def _mistyped_defaults(function: Function, op: Op) -> list[str]:
         and value.dtype in (np.float32, np.int32)
         and np.array_equal(value, np.float32(default))
     ]
+
+
+def drop_defaults(edit: Edit) -> None:
+    """They come back in the right dtype when omitted defaults are written."""
+    for parameter in mistyped_defaults(edit.function, edit.op):
+        del edit.message.inputs[parameter]
+    edit.keep()
 
 
 def _differs_from_domain(function: Function, op: Op, version: Definition, parameter: str) -> bool:
