@@ -98,6 +98,11 @@ class Model:
             outputs = self.forward(values)
             return {name: self.output_features[name].present(outputs[name]) for name in outputs}
 
+    def release_constants(self) -> None:
+        """Free the decoded constants. Any that is needed again is decoded again."""
+        for executor in self.executors:
+            executor.release_constants()
+
     def _add_features(self, stage: Stage, function: Function) -> None:
         described = stage.description(function.name)
         # What a pipeline says of its own inputs goes before what its stages say.

@@ -260,6 +260,16 @@ def test_forward_is_differentiable_in_weights_after_predict():
     close(weight.grad, np.outer(SECOND_WEIGHT.sum(0), X))
 
 
+def test_released_constants_are_decoded_again():
+    model = load("plain")
+    (executor,) = model.executors
+    name = executor.function.producers["y"].argument("weight")
+    before = executor.constant(name)
+    model.release_constants()
+    assert executor.constant(name) is not before
+    close(model.predict({"x": X})["y"], X @ WEIGHT.T)
+
+
 def test_functions_by_name_and_by_default():
     close(load("two_functions", function="project").predict({"x": X})["y"], X @ WEIGHT.T)
     rows = np.vstack([X, 2 * X])
