@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from quantlab.errors import InputError, QuantlabWarning
 
 if TYPE_CHECKING:
+    from quantlab.pipeline import run
     from quantlab.runtime.model import load
 
-__all__ = ["InputError", "QuantlabWarning", "load"]
+__all__ = ["InputError", "QuantlabWarning", "load", "run"]
 
 # Importing torch takes seconds, and data-free commands never need it.
-_LAZY = {"load": "quantlab.runtime.model"}
+_LAZY = {"load": "quantlab.runtime.model", "run": "quantlab.pipeline"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
-"""Outputs that appear whole or not at all, and never at the cost of an input."""
+"""Files as users save them, and outputs that appear whole and never at the cost of an input."""
 
+import codecs
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -7,6 +8,34 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quantlab.errors import InputError
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text_file(path: Path) -> str:
+    """A file's text, less its byte-order mark and with every line ending in a newline alone."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    encoding = next(
+        (name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig"
+    )
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so is not UTF-8 text; save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_apart(out: Path, source: Path) -> None:

@@ -42,3 +42,29 @@ def reload_with_coremltools(path):
     model = ct.models.MLModel(str(path), skip_model_load=True)
     spec = model.get_spec()
     return load(spec, spec.specificationVersion, model.weights_dir)
+
+
+def decoded_by_coremltools(path):
+    """Each float constant of rank 2 or more that a package computes with, by name."""
+    values = {}
+    for function in reload_with_coremltools(path).functions.values():
+        for op in function.operations:
+            is_constant = op.op_type == "const" or op.op_type.startswith("constexpr_")
+            output = op.outputs[0] if is_constant else None
+            if output is None or len(output.shape) < 2 or not types.is_float(output.dtype):
+                continue
+            if not any(child.op_type.startswith("constexpr_") for child in output.child_ops):
+                is_plain = op.op_type == "const"
+                values[output.name] = output.val if is_plain else op.materialized_val_inference()
+    return values
+
+
+def linear_package(path, weight, os=18):
+    """One `linear`, whose weight is named `w`."""
+    dtype = "fp16" if weight.dtype == np.float16 else "fp32"
+
+    def body(x):
+        bias = np.zeros(len(weight), weight.dtype)
+        return mb.linear(x=x, weight=mb.const(val=weight, name="w"), bias=bias, name="y")
+
+    return build(path, body, [((4, weight.shape[1]), dtype)], os)

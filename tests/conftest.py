@@ -24,3 +24,46 @@ def private_cache(tmp_path_factory):
         patch.setenv("QUANTLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("QUANTLAB_DATA", raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Hugging Face model with a tied embedding."""
+    from language_models import save_model
+
+    return save_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def llama_package(llama, private_cache):
+    from language_models import LENGTH
+
+    from quantlab.convert import open_model
+
+    return open_model(str(llama), length=LENGTH).path
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    """A folder with `calibration.txt`, of 24 windows, and `test.txt`, of 10."""
+    from language_models import random_text
+
+    folder = tmp_path_factory.mktemp("texts")
+    (folder / "calibration.txt").write_text(random_text(1, 24))
+    (folder / "test.txt").write_text(random_text(2, 10))
+    return folder
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command line in this process; returns its exit status, output and errors."""
+    from quantlab.cli import main
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["quantlab", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -125,7 +125,9 @@ def read_function(name: str, message: Message, blobs: BlobStore) -> Function:
     if message.opset not in message.block_specializations:
         raise InputError(f"function '{name}' has no block for its opset {message.opset}.")
     inputs = _read_variables(message.inputs)
-    block = _read_block(message.block_specializations[message.opset], blobs, set(inputs), 0)
+    block = _read_block(
+        message.block_specializations[message.opset], blobs, dict.fromkeys(inputs), 0
+    )
     return Function(name, os, inputs, block)
 
 
@@ -133,26 +135,30 @@ def _read_variables(messages: Message) -> dict[str, ValueType]:
     return {variable.name: read_type(variable.type) for variable in messages}
 
 
-def _read_block(message: Message, blobs: BlobStore, outer: set[str], depth: int) -> Block:
+def _read_block(message: Message, blobs: BlobStore, defined: dict[str, None], depth: int) -> Block:
+    """`defined` is the names in scope, in order, so that a block can take its own back off."""
     if depth > MAX_DEPTH:
         raise InputError(f"the program nests blocks past the limit of {MAX_DEPTH} levels.")
     inputs = _read_variables(message.inputs)
-    defined = outer | set(inputs)
+    outside = len(defined)
+    defined.update(dict.fromkeys(inputs))
     ops = []
     for operation in message.operations:
         op = _read_op(operation, blobs, defined, depth)
         for name in op.reads():
             if name not in defined:
                 raise InputError(f"{op} reads '{name}', which nothing before it defines.")
-        defined.update(op.outputs)
+        defined.update(dict.fromkeys(op.outputs))
         ops.append(op)
     for name in message.outputs:
         if name not in defined:
             raise InputError(f"a block returns '{name}', which nothing in it defines.")
+    while len(defined) > outside:
+        defined.popitem()
     return Block(inputs, tuple(ops), tuple(message.outputs))
 
 
-def _read_op(message: Message, blobs: BlobStore, defined: set[str], depth: int) -> Op:
+def _read_op(message: Message, blobs: BlobStore, defined: dict[str, None], depth: int) -> Op:
     # Protobuf maps have no order; sorting keeps everything built on them reproducible.
     inputs = {
         parameter: tuple(

@@ -16,12 +16,14 @@ import numpy as np
 
 from quantlab.errors import InputError
 from quantlab.files import check_apart, staged
-from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, inside
+from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
 from quantlab.mil.dtypes import DTYPES, DType, pack
+from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package, stage_specs
 from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.read import MANIFEST, read_manifest, read_package
+from quantlab.mil.validate import validate
 from quantlab.mil.values import Constant, blob_message, inline_message
 
 MIN_BLOB_ELEMENTS = 10
@@ -74,8 +76,23 @@ def write_package(
             blobs.finish()
         (root / "model.mlmodel").write_bytes(spec.SerializeToString(deterministic=True))
         _write_manifest(package.path, draft)
-        read_package(draft)
+        validate(read_package(draft))
     return read_package(out)
+
+
+def belongs_in_blob(constant: Constant) -> bool:
+    """Whether a rewrite puts a literal in the weight file. Wide integers stay where they are,
+    as only iOS 18 reads them from there."""
+    if constant.blob:
+        return True
+    dtype = constant.type.dtype
+    is_weight_type = dtype.blob is not None and (dtype.is_float or dtype.bits <= 8)
+    return is_weight_type and constant.type.kind == "tensor" and constant.size >= MIN_BLOB_ELEMENTS
+
+
+def stored_size(dtype: DType, count: int) -> int:
+    """The most that a new tensor adds to the weight file."""
+    return footprint(dtype.byte_count(count)) if count >= MIN_BLOB_ELEMENTS else 0
 
 
 def superseded(function: Function, replaced: set[Op]) -> set[Op]:
@@ -119,9 +136,9 @@ class _Patcher:
                 self._replace(operation, self._replacements[op], os)
                 continue
             for constant, value in _literal_messages(op, operation):
-                if constant.blob:
-                    value.blobFileValue.fileName = WEIGHT_FILE
+                if constant.blob or (op.is_constant and belongs_in_blob(constant)):
                     value.blobFileValue.offset = self._copy(constant)
+                    value.blobFileValue.fileName = WEIGHT_FILE
             for inner, inner_message in zip(op.blocks, operation.blocks, strict=True):
                 self._patch_block(inner, inner_message, os, dead)
         for index in reversed(range(len(block.ops))):
@@ -140,17 +157,21 @@ class _Patcher:
         if "name" not in operation.attributes:
             name = np.array(operation.outputs[0].name)
             operation.attributes["name"].CopyFrom(inline_message(name, DTYPES["string"]))
+        defined = definition(operation.type, os)
+        assert defined is not None
         for parameter, value in values.items():
-            if takes_attributes(operation.type, os):
+            if defined.takes_attributes:
                 operation.attributes[parameter].CopyFrom(value)
             else:
                 operation.inputs[parameter].arguments.add().value.CopyFrom(value)
 
     def _copy(self, constant: Constant) -> int:
-        if constant.blob not in self._offsets:
-            offset = self._blobs.append(constant.raw(), constant.type.dtype, constant.size)
-            self._offsets[constant.blob] = offset
-        return self._offsets[constant.blob]
+        key = constant.key
+        if key not in self._offsets:
+            self._offsets[key] = self._blobs.append(
+                constant.raw(), constant.type.dtype, constant.size
+            )
+        return self._offsets[key]
 
     def _store(self, parameter: str, values: np.ndarray, dtype: DType) -> Message:
         if values.size < MIN_BLOB_ELEMENTS:
@@ -164,13 +185,6 @@ class _Patcher:
         else:
             offset = self._blobs.append(stream, dtype, values.size)
         return blob_message(dtype, values.shape, WEIGHT_FILE, offset)
-
-
-def takes_attributes(op_type: str, os: int) -> bool:
-    """Whether an op's parameters are attributes and not inputs."""
-    if op_type in ("const", "constexpr_affine_dequantize"):
-        return True
-    return op_type.startswith("constexpr_") and os < 18
 
 
 def _literal_messages(op: Op, operation: Message) -> Iterator[tuple[Constant, Message]]:

@@ -17,12 +17,16 @@ from torch import Tensor
 from quantlab.errors import InputError, first_line, unknown
 from quantlab.mil.constexpr import DECODERS, constant_value
 from quantlab.mil.program import Argument, Block, Function, Op
+from quantlab.mil.values import ValueType
 from quantlab.runtime.half import round_to_half
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
 from quantlab.runtime.tensors import carrier, to_value
 
 PRECISIONS = ("fp32", "fp16")
+
+# What torch and NumPy raise for operands of the wrong shape, kind or range.
+_REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AttributeError, OverflowError)
 
 Weights = Mapping[Op, Tensor]
 """Tensors that stand in for the results of constant ops."""
@@ -104,7 +108,7 @@ class Executor:
         context = {
             "os": self.function.os,
             "device": self.device,
-            "output_types": tuple(op.outputs.values()),
+            "name": op.output,
         }
         fixed = {name: value for name, value in context.items() if name in signature.supplied}
         bound = []
@@ -136,7 +140,11 @@ class Execution:
         self._watchers = watchers
         self._steps = executor.steps[executor.function.block]
         self._position = 0
-        self.values: dict[str, Any] = {name: inputs[name] for name in self._function.inputs}
+        # In a pipeline, one stage's integer output may be the next one's float input.
+        self.values: dict[str, Any] = {
+            name: _carried(inputs[name], declared)
+            for name, declared in self._function.inputs.items()
+        }
 
     def run_to(self, op: Op) -> dict[str, Any]:
         """Run up to an op of the top block, and return the arguments that it will be given."""
@@ -193,16 +201,20 @@ class Execution:
             outputs = list(zip(op.outputs.items(), results, strict=True))
         except (InputError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, ValueError, IndexError) as error:
+        except _REFUSALS as error:
             raise InputError(f"the {op} cannot run on this input: {first_line(error)}.") from error
         for (name, declared), value in outputs:
-            if isinstance(value, Tensor):
-                value = value.to(carrier(declared.dtype))
-                if self._executor.precision == "fp16" and declared.dtype.name == "fp16":
-                    value = round_to_half(value, op, self._function, arguments.values())
+            value = _carried(value, declared)
+            is_half = self._executor.precision == "fp16" and declared.dtype.name == "fp16"
+            if is_half and isinstance(value, Tensor):
+                value = round_to_half(value, op, self._function, arguments.values())
             scope[name] = value
         for name in step.last_reads:
             del scope[name]
+
+
+def _carried(value: Any, declared: ValueType) -> Any:
+    return value.to(carrier(declared.dtype)) if isinstance(value, Tensor) else value
 
 
 def _reads(op: Op) -> Iterator[str]:

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from quantlab.errors import InputError, nearest, unknown, warn
 from quantlab.mil.package import Package, Stage, pipeline_of
 from quantlab.mil.program import Function
 from quantlab.mil.read import read_package
 from quantlab.mil.values import ValueType
-from quantlab.runtime.executor import Executor, Weights
+from quantlab.runtime.executor import Executor, Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes, read_feature
 from quantlab.runtime.state import State
-from quantlab.runtime.tensors import carrier, pick_device, to_tensor
+from quantlab.runtime.tensors import pick_device, to_tensor
 
 
 class Model:
@@ -76,17 +75,16 @@ class Model:
         }
         return values | {name: state.cells[name] for name in self.states if state}
 
-    def forward(self, values: Mapping[str, Any], weights: Weights | None = None) -> dict[str, Any]:
+    def forward(
+        self,
+        values: Mapping[str, Any],
+        weights: Weights | None = None,
+        watchers: Watchers | None = None,
+    ) -> dict[str, Any]:
         """Run on prepared inputs. The outputs are tensors, differentiable in `weights`."""
         known = dict(values)
         for executor in self.executors:
-            # One stage's integer output may be the next one's float input.
-            inputs = {
-                name: known[name].to(carrier(declared.dtype))
-                for name, declared in executor.function.inputs.items()
-                if isinstance(known[name], Tensor)
-            }
-            known |= executor.start(known | inputs, weights).finish()
+            known |= executor.start(known, weights, watchers).finish()
         return {name: known[name] for name in self.outputs}
 
     def predict(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:

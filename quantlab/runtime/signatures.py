@@ -8,7 +8,7 @@ Positional parameters carry MIL's names, and their annotations say what the func
 - `list[...]`: a flat Python list.
 
 Keyword-only parameters are supplied by the executor: `os` (the iOS version of the opset),
-`device`, `output_types` (the declared ones) and `blocks` (each a callable from inputs to outputs).
+`device`, `name` (the op's first output) and `blocks` (each a callable from inputs to outputs).
 """
 
 import inspect

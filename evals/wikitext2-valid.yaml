@@ -1,0 +1,5 @@
+# WikiText-2, raw validation split (Merity et al. 2016, from Wikipedia; CC BY-SA).
+# Rows are joined by two newlines, as in published perplexities.
+version: 1
+local: wikitext2/wiki.valid.raw
+hub: {data: Salesforce/wikitext, config: wikitext-2-raw-v1, split: validation, column: text}

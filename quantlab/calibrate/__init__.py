@@ -1,0 +1,1 @@
+"""What the float model shows on data: the inputs of its layers, and how much each matters."""

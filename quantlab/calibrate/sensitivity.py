@@ -1,0 +1,82 @@
+"""How much each site's loss would rise under each scheme, from a few backward passes.
+
+For a small change D of one weight, the loss is E[<G, D>^2], where G is the gradient of the task's
+random probe. One sample gives only one draw of that. But the rounding errors of different rows
+are as good as independent, so the cross terms average out, and summing <G[r], D[r]>^2 over rows
+gives the same mean from hundreds of draws. It needs nothing but the weight's gradient, so it
+serves lookups, convolutions and tied weights alike.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab import progress
+from quantlab.data.samples import Sample
+from quantlab.errors import InputError
+from quantlab.runtime.model import Model
+from quantlab.runtime.tensors import to_tensor
+from quantlab.sites import Site
+from quantlab.tasks.task import Task, run_sample
+
+Alternatives = Callable[[Site], Iterable[np.ndarray | None]]
+"""A site's matrix as each scheme would store it; None where the scheme leaves it unchanged."""
+
+
+def estimate_losses(
+    model: Model,
+    task: Task,
+    samples: Sequence[Sample],
+    sites: Sequence[Site],
+    alternatives: Alternatives,
+    schemes: int,
+    seed: int,
+) -> np.ndarray:
+    """[samples, sites, schemes]: the loss if that site alone took that scheme."""
+    losses = np.zeros((len(samples), len(sites), schemes))
+    leaves = [to_tensor(site.values(), model.device).requires_grad_() for site in sites]
+    weights = {op: leaf for site, leaf in zip(sites, leaves, strict=True) for op in site.ops}
+
+    def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
+        """Use a gradient as soon as it is whole, so that they are never all held at once."""
+        assert leaf.grad is not None
+        G, W = (_matrix(site, tensor) for tensor in (leaf.grad, leaf.detach()))
+        leaf.grad = None
+        for index, matrix in enumerate(alternatives(site)):
+            if matrix is not None:
+                out[index] = torch.from_numpy(matrix).sub_(W).mul_(G).sum(1).square().sum()
+
+    generator = torch.Generator().manual_seed(seed)
+    for index, sample in enumerate(progress.track(samples, "Estimating sensitivity")):
+        hooks = [
+            leaf.register_post_accumulate_grad_hook(partial(consume, out, site))
+            for out, site, leaf in zip(losses[index], sites, leaves, strict=True)
+        ]
+        with torch.enable_grad():
+            probe = task.probe(sample, run_sample(model, sample, weights), generator)
+            if not probe.requires_grad:
+                raise InputError(
+                    "no output of the model has a gradient in its weights, so the search cannot "
+                    "rank them; quantize with one scheme instead."
+                )
+            probe.backward()
+        for hook in hooks:
+            hook.remove()
+    if broken := [
+        site
+        for site, rows in zip(sites, losses.swapaxes(0, 1), strict=True)
+        if not np.isfinite(rows).all()
+    ]:
+        raise InputError(
+            f"the gradient of '{broken[0].name}' holds NaN or inf on the calibration data; fix "
+            "its scheme by a rule, to leave it out of the search."
+        )
+    return losses
+
+
+def _matrix(site: Site, tensor: Tensor) -> Tensor:
+    matrix = site.layout.to_matrix(tensor.cpu().numpy())
+    return torch.from_numpy(matrix)

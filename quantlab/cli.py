@@ -1,0 +1,198 @@
+"""The command line. Each command imports what it needs, as torch alone takes seconds."""
+
+import json
+import os as operating_system
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantlab import progress
+from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
+from quantlab.files import check_apart
+
+app = typer.Typer(
+    help="Calibrate, search, quantize and score Core ML packages on any machine.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A .mlpackage, a .mlmodelc, a model folder or a hub id."),
+]
+PackageOut = Annotated[Path, typer.Option("--out", help="The .mlpackage to write.")]
+OsOption = Annotated[
+    str | None, typer.Option("--os", help="The oldest OS to run on, such as ios18.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace what is at --out.")]
+
+
+@app.command("run")
+def run_command(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")
+    ],
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder; runs/RECIPE by default.")
+    ] = None,
+    force: Force = False,
+) -> None:
+    """Calibrate, search, write a package and score it, as a recipe says."""
+    from quantlab.pipeline import run
+    from quantlab.recipe.document import parse_setting
+    from quantlab.reports.summary import print_summary
+
+    result = run(recipe, out, overrides=dict(map(parse_setting, settings or [])), force=force)
+    print_summary(list(result.rows.values()))
+    print(f"Wrote {result.package} and {result.folder / 'results.csv'}")
+
+
+@app.command("quantize")
+def quantize_command(
+    model: ModelArgument,
+    scheme: Annotated[str, typer.Option(help="How weights are stored, such as int8 or int4-b32.")],
+    out: PackageOut,
+    os: OsOption = None,
+    force: Force = False,
+) -> None:
+    """Quantize every weight by rounding, with no data."""
+    from quantlab.convert import open_model
+    from quantlab.mil.versions import parse_os
+    from quantlab.plan import warn_of_surprises
+    from quantlab.quantize import prepare, write_plan
+    from quantlab.reports.summary import print_summary
+    from quantlab.reports.tables import size_columns
+    from quantlab.schemes import parse_scheme
+
+    out = _checked_output(out, model, force)
+    parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
+    source = open_model(model, os=target)
+    prepared = prepare(source, [parsed], [], target)
+    plan = prepared.uniform(parsed)
+    warn_of_surprises(plan, None)
+    packages = {"float": source, "quantized": write_plan(prepared.package, plan, out)}
+    count = prepared.survey.weight_count
+    print_summary([{"variant": name} | size_columns(p, count) for name, p in packages.items()])
+    print(f"Wrote {out} for iOS {prepared.package.os}")
+
+
+@app.command("eval")
+def eval_command(
+    model: ModelArgument,
+    data: Annotated[str, typer.Option(help="A path, a Hugging Face data set, or a named set.")],
+    tokenizer: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    reference: Annotated[str | None, typer.Option(help="The float model to compare with.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="How many; all by default.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    task: Annotated[
+        str | None, typer.Option(help="causal-lm or tensors; inferred by default.")
+    ] = None,
+    function: Annotated[str | None, typer.Option(help="A function or a pipeline's stage.")] = None,
+    precision: Annotated[
+        str, typer.Option(help="fp32, or fp16 to round as a device would.")
+    ] = "fp32",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    split: Annotated[str | None, typer.Option(help="A Hugging Face data set's split.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A Hugging Face data set's configuration.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(help="The text's column: a name, or a position.")
+    ] = None,
+    streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
+    rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
+) -> None:
+    """Score a package by running that very file."""
+    from quantlab.data.source import DataSource
+    from quantlab.evaluate import evaluate
+    from quantlab.reports.summary import print_summary
+    from quantlab.reports.tables import version_columns
+
+    position = int(column) if column and column.isdecimal() else column
+    with recorded_warnings() as issued:
+        row = evaluate(
+            model,
+            DataSource(data, split, config, position, streaming, rows),
+            reference=reference,
+            samples=samples,
+            task=task,
+            tokenizer=tokenizer,
+            function=function,
+            precision=precision,
+            device=device,
+        )
+    if as_json:
+        print(json.dumps(row | version_columns() | {"warnings": issued}, allow_nan=False))
+    else:
+        print_summary([{"variant": Path(model).name} | row])
+
+
+@app.command("convert")
+def convert_command(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, a model folder or a .mlmodelc.")
+    ],
+    out: PackageOut,
+    layout: Annotated[str | None, typer.Option(help="prefill: a whole window a call.")] = None,
+    length: Annotated[int | None, typer.Option(help="Tokens in a window; 512 by default.")] = None,
+    os: OsOption = None,
+    force: Force = False,
+) -> None:
+    """Convert a language model to a float package, or a compiled model to a package."""
+    from quantlab.convert import DEFAULT_LENGTH, is_package, open_model
+    from quantlab.mil.versions import parse_os
+    from quantlab.mil.write import write_package
+    from quantlab.quantize import raised_to
+
+    out = _checked_output(out, model, force)
+    if is_package(model) and (layout is not None or length is not None):
+        raise InputError(
+            f"{model} is already a Core ML model, so --layout and --length cannot apply."
+        )
+    target = None if os is None else parse_os(os)
+    length = DEFAULT_LENGTH if length is None else length
+    package = open_model(model, layout=layout or "prefill", length=length, os=target)
+    written = write_package(raised_to(package, target or package.os), out)
+    print(f"Wrote {out} for iOS {written.os}")
+
+
+def _checked_output(out: Path, model: str, force: bool) -> Path:
+    out, source = out.expanduser(), Path(model).expanduser()
+    # A package may go in a Hugging Face model's folder, where it replaces nothing of the model's.
+    if source.exists():
+        check_apart(out, source / "config.json" if (source / "config.json").exists() else source)
+    if out.suffix != ".mlpackage":
+        raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
+    if out.exists() and not force:
+        raise InputError(f"{out} already exists; choose another path, or replace it with --force.")
+    return out
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    if issubclass(category, QuantlabWarning):
+        progress.say(f"warning: {message}")
+
+
+def main() -> None:
+    operating_system.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    operating_system.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        with warnings.catch_warnings(), progress.shown():
+            warnings.simplefilter("default", QuantlabWarning)
+            warnings.showwarning = _show_warning
+            app(prog_name="quantlab")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

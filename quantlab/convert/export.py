@@ -1,0 +1,75 @@
+"""From a torch module to an fp16 package, through `torch.export` and coremltools."""
+
+import math
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import coremltools as ct
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+
+from quantlab.convert.names import named_after
+from quantlab.convert.safe_norms import PASS_NAME
+from quantlab.errors import InputError, first_line
+from quantlab.mil.package import Package
+from quantlab.mil.read import read_package
+from quantlab.mil.write import write_package
+from quantlab.quiet import silenced
+
+
+@register_torch_op(override=True)
+def alias(context: Any, node: Any) -> None:
+    """coremltools 9.0 lacks this op, which `torch.export` emits for a slice of everything."""
+    context.add(mb.identity(x=context[node.inputs[0]], name=node.name))
+
+
+def export(
+    module: torch.nn.Module,
+    example: tuple[torch.Tensor, ...],
+    *,
+    outputs: list[str],
+    parameters: Iterable[tuple[str, torch.Tensor]],
+    os: int,
+    out: Path,
+    metadata: Mapping[str, str],
+) -> Package:
+    """Write `module` as a package whose inputs are named after its `forward` parameters, and
+    whose weights after `parameters`."""
+    passes = ct.PassPipeline.DEFAULT
+    passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        raw = Path(scratch) / "raw.mlpackage"
+        try:
+            with silenced(), torch.no_grad():
+                # Tracing fails under NumPy 2.4, and coremltools takes only the ATen dialect.
+                program = torch.export.export(module, example).run_decompositions({})
+                _drop_default_scales(program)
+                ct.convert(
+                    program,
+                    outputs=[ct.TensorType(name=name) for name in outputs],
+                    minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
+                    pass_pipeline=passes,
+                    package_dir=str(raw),
+                    skip_model_load=True,
+                )
+        except OSError:
+            raise
+        except Exception as error:  # Either library can fail in any way on an unusual model.
+            raise InputError(
+                f"the model does not convert to Core ML ({first_line(error)}). Convert it "
+                "yourself with coremltools, and give quantlab the package."
+            ) from error
+        package = named_after(read_package(raw), parameters)
+        return write_package(package, out, metadata=metadata)
+
+
+def _drop_default_scales(program: Any) -> None:
+    """coremltools keeps attention as one op only if no scale is given, even the default one."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    for node in program.graph.find_nodes(op="call_function", target=attention):
+        default = node.args[0].meta["val"].shape[-1] ** -0.5
+        if math.isclose(node.kwargs.get("scale") or default, default):
+            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "scale"}

@@ -1,0 +1,54 @@
+"""Naming a converted program's weights after the parameters that they came from.
+
+Rules select sites by name, and the converter leaves names such as `transpose_3_1_cast_fp16`.
+"""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from quantlab.mil.dtypes import DTYPES
+from quantlab.mil.package import Package
+from quantlab.mil.proto import model_pb
+from quantlab.mil.values import inline_message
+
+
+def named_after(package: Package, parameters: Iterable[tuple[str, torch.Tensor]]) -> Package:
+    """The package with each matrix that equals a parameter, or its transpose, renamed."""
+    known = {}
+    for name, parameter in parameters:
+        if parameter.ndim == 2:
+            for matrix in (parameter.detach(), parameter.detach().T):
+                known[_signature(matrix.numpy())] = re.sub(r"\W", "_", name, flags=re.ASCII)
+
+    function = package.functions[0]
+    taken, renamed = set(function.types), {}
+    for op in function.ops:
+        if op.type == "const" and len(op.outputs[op.output].fixed_shape) == 2:
+            constant = op.attributes["val"]
+            new = known.get(_signature(constant.array())) if constant.blob else None
+            if new is not None and new not in taken and not new[0].isdigit():
+                renamed[op.output] = new
+                taken.add(new)
+
+    spec = model_pb.Model()
+    spec.CopyFrom(package.spec)
+    message = spec.mlProgram.functions[function.name]
+    for operation in message.block_specializations[message.opset].operations:
+        for argument in operation.inputs.values():
+            for binding in argument.arguments:
+                if binding.name in renamed:
+                    binding.name = renamed[binding.name]
+        if operation.type == "const" and operation.outputs[0].name in renamed:
+            new = operation.outputs[0].name = renamed[operation.outputs[0].name]
+            operation.attributes["name"].CopyFrom(inline_message(np.array(new), DTYPES["string"]))
+    return Package(package.path, spec, package.blobs)
+
+
+def _signature(matrix: np.ndarray) -> tuple[tuple[int, ...], bytes]:
+    """Enough of a matrix to tell it from the others."""
+    edges = np.concatenate([matrix[0], matrix[-1], matrix[:, 0], matrix.diagonal()])
+    with np.errstate(over="ignore"):
+        return matrix.shape, edges.astype(np.float16).tobytes()

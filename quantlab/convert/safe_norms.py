@@ -1,0 +1,96 @@
+"""A pass for coremltools' converter that makes RMS norms safe in fp16.
+
+`x * rsqrt(mean(x**2) + eps)` overflows once |x| passes 256, and language models reach tens of
+thousands. With `s = max(max|x|, sqrt(eps))` and `y = x / s`, the same value is
+`y * rsqrt(mean(y**2) + (sqrt(eps) / s)**2)`, in which nothing that is squared exceeds 1. It also
+spares `eps` itself, which is subnormal in fp16.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil.passes.graph_pass import AbstractGraphPass
+from coremltools.converters.mil.mil.passes.helper import block_context_manager
+from coremltools.converters.mil.mil.passes.pass_registry import register_pass
+
+PASS_NAME = "quantlab::safe_norms"
+
+_SMALLEST_NORMAL = float(np.finfo(np.float16).tiny)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    x: Any
+    axes: Any
+    epsilon: float
+
+
+@register_pass(namespace="quantlab", override=True)
+class safe_norms(AbstractGraphPass):
+    def apply(self, prog: Any) -> None:
+        for function in prog.functions.values():
+            self._rewrite(function)
+
+    @block_context_manager
+    def _rewrite(self, block: Any) -> None:
+        for op in list(block.operations):
+            for inner in op.blocks:
+                self._rewrite(inner)
+            if norm := _match(op):
+                block.replace_uses_of_var_after_op(op, op.outputs[0], _build(norm, op))
+                block.remove_ops([op])
+
+
+def _match(op: Any) -> _Norm | None:
+    """The norm that `op` completes, if it completes one."""
+    if op.op_type == "mul":
+        for x, factor in ((op.x, op.y), (op.y, op.x)):
+            if _made_by(factor, "rsqrt") or _is_power(factor, -0.5):
+                return _match_mean_square(x, factor.op.x)
+    if op.op_type == "real_div" and (_made_by(op.y, "sqrt") or _is_power(op.y, 0.5)):
+        return _match_mean_square(op.x, op.y.op.x)
+    return None
+
+
+def _match_mean_square(x: Any, total: Any) -> _Norm | None:
+    if not _made_by(total, "add"):
+        return None
+    for mean, epsilon in ((total.op.x, total.op.y), (total.op.y, total.op.x)):
+        if _made_by(mean, "reduce_mean") and mean.op.keep_dims.val and _is_scalar(epsilon):
+            squared = mean.op.x
+            is_square = (
+                _is_power(squared, 2)
+                or _made_by(squared, "square")
+                or (_made_by(squared, "mul") and squared.op.x is squared.op.y)
+            )
+            if is_square and squared.op.x is x and epsilon.val >= 0:
+                return _Norm(x, mean.op.axes, float(np.asarray(epsilon.val).item()))
+    return None
+
+
+def _build(norm: _Norm, op: Any) -> Any:
+    root = np.float32(math.sqrt(norm.epsilon))
+    floor = np.float32(max(float(root), _SMALLEST_NORMAL))
+    reduction = {"axes": norm.axes, "keep_dims": True, "before_op": op}
+    largest = mb.reduce_max(x=mb.abs(x=norm.x, before_op=op), **reduction)
+    size = mb.maximum(x=largest, y=floor, before_op=op)
+    y = mb.real_div(x=norm.x, y=size, before_op=op)
+    mean = mb.reduce_mean(x=mb.mul(x=y, y=y, before_op=op), **reduction)
+    ratio = mb.real_div(x=root, y=size, before_op=op)
+    total = mb.add(x=mean, y=mb.mul(x=ratio, y=ratio, before_op=op), before_op=op)
+    return mb.mul(x=y, y=mb.rsqrt(x=total, before_op=op), before_op=op, name=op.outputs[0].name)
+
+
+def _made_by(var: Any, op_type: str) -> bool:
+    return var.op is not None and var.op.op_type == op_type
+
+
+def _is_scalar(var: Any) -> bool:
+    return var.val is not None and np.size(var.val) == 1
+
+
+def _is_power(var: Any, exponent: float) -> bool:
+    return _made_by(var, "pow") and _is_scalar(var.op.y) and bool(var.op.y.val == exponent)

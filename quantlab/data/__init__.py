@@ -1,0 +1,1 @@
+"""Where data comes from, and the samples that are cut from it."""

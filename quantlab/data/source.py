@@ -1,0 +1,62 @@
+"""What a `data` value names: a path, a set in `evals/`, or a Hugging Face data set."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from quantlab.errors import InputError, nearest
+from quantlab.shipped import shipped
+
+Purpose = Literal["calibration", "evaluation"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (
+    ".txt",
+    ".raw",
+    ".md",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".npz",
+)
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """`column` is a name, or a position from 0 in a file with no header. `rows` caps those read."""
+
+    data: str
+    split: str | None = None
+    config: str | None = None
+    column: str | int | None = None
+    streaming: bool = False
+    rows: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(self.data).expanduser()
+
+    @property
+    def kind(self) -> Literal["named", "file", "folder", "hub"]:
+        names = shipped("evals")
+        if self.data in names:
+            return "named"
+        if self.path.exists():
+            return "folder" if self.path.is_dir() else "file"
+        if _HUB_ID.fullmatch(self.data) and self.path.suffix.lower() not in _FILE_SUFFIXES:
+            return "hub"
+        if "/" in self.data or self.path.suffix:
+            raise InputError(f"the data {self.data} does not exist; check the path.")
+        raise InputError(
+            f"the data '{self.data}' is no path and no named set; did you mean "
+            f"'{nearest(self.data, names)}'? A Hugging Face data set is written as owner/name."
+        )
+
+    def refuse_options(self, *options: str) -> None:
+        for option in options:
+            if getattr(self, option) != getattr(DataSource, option):
+                raise InputError(f"`{option}` does not apply to the data {self.data}; remove it.")

@@ -1,0 +1,58 @@
+"""Scoring one package, alone or against a reference."""
+
+from quantlab.convert import DEFAULT_LENGTH, is_package, open_model
+from quantlab.data.source import DataSource
+from quantlab.errors import InputError, unknown
+from quantlab.reports.tables import Row, size_columns
+from quantlab.runtime.model import Model
+from quantlab.sites import survey
+from quantlab.tasks import TASKS, infer_task
+from quantlab.tasks.lm_interface import find_interface
+from quantlab.tasks.score import score
+
+
+def evaluate(
+    model: str,
+    source: DataSource,
+    *,
+    reference: str | None = None,
+    samples: int | None = None,
+    task: str | None = None,
+    tokenizer: str | None = None,
+    function: str | None = None,
+    precision: str = "fp32",
+    device: str = "auto",
+) -> Row:
+    """A row of results for a package, a model folder or a hub id."""
+    inferred = infer_task(source)
+    if (task := task or inferred) not in TASKS:
+        raise unknown("task", task, TASKS)
+    scored = Model(open_model(model), function, precision, device, leading_programs=True)
+    against = None
+    if reference is not None:
+        # A reference that has yet to be converted takes the model's own length.
+        length = DEFAULT_LENGTH if is_package(reference) else find_interface(scored).length
+        package = open_model(reference, length=length)
+        against = Model(package, function, "fp32", device, leading_programs=True)
+        _check_alike(scored, against)
+        tokenizer = tokenizer or package.metadata.get("quantlab.source")
+
+    chosen = TASKS[task](scored, tokenizer)
+    if chosen.needs_reference and against is None:
+        raise InputError(f"the {task} task compares two models; give the float one as --reference.")
+    data = chosen.read(source, "evaluation").take(samples)
+    chosen.check(data)
+    sizes = size_columns(scored.package, survey(scored.package).weight_count)
+    return sizes | score(chosen, {"model": scored}, against, data)["model"]
+
+
+def _check_alike(model: Model, reference: Model) -> None:
+    for kind in ("inputs", "outputs"):
+        ours, theirs = (
+            {name: t.shape for name, t in getattr(m, kind).items()} for m in (model, reference)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"the reference's {kind}, {theirs}, differ from the model's, {ours}; give the "
+                "float package that the model was made from."
+            )

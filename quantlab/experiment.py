@@ -1,0 +1,131 @@
+"""Everything that a recipe needs, opened and checked, so that no fault waits for the long work."""
+
+from dataclasses import dataclass
+
+from quantlab.convert import is_package, open_model
+from quantlab.data.samples import Dataset
+from quantlab.errors import InputError, warn
+from quantlab.methods import METHODS
+from quantlab.mil.package import Package
+from quantlab.quantize import Prepared, prepare
+from quantlab.recipe import Loaded
+from quantlab.recipe.schema import Convert, Data, Recipe
+from quantlab.runtime.model import Model
+from quantlab.schemes import Scheme, parse_scheme
+from quantlab.search.space import Space, default_schemes, make_space
+from quantlab.tasks import TASKS, infer_task
+from quantlab.tasks.task import Task
+
+CALIBRATION_SAMPLES = 32
+SEARCH_SAMPLES = 8
+
+_OVERLAP = 0.02
+"""Unrelated texts share a few stock passages; more than this share is worth a warning."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`recipe` has every default filled in. `source` is the float package as it was given.
+
+    `reference`, the float model in fp32, and `task` exist only if the recipe reads data.
+    """
+
+    recipe: Recipe
+    source: Package
+    prepared: Prepared
+    space: Space | None
+    reference: Model | None = None
+    task: Task | None = None
+    calibration: Dataset | None = None
+    held_out: Dataset | None = None
+    evaluation: Dataset | None = None
+
+
+def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
+    return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
+
+
+def set_up(loaded: Loaded) -> Experiment:
+    recipe = loaded.recipe
+    convert = recipe.convert or Convert()
+    if is_package(recipe.model) and recipe.convert is not None:
+        warn("`convert` is ignored, as the model is already a Core ML package.")
+    os = recipe.target.os_number
+    source = open_model(recipe.model, layout=convert.layout, length=convert.length, os=os)
+    schemes = _schemes(recipe)
+    prepared = prepare(source, schemes, loaded.rules, os)
+    space = (
+        make_space(prepared, schemes, **recipe.search.budget.model_dump())
+        if recipe.search
+        else None
+    )
+    recipe = recipe.model_copy(
+        update={
+            "convert": None if is_package(recipe.model) else convert,
+            "target": recipe.target.model_copy(update={"os": f"ios{prepared.package.os}"}),
+            "search": recipe.search
+            and recipe.search.model_copy(update={"schemes": [s.name for s in schemes]}),
+        }
+    )
+    data = recipe.calibration or recipe.evaluate
+    if data is None:
+        return Experiment(recipe, source, prepared, space)
+
+    reference = runnable(prepared.package, recipe, "fp32")
+    task = TASKS[recipe.task or infer_task(data.source)](reference, recipe.tokenizer)
+    calibration = held_out = evaluation = None
+    if recipe.calibration and (recipe.search or METHODS[recipe.quantize.method].needs_calibration):
+        calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
+    elif recipe.calibration:
+        warn(f"`calibration` is not used by the method {recipe.quantize.method}; gptq uses it.")
+    if recipe.evaluate:
+        evaluation = task.read(recipe.evaluate.source, "evaluation").take(recipe.evaluate.samples)
+    for dataset in filter(None, (calibration, held_out, evaluation)):
+        task.check(dataset)
+    if calibration and evaluation:
+        seen = [*calibration.samples, *(held_out.samples if held_out else ())]
+        if (share := task.overlap(seen, evaluation.samples)) > _OVERLAP:
+            warn(
+                f"calibration and evaluation data overlap: {share:.0%} of what is scored was also "
+                "calibrated or searched on, so the scores are too good; use separate data."
+            )
+    counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
+    update = {
+        key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
+        for key, dataset in counted.items()
+        if dataset
+    }
+    recipe = recipe.model_copy(update=update | {"task": task.name})
+    return Experiment(
+        recipe, source, prepared, space, reference, task, calibration, held_out, evaluation
+    )
+
+
+def _schemes(recipe: Recipe) -> list[Scheme]:
+    """The schemes that the sites which no rule fixes may take."""
+    if recipe.search is None:
+        return [parse_scheme(recipe.quantize.scheme)]
+    if recipe.search.schemes is not None:
+        return [parse_scheme(name) for name in dict.fromkeys(recipe.search.schemes)]
+    schemes = default_schemes(recipe.target.os_number, recipe.target.compute)
+    own = parse_scheme(recipe.quantize.scheme)
+    return schemes if own in schemes else [*schemes, own]
+
+
+def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
+    """The samples to calibrate on and, for a search, others to score its trials on."""
+    everything = task.read(data.source, "calibration")
+    total = len(everything.samples)
+    if recipe.search is None:
+        return everything.take(data.samples or min(CALIBRATION_SAMPLES, total)), None
+    reserved = recipe.search.samples or min(SEARCH_SAMPLES, max(1, total // 4))
+    calibration = everything.take(
+        data.samples or max(1, min(CALIBRATION_SAMPLES, total - reserved))
+    )
+    rest = everything.without(calibration)
+    if not rest.samples:
+        raise InputError(
+            f"the search scores on samples that it did not calibrate on, but calibration takes all "
+            f"{total} of {everything.name}; lower `calibration.samples`, or give more data."
+        )
+    return calibration, rest.take(recipe.search.samples or min(SEARCH_SAMPLES, len(rest.samples)))

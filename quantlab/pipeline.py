@@ -1,0 +1,164 @@
+"""Running a recipe: calibrate, search, write the package, score it as written, and report."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantlab import folder
+from quantlab.errors import recorded_warnings
+from quantlab.experiment import Experiment, runnable, set_up
+from quantlab.methods import METHODS
+from quantlab.mil.package import Package
+from quantlab.plan import Plan, changes, warn_of_surprises
+from quantlab.quantize import write_plan
+from quantlab.recipe import load_recipe
+from quantlab.reports import tables
+from quantlab.schemes import parse_scheme
+from quantlab.search.candidates import Candidates
+from quantlab.search.run import Search
+from quantlab.sites import survey
+from quantlab.tasks.score import score, warn_if_half_breaks
+from quantlab.tasks.task import Metrics
+
+
+@dataclass(frozen=True)
+class Result:
+    """`rows` are those of `results.csv`, by variant."""
+
+    folder: Path
+    package: Path
+    rows: Mapping[str, Mapping[str, Any]]
+    warnings: tuple[str, ...]
+
+
+def run(
+    recipe: str | Path,
+    out: str | Path | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    force: bool = False,
+) -> Result:
+    """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
+
+    `overrides` maps dotted keys, such as `search.trials`, to values. Running into the same folder
+    again resumes; `force` replaces a run that another recipe made.
+    """
+    with recorded_warnings() as warnings:
+        loaded = load_recipe(recipe, overrides)
+        source = loaded.document.path
+        out = Path("runs", source.stem) if out is None else Path(out).expanduser()
+        folder.check_folder(out, loaded.recipe, source, force)
+        experiment = set_up(loaded)
+        with folder.claimed(out, experiment.recipe, source, force):
+            rows = _carry_out(experiment, out)
+            for row in rows.values():
+                row |= tables.version_columns() | {"warnings": " | ".join(warnings)}
+            tables.write_csv(out / folder.RESULTS, list(rows.values()))
+    return Result(out, out / folder.PACKAGE, rows, tuple(warnings))
+
+
+def _carry_out(experiment: Experiment, out: Path) -> dict[str, tables.Row]:
+    recipe, prepared = experiment.recipe, experiment.prepared
+    candidates = Candidates(
+        METHODS[recipe.quantize.method],
+        experiment.reference,
+        experiment.calibration,
+        negative_scales=recipe.quantize.negative_scales,
+    )
+    if recipe.search is None:
+        plans = {"quantized": prepared.uniform(parse_scheme(recipe.quantize.scheme))}
+        warn_of_surprises(plans["quantized"], recipe.target.compute)
+        candidates.build({site: [scheme] for site, scheme in changes(plans["quantized"]).items()})
+    else:
+        plans = _search(experiment, candidates, out)
+        warn_of_surprises(plans["quantized"], recipe.target.compute)
+
+    # Results never stand beside a package that they do not describe.
+    (out / folder.RESULTS).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
+        packages = {"float": experiment.source}
+        for variant, plan in plans.items():
+            path = (
+                out / folder.PACKAGE
+                if variant == "quantized"
+                else Path(scratch, f"{variant}.mlpackage")
+            )
+            packages[variant] = write_plan(prepared.package, plan, path, candidates.codes)
+        layers = tables.layer_rows(
+            prepared.survey.sites,
+            plans["quantized"],
+            candidates.codes,
+            candidates.method_of,
+            recipe.quantize.method,
+        )
+        tables.write_csv(out / folder.LAYERS, layers)
+        scores = _score(experiment, packages)
+        return {
+            variant: {"variant": variant}
+            | tables.size_columns(package, prepared.survey.weight_count)
+            | scores.get(variant, {})
+            | _provenance(experiment, variant, package)
+            for variant, package in packages.items()
+        }
+
+
+def _search(experiment: Experiment, candidates: Candidates, out: Path) -> dict[str, Plan]:
+    """The winning plan, and the best uniform one that fits as a baseline."""
+    recipe, space, task = experiment.recipe, experiment.space, experiment.task
+    assert recipe.search and space and task and experiment.reference
+    assert experiment.calibration and experiment.held_out
+    search = Search(
+        space,
+        candidates,
+        task,
+        experiment.reference,
+        runnable(experiment.prepared.package, recipe, recipe.precision),
+        experiment.calibration,
+        experiment.held_out,
+        recipe.seed,
+    )
+    outcome = search.run(
+        out / folder.STUDY,
+        recipe.search.trials,
+        lambda trials: tables.write_csv(
+            out / folder.TRIALS, tables.trial_rows(trials, task.objective)
+        ),
+    )
+    plans = {"quantized": space.plan(outcome.choices)}
+    return plans if outcome.uniform is None else plans | {"uniform": space.plan(outcome.uniform)}
+
+
+def _score(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str, Metrics]:
+    recipe, task, reference = experiment.recipe, experiment.task, experiment.reference
+    data = experiment.evaluation or experiment.calibration
+    if task is None or reference is None or data is None:
+        return {}
+    if recipe.precision == "fp32" or experiment.evaluation is None:
+        warn_if_half_breaks(runnable(packages["quantized"], recipe, "fp16"), data.samples[0])
+    if experiment.evaluation is None:
+        return {}
+    models = {
+        variant: reference
+        if (variant, recipe.precision) == ("float", "fp32")
+        else runnable(package, recipe, recipe.precision)
+        for variant, package in packages.items()
+    }
+    return score(task, models, reference, experiment.evaluation)
+
+
+def _provenance(experiment: Experiment, variant: str, package: Package) -> tables.Row:
+    recipe, calibration = experiment.recipe, experiment.calibration
+    is_source = variant == "float"
+    is_local = Path(recipe.model).is_absolute()
+    return {
+        "model": Path(recipe.model).name if is_local else recipe.model,
+        "revision": experiment.source.metadata.get("quantlab.revision"),
+        "os": f"ios{package.os}",
+        "schemes": tables.scheme_counts([s.scheme for s in survey(package).sites if s.is_weight]),
+        "method": None if is_source else recipe.quantize.method,
+        "calibration": None if is_source or not calibration else calibration.name,
+        "calibration_samples": None if is_source or not calibration else len(calibration.samples),
+        "seed": recipe.seed,
+    }

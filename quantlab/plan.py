@@ -1,0 +1,146 @@
+"""Plans: a scheme for every site, settled before any long work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from quantlab.errors import InputError, nearest, warn
+from quantlab.mil.blobs import ALIGNMENT
+from quantlab.mil.package import Package
+from quantlab.mil.write import superseded
+from quantlab.schemes import Scheme
+from quantlab.sites import Site
+from quantlab.sites.stored import literal_bytes
+
+Plan = Mapping[Site, Scheme]
+"""The scheme asked for each site. A site that is absent stays as it is."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Gives `scheme` to the sites that have `role` and whose names match the glob `name`.
+
+    `origin` says where the rule was written, for messages.
+    """
+
+    scheme: Scheme
+    role: str | None = None
+    name: str | None = None
+    origin: str = "a rule"
+
+    def matches(self, site: Site) -> bool:
+        has_role = self.role is None or self.role in site.roles
+        return has_role and (self.name is None or fnmatchcase(site.name, self.name))
+
+
+def apply_rules(sites: Sequence[Site], rules: Sequence[Rule]) -> dict[Site, Scheme]:
+    """The sites that rules fix. The last rule that matches a site wins."""
+    fixed: dict[Site, Scheme] = {}
+    for rule in rules:
+        matched = [site for site in sites if rule.matches(site)]
+        if not matched:
+            raise _matches_nothing(rule, sites)
+        fixed.update(dict.fromkeys(matched, rule.scheme))
+    return fixed
+
+
+def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:
+    with_role = [site for site in sites if rule.role is None or rule.role in site.roles]
+    if rule.name is None or not with_role:
+        present = dict.fromkeys(role for site in sites for role in site.roles)
+        return InputError(
+            f"{rule.origin}: no site has the role '{rule.role}'; this model has "
+            f"{', '.join(present) or 'no sites'}."
+        )
+    # Compare the pattern with the best-fitting stretch of each name, not with the whole of it.
+    core = rule.name.strip("*")
+    stretches = {
+        site.name[start : start + len(core)]: site.name
+        for site in reversed(with_role)
+        for start in range(max(1, len(site.name) - len(core) + 1))
+    }
+    among = f" with the role '{rule.role}'" if rule.role else ""
+    return InputError(
+        f"{rule.origin}: the pattern '{rule.name}' matches no site{among}; the nearest name is "
+        f"'{stretches[nearest(core, stretches)]}'. A pattern must match the whole name; use * "
+        "for the rest."
+    )
+
+
+def changes(plan: Plan) -> dict[Site, Scheme]:
+    """The scheme that each site really gets, leaving out those that are stored so already."""
+    fitted = {site: scheme.fitted(site.layout) for site, scheme in plan.items()}
+    return {site: scheme for site, scheme in fitted.items() if scheme.name != site.scheme}
+
+
+def site_bytes(site: Site, scheme: Scheme) -> int:
+    fitted = scheme.fitted(site.layout)
+    if fitted.name == site.scheme:
+        return site.stored_bytes
+    return fitted.stored_bytes(site.layout, site.dtype, site.os)
+
+
+def bytes_besides(package: Package, sites: Sequence[Site]) -> int:
+    """The most that the weight file holds apart from these sites."""
+    gone = {op for site in sites for op in site.ops}
+    for function in package.functions:
+        gone |= superseded(function, gone)
+    ops = (op for function in package.functions for op in function.ops if op not in gone)
+    return ALIGNMENT + literal_bytes(constant for op in ops for constant in op.literals())
+
+
+def note(site: Site, plan: Plan) -> str:
+    """Why a site does not simply get the scheme that was asked for, if it does not."""
+    if site not in plan:
+        return "left alone: not a weight, and no rule asks for it"
+    asked, fitted = plan[site], plan[site].fitted(site.layout)
+    notes = []
+    if fitted != asked:
+        notes.append(f"{asked.name} does not divide {site.layout.inputs} inputs")
+    if site.is_compressed:
+        notes.append("kept as stored" if fitted.name == site.scheme else f"was {site.scheme}")
+    return "; ".join(notes)
+
+
+def check_values(site: Site, scheme: Scheme) -> None:
+    """Refuse a site that holds values which the scheme cannot store."""
+    values = site.values().reshape(-1)
+    # Without their sign, floats order as their bits do, with infinity and NaN on top.
+    bits = values.view(f"uint{values.itemsize * 8}")
+    magnitude = np.iinfo(bits.dtype).max >> 1
+    chunks = (bits[start : start + 2**18] for start in range(0, bits.size, 2**18))
+    largest = max((chunk & magnitude).max() for chunk in chunks).view(values.dtype)
+    if not np.isfinite(largest):
+        raise InputError(
+            f"the site '{site.name}' holds {'NaN' if np.isnan(largest) else 'inf'}, so it cannot "
+            f"be quantized. Mend the model, or keep it by a rule with `scheme: {site.scheme}`."
+        )
+    if scheme.name == "fp16" and largest > np.finfo(np.float16).max:
+        raise InputError(
+            f"the site '{site.name}' reaches {largest:.6g}, past fp16's range; use another scheme."
+        )
+
+
+def warn_of_surprises(plan: Plan, compute: str | None) -> None:
+    changed = changes(plan)
+    if refitted := [site for site, asked in plan.items() if asked.fitted(site.layout) != asked]:
+        site = refitted[0]
+        warn(
+            f"the block size does not divide the inputs of {len(refitted)} site(s), which get a "
+            f"smaller block or one scale per channel: '{site.name}' has {site.layout.inputs} "
+            f"inputs and gets {plan[site].fitted(site.layout).name}."
+        )
+    if again := [site for site in changed if site.is_compressed]:
+        warn(
+            f"{len(again)} site(s) are already quantized ('{again[0].name}' is {again[0].scheme}) "
+            "and are requantized, so the errors add up; start from the float model if you have it."
+        )
+    if plan and not changed:
+        warn("every weight is already stored in the scheme asked for, so none was changed.")
+    if compute == "ane" and any(scheme.block for scheme in changed.values()):
+        warn(
+            "per-block weights are reported to leave the Neural Engine; use a per-channel scheme "
+            "or `compute: gpu`."
+        )

@@ -1,0 +1,107 @@
+"""From a package and a wish to a plan, and from a plan to a written package. Needs no torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from quantlab import progress
+from quantlab.errors import InputError, warn
+from quantlab.methods import encode
+from quantlab.mil.package import Package
+from quantlab.mil.upgrade import upgrade
+from quantlab.mil.validate import validate_program
+from quantlab.mil.write import Replacement, Stored, write_package
+from quantlab.plan import Plan, Rule, apply_rules, changes, check_values
+from quantlab.schemes import Encoded, Scheme
+from quantlab.sites import MIN_ELEMENTS, Site, Survey, survey
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A package at the opset that it will be written in. Rules gave `fixed` sites their scheme;
+    `free` ones are the other weights."""
+
+    package: Package
+    survey: Survey
+    fixed: Plan
+    free: tuple[Site, ...]
+
+    def uniform(self, scheme: Scheme) -> Plan:
+        return {**dict.fromkeys(self.free, scheme), **self.fixed}
+
+
+def prepare(
+    package: Package, schemes: Sequence[Scheme], rules: Sequence[Rule], os: int | None
+) -> Prepared:
+    """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
+    package = raised_to(package, os or package.os)
+    prepared = _divide(package, rules)
+    if not prepared.free and not prepared.fixed:
+        raise InputError(
+            f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
+            f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
+        )
+    wanted = [pair for scheme in schemes for pair in changes(prepared.uniform(scheme)).items()]
+    for site, scheme in {(site, s.name == "fp16"): (site, s) for site, s in wanted}.values():
+        check_values(site, scheme)
+    needs = {scheme.min_os(site.dtype): scheme for site, scheme in wanted}
+    needed = max(needs, default=package.os)
+    if os is not None and os < needed:
+        raise InputError(
+            f"{needs[needed].name} needs iOS {needed}, but the target is iOS {os}; raise the "
+            "target OS, or use a per-channel 8-bit scheme, which needs iOS 16."
+        )
+    if os is None and package.os < needed:
+        warn(
+            f"{needs[needed].name} needs iOS {needed}, so the package is raised from iOS "
+            f"{package.os} to iOS {needed}."
+        )
+    upgraded = upgrade(package, needed) if needed > package.os else package
+    return prepared if upgraded is package else _divide(upgraded, rules)
+
+
+def raised_to(package: Package, os: int) -> Package:
+    """The package at that OS's opset, known to be valid before any work is spent on it."""
+    if os < package.os:
+        raise InputError(
+            f"{package.path.name} needs iOS {package.os} and cannot be lowered to iOS {os}; raise "
+            "the target OS, or convert the model again for the older one."
+        )
+    upgraded = upgrade(package, os)
+    validate_program(upgraded)
+    return upgraded
+
+
+def _divide(package: Package, rules: Sequence[Rule]) -> Prepared:
+    found = survey(package)
+    fixed = apply_rules(found.sites, rules)
+    free = tuple(site for site in found.sites if site.is_weight and site not in fixed)
+    return Prepared(package, found, fixed, free)
+
+
+def rounded(site: Site, scheme: Scheme) -> Encoded:
+    """A site's codes with no calibration."""
+    return encode(site.matrix(), scheme, site.layout)
+
+
+def write_plan(
+    package: Package,
+    plan: Plan,
+    out: Path,
+    codes: Callable[[Site, Scheme], Encoded] = rounded,
+    metadata: Mapping[str, str] | None = None,
+) -> Package:
+    """Write the package with each site stored as planned, and return it as read back."""
+    changed = changes(plan)
+    with progress.stage(f"Writing {out.name}", len(changed)) as advance:
+
+        def build(site: Site, scheme: Scheme) -> Stored:
+            stored = scheme.store(codes(site, scheme), site.layout, site.dtype, site.os)
+            advance()
+            return stored
+
+        replacements = [
+            Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()
+        ]
+        return write_package(package, out, replacements, metadata)

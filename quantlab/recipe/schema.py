@@ -1,0 +1,146 @@
+"""What a recipe may say."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from quantlab.convert import DEFAULT_LENGTH, LAYOUTS
+from quantlab.data.source import DataSource
+from quantlab.errors import unknown
+from quantlab.methods import METHODS
+from quantlab.mil.versions import parse_os
+from quantlab.runtime.executor import PRECISIONS
+from quantlab.runtime.tensors import DEVICES
+from quantlab.schemes import parse_scheme
+from quantlab.sites.roles import ROLES
+from quantlab.tasks import TASKS
+
+
+def _one_of(kind: str, choices: Iterable[str]) -> BeforeValidator:
+    def check(value: object) -> str:
+        if (name := str(value).strip().lower()) not in choices:
+            raise unknown(kind, value, choices)
+        return name
+
+    return BeforeValidator(check)
+
+
+def _named(parse: Callable[[str], str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(str(value)))
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+SchemeName = Annotated[str, _named(lambda name: parse_scheme(name).name)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Amount = Annotated[float, Field(gt=0, lt=1e12), BeforeValidator(_not_a_flag)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class Convert(Section):
+    layout: Annotated[str, _one_of("layout", LAYOUTS)] = "prefill"
+    length: Annotated[Count, Field(ge=2)] = DEFAULT_LENGTH
+
+
+class Target(Section):
+    os: Annotated[str, _named(lambda name: f"ios{parse_os(name)}")] | None = None
+    compute: Annotated[str, _one_of("compute unit", ("ane", "gpu", "cpu"))] | None = None
+
+    @property
+    def os_number(self) -> int | None:
+        return None if self.os is None else parse_os(self.os)
+
+
+class Data(Section):
+    data: Text
+    samples: Count | None = None
+    split: Text | None = None
+    config: Text | None = None
+    column: Text | Annotated[int, Field(ge=0)] | None = None
+    streaming: bool = False
+    rows: Count | None = None
+
+    @property
+    def source(self) -> DataSource:
+        return DataSource(**self.model_dump(exclude={"samples"}))
+
+
+class Rule(Section):
+    role: Annotated[str, _one_of("role", ROLES)] | None = None
+    name: Text | None = None
+    scheme: SchemeName
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        if self.role is None and self.name is None:
+            raise ValueError("a rule needs a `role` or a `name` to select sites by")
+        return self
+
+
+class Quantize(Section):
+    scheme: SchemeName = "int8"
+    method: Annotated[str, _one_of("method", METHODS)] = "rtn"
+    negative_scales: bool = True
+    rules: list[Rule] = Field(default_factory=list)
+
+
+class Budget(Section):
+    bits_per_weight: Amount | None = None
+    megabytes: Amount | None = None
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if (self.bits_per_weight is None) == (self.megabytes is None):
+            raise ValueError("give either `bits_per_weight` or `megabytes`")
+        return self
+
+
+class Search(Section):
+    budget: Budget
+    trials: Count = 20
+    schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = None
+    samples: Count | None = None
+
+
+class Recipe(Section):
+    version: Literal[1] = 1
+    model: Text
+    function: Text | None = None
+    task: Annotated[str, _one_of("task", TASKS)] | None = None
+    tokenizer: Text | None = None
+    convert: Convert | None = None
+    target: Target = Target()
+    calibration: Data | None = None
+    quantize: Quantize = Quantize()
+    search: Search | None = None
+    evaluate: Data | None = None
+    precision: Annotated[str, _one_of("precision", PRECISIONS)] = "fp32"
+    device: Annotated[str, _one_of("device", DEVICES)] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)] = 0
+
+    @model_validator(mode="after")
+    def _has_calibration_if_needed(self) -> Self:
+        if self.calibration is None and self.search is not None:
+            raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
+        if self.calibration is None and METHODS[self.quantize.method].needs_calibration:
+            raise ValueError(
+                f"the method {self.quantize.method} needs `calibration`, such as "
+                "{data: wikitext2-valid}"
+            )
+        return self

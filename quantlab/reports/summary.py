@@ -1,0 +1,38 @@
+"""The table that closes a command."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_METRICS = {"perplexity": ".2f", "kl": ".4f", "top1": ".3f", "sqnr_db": ".1f", "cosine": ".5f"}
+
+
+def print_summary(rows: Sequence[Mapping[str, Any]]) -> None:
+    """A column per variant and a line per figure, which fits a narrow terminal."""
+    table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
+    table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))
+    table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in rows))
+    for metric, style in _METRICS.items():
+        if any(metric in row for row in rows):
+            table.add_row(metric, *(_figure(row, metric, style) for row in rows))
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+    if "samples" in rows[0]:
+        first = rows[0]
+        intervals = "; brackets hold 95% intervals" if first["samples"] > 1 else ""
+        console.print(
+            f"Scored on {first['samples']} sample(s) of {first['data']} in {first['precision']} by "
+            f"{first['backend']}{intervals}."
+        )
+
+
+def _figure(row: Mapping[str, Any], name: str, style: str) -> str:
+    value, low, high = (row.get(name + suffix) for suffix in ("", "_low", "_high"))
+    if value is None:
+        return ""
+    return f"{value:{style}}" + (f" [{low:{style}}, {high:{style}}]" if low != high else "")

@@ -1,0 +1,108 @@
+"""The rows of a run's CSV files, and writing them."""
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantlab.files import staged
+from quantlab.mil.package import Package
+from quantlab.plan import Plan, changes, note, site_bytes
+from quantlab.schemes import Encoded, Scheme
+from quantlab.sites import Site
+from quantlab.sites.stored import weight_bytes
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+
+def size_columns(package: Package, count: int) -> Row:
+    """`count` is the number of weights, from a survey."""
+    stored = weight_bytes(package)
+    return {"weight_bytes": stored, "bits_per_weight": 8 * stored / count if count else None}
+
+
+def version_columns() -> Row:
+    libraries = ("quantlab", "torch", "coremltools", "transformers", "optuna")
+    return {f"{name}_version": version(name) for name in libraries} | {
+        "format_version": FORMAT_VERSION
+    }
+
+
+def scheme_counts(names: Sequence[str]) -> str:
+    """`int8` if all are alike, else `int4 x30, int8 x2`."""
+    counts = Counter(names)
+    if len(counts) == 1:
+        return names[0]
+    return ", ".join(f"{name} x{count}" for name, count in counts.most_common())
+
+
+def layer_rows(
+    sites: Sequence[Site],
+    plan: Plan,
+    codes: Callable[[Site, Scheme], Encoded],
+    method_of: Callable[[Site, Scheme], str],
+    asked_method: str,
+) -> list[Row]:
+    changed, rows = changes(plan), []
+    for site in sites:
+        scheme = changed.get(site)
+        method = method_of(site, scheme) if scheme else ""
+        size = site_bytes(site, scheme) if scheme else site.stored_bytes
+        notes = [note(site, plan)]
+        if scheme and scheme.name != "fp16" and method != asked_method:
+            notes.append("rounded: calibration records no inputs for it")
+        rows.append(
+            {
+                "name": site.name,
+                "role": "+".join(site.roles),
+                "shape": "x".join(map(str, site.layout.shape)),
+                "scheme": scheme.name if scheme else site.scheme,
+                "method": method,
+                "bytes": size,
+                "bits_per_weight": 8 * size / site.layout.size,
+                "weight_sqnr_db": _sqnr_db(site, codes(site, scheme)) if scheme else None,
+                "note": "; ".join(filter(None, notes)),
+            }
+        )
+    return rows
+
+
+def _sqnr_db(site: Site, encoded: Encoded) -> float:
+    weight = site.matrix().astype(np.float32)
+    error = encoded.decode() - weight
+    signal, noise = (np.einsum("ij,ij->i", m, m).sum(dtype=np.float64) for m in (weight, error))
+    return float(10 * np.log10(signal / noise)) if signal and noise else float("inf")
+
+
+def trial_rows(trials: Sequence[Any], objective: str) -> list[Row]:
+    """A row per Optuna trial that has ended."""
+    return [
+        {
+            "number": trial.number,
+            "state": trial.state.name,
+            objective: trial.value,
+            "bits_per_weight": trial.user_attrs.get("bits_per_weight"),
+            "schemes": scheme_counts(trial.user_attrs.get("plan", [""])),
+            "same_plan_as": trial.user_attrs.get("same_plan_as"),
+            "seconds": trial.duration.total_seconds() if trial.duration else None,
+            "error": trial.user_attrs.get("error"),
+        }
+        | trial.params
+        for trial in trials
+        if trial.state.is_finished()
+    ]
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = dict.fromkeys(column for row in rows for column in row)
+    with staged(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(columns), lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: f"{v:.9g}" if isinstance(v, float) else v for k, v in row.items()})

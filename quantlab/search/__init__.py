@@ -1,0 +1,1 @@
+"""Choosing a scheme for each site under a budget."""

@@ -1,0 +1,95 @@
+"""A whole search: candidates, then sensitivity, then the study."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from optuna.trial import FrozenTrial
+
+from quantlab.cache import cached, fingerprint
+from quantlab.calibrate.sensitivity import estimate_losses
+from quantlab.data.samples import Dataset
+from quantlab.runtime.model import Model
+from quantlab.search.candidates import Candidates
+from quantlab.search.measure import Bench
+from quantlab.search.space import Space
+from quantlab.search.study import Outcome, open_study, optimize
+from quantlab.sites import Site
+from quantlab.tasks.task import Task
+
+SENSITIVITY_SAMPLES = 8
+
+_SENSITIVITY_VERSION = 1
+"""Part of the cache key: raise it when the same input would give other estimates."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """`reference` is the float model in fp32; `model` is the same at the precision of trials."""
+
+    space: Space
+    candidates: Candidates
+    task: Task
+    reference: Model
+    model: Model
+    calibration: Dataset
+    held_out: Dataset
+    seed: int
+
+    def run(
+        self, file: Path, trials: int, report: Callable[[Sequence[FrozenTrial]], None]
+    ) -> Outcome:
+        """Run or resume the study in `file`. `report` gets its trials, however the run ends."""
+        with open_study(file, self._identity(), self.seed) as study:
+            study.set_user_attr("sites", [site.name for site in self.space.sites])
+            self.candidates.build(self.space.candidates())
+            losses = self._sensitivity()
+            with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
+                samples = self.held_out.samples
+                bench = Bench(
+                    self.model, self.reference, self.task, samples, self.candidates, Path(scratch)
+                )
+                try:
+                    return optimize(
+                        study, self.space, losses, lambda c: bench.loss(self.space.plan(c)), trials
+                    )
+                finally:
+                    report(study.trials)
+
+    def _identity(self) -> dict[str, str]:
+        fixed = {site.name: scheme.name for site, scheme in self.space.prepared.fixed.items()}
+        return {
+            "the model": self.reference.package.digest,
+            "the data": fingerprint(self.calibration.digest, self.held_out.digest),
+            "the method or what it is fitted on": self.candidates.key,
+            "the schemes": ", ".join(scheme.name for scheme in self.space.schemes),
+            "the rules": fingerprint(fixed),
+            "the budget": str(self.space.budget_bytes),
+            "the precision": self.model.precision,
+            "the seed": str(self.seed),
+        }
+
+    def _sensitivity(self) -> np.ndarray:
+        sites, schemes = self.space.sites, self.space.schemes
+        samples = self.calibration.take(
+            min(SENSITIVITY_SAMPLES, len(self.calibration.samples))
+        ).samples
+
+        def alternatives(site: Site) -> Iterator[np.ndarray | None]:
+            for fitted in (scheme.fitted(site.layout) for scheme in schemes):
+                is_same = fitted.name == site.scheme
+                yield None if is_same else self.candidates.codes(site, fitted).decode()
+
+        def write(out: Path) -> None:
+            losses = estimate_losses(
+                self.reference, self.task, samples, sites, alternatives, len(schemes), self.seed
+            )
+            np.save(out, losses)
+
+        names = [site.name for site in sites], [scheme.name for scheme in schemes]
+        key = fingerprint(
+            _SENSITIVITY_VERSION, self.candidates.key, self.task.name, names, self.seed
+        )
+        return np.load(cached(f"sensitivity/{key}.npy", write))

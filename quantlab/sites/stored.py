@@ -1,0 +1,63 @@
+"""How a constant is stored now: its literals, its scheme and its bytes."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from quantlab.mil.blobs import ALIGNMENT, footprint
+from quantlab.mil.constexpr import constant_value
+from quantlab.mil.package import Package
+from quantlab.mil.program import Function, Op
+from quantlab.mil.values import Constant, ValueType
+from quantlab.mil.write import belongs_in_blob
+from quantlab.schemes.layout import Layout
+
+
+def chain(function: Function, op: Op) -> Iterator[Op]:
+    """A constant op, and the constant ops that it is decoded from."""
+    pending, seen = [op], {op}
+    while pending:
+        link = pending.pop()
+        yield link
+        for name in link.reads():
+            source = function.producers.get(name)
+            if source is not None and source not in seen:
+                seen.add(source)
+                pending.append(source)
+
+
+def literal_bytes(literals: Iterable[Constant]) -> int:
+    """The most that these add to a weight file, with shared ones counted once."""
+    stored = {constant.key: constant for constant in literals if belongs_in_blob(constant)}
+    return sum(footprint(c.type.dtype.byte_count(c.size)) for c in stored.values())
+
+
+def weight_bytes(package: Package) -> int:
+    """The size of the weight files, plus that of any weights stored inline."""
+    literals = list(package.literals())
+    files = {package.blobs.file(c.blob[0]) for c in literals if c.blob}
+    inline = literal_bytes(constant for constant in literals if not constant.blob)
+    return (sum(file.size for file in files) or ALIGNMENT) + inline
+
+
+def describe_scheme(function: Function, op: Op, layout: Layout) -> str:
+    """The name of the scheme that a constant is stored in, or the closest that names allow."""
+
+    def type_of(*parameters: str) -> ValueType:
+        return function.type_of(next(a for p in parameters if (a := op.argument(p)) is not None))
+
+    if op.type in ("const", "constexpr_cast"):
+        return type_of("val", "source_val").dtype.name
+    if op.type == "constexpr_lut_to_dense":
+        shape = type_of("lut").fixed_shape
+        return f"lut{int(math.log2(shape[-2] if len(shape) > 1 else shape[0]))}"
+    if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
+        return "sparse"
+    codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape
+    zero_point = constant_value(function, op.argument("zero_point") or op.argument("offset"))
+    name = codes.name
+    if name.startswith("uint") and zero_point is not None:
+        name += "-sym" if (zero_point == 2 ** (codes.bits - 1) - 1).all() else ""
+    elif zero_point is not None and zero_point.any():
+        name += "-offset"
+    blocks = scale[layout.order[1]] // layout.groups if len(scale) == len(layout.shape) else 1
+    return f"{name}-b{layout.inputs // blocks}" if blocks > 1 else name

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from coremltools.optimize import _utils as apple
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantlab.methods.rtn import round_to_nearest
+from quantlab.schemes import parse_scheme
+
+FAMILIES = ["int8", "uint8", "uint8-sym", "int4", "uint4", "uint4-sym"]
+
+
+def by_coremltools(weight, scheme, block):
+    mode = "LINEAR_SYMMETRIC" if scheme.symmetric else "LINEAR"
+    return apple.compute_qparams(weight, scheme.bits, scheme.signed, mode, None, [1, block])
+
+
+@given(
+    family=st.sampled_from(FAMILIES),
+    block=st.sampled_from([16, 32, 96]),
+    dtype=st.sampled_from([np.float16, np.float32]),
+    size=st.sampled_from([3e-5, 1e-3, 0.05, 1.0, 30.0]),
+    shift=st.sampled_from([0, 0, 4, -4]),
+    seed=st.integers(0, 999),
+)
+def test_codes_scales_and_zero_points_equal_coremltools(family, block, dtype, size, shift, seed):
+    weight = ((np.random.default_rng(seed).standard_normal((40, 96)) + shift) * size).astype(dtype)
+    scheme = parse_scheme(family)
+    codes, scale, zero_point = by_coremltools(weight, scheme, block)
+    ours = round_to_nearest(weight, scheme, 96 // block)
+    np.testing.assert_array_equal(ours.scale, scale, strict=True)
+    np.testing.assert_array_equal(ours.codes, codes)
+    np.testing.assert_array_equal(ours.zero_point, 0 if zero_point is None else zero_point)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_matrix_of_several_chunks_equals_coremltools(family):
+    weight = np.random.default_rng(0).standard_t(4, (1500, 320)).astype(np.float16).T
+    scheme = parse_scheme(family)
+    expected = by_coremltools(weight, scheme, 0)[0]
+    np.testing.assert_array_equal(round_to_nearest(weight, scheme, 1).codes, expected)
+
+
+def test_uint8_sym_has_the_constant_zero_point_127():
+    weight = np.random.default_rng(0).standard_normal((8, 32)).astype(np.float16) + 1
+    assert (round_to_nearest(weight, parse_scheme("uint8-sym"), 1).zero_point == 127).all()
