@@ -5,6 +5,7 @@ from typing import Any
 
 from quantlab.runtime.ops import (
     activations,
+    attention,
     control,
     convolution,
     creation,
@@ -28,6 +29,7 @@ from quantlab.runtime.ops import (
 
 OPS: dict[str, Callable[..., Any]] = {
     **activations.OPS,
+    **attention.OPS,
     **control.OPS,
     **convolution.OPS,
     **creation.OPS,
