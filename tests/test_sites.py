@@ -28,8 +28,9 @@ def test_a_language_models_roles_come_from_its_graph(llama_package):
     assert len(roles) == 14
     for name, role in roles.items():
         assert role == (("attention",) if "self_attn" in name else ("mlp",)), name
-    # The mask and the rotary tables are not counted; norm gains, biases and scalars are.
-    assert 0 < found.weight_count - sum(site.layout.size for site in found.sites) < 1024
+    # The mask and the rotary tables, of rank 4, are not counted; gains, biases and scalars are.
+    floats = {c.key: c for c in read_package(llama_package).literals() if c.type.dtype.is_float}
+    assert found.weight_count == sum(c.size for c in floats.values() if len(c.type.shape) < 4)
 
 
 @pytest.mark.parametrize("masked", [-np.inf, -65504, -1e4, -100])

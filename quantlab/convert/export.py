@@ -1,8 +1,10 @@
 """From a torch module to an fp16 package, through `torch.export` and coremltools."""
 
+import gc
 import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,7 @@ def export(
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         raw = Path(scratch) / "raw.mlpackage"
         try:
-            with silenced(), torch.no_grad():
+            with silenced(), _no_cycle_collection(), torch.no_grad():
                 # Tracing fails under NumPy 2.4, and coremltools takes only the ATen dialect.
                 program = torch.export.export(module, example).run_decompositions({})
                 _drop_default_scales(program)
@@ -64,6 +66,19 @@ def export(
             ) from error
         package = named_after(read_package(raw), parameters)
         return write_package(package, out, metadata=metadata)
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """The converter makes millions of objects, and Python would scan them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect()
 
 
 def _drop_default_scales(program: Any) -> None:
