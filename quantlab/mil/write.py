@@ -76,8 +76,11 @@ def write_package(
             blobs.finish()
         (root / "model.mlmodel").write_bytes(spec.SerializeToString(deterministic=True))
         _write_manifest(package.path, draft)
-        validate(read_package(draft))
-    return read_package(out)
+        written = read_package(draft)
+        validate(written)
+    # Its weights are mapped, and stay so through the move; a second reading would add nothing.
+    written.path, written.blobs.root = out, out / root.relative_to(draft)
+    return written
 
 
 def belongs_in_blob(constant: Constant) -> bool:
