@@ -40,8 +40,13 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("name", shipped("recipes"))
-def test_shipped_recipes_load_and_survive_being_written(name, load):
-    recipe = load_recipe(name).recipe
+def test_shipped_recipes_load_and_survive_being_written(name, load, tmp_path):
+    # Some recipes leave their model, and data of its own kind, to the command line.
+    text = shipped("recipes")[name].read_text()
+    (tmp_path / "sample.npz").touch()
+    settings = {"model": "an/id", "calibration.data": str(tmp_path)}
+    overrides = {key: value for key, value in settings.items() if f"--set {key}=" in text}
+    recipe = load_recipe(name, overrides).recipe
     assert load(dump_recipe(recipe)) == recipe
 
 

@@ -54,7 +54,8 @@ def fitted(reader: Reader, wanted: np.ndarray, rng: np.random.Generator) -> np.n
         case "lut":
             return _cast(_tables(wanted, shape, rng), dtype)
         case "data" | "quantized_data":
-            return _affine_codes(wanted, *_scale_and_zero_point(reader, wanted.ndim), dtype)
+            scale, zero_point = _scale_and_zero_point(reader, wanted.ndim)
+            return _affine_codes(wanted, scale, zero_point, dtype)
         case "nonzero_data" if "scale" in reader.op.inputs:
             scale, zero_point = _scale_and_zero_point(reader, 1)
             return _cast(wanted / scale.max() + zero_point.mean(), dtype)

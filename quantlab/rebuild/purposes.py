@@ -32,7 +32,7 @@ def stand_in(
     readers: Sequence[Reader], declared: ValueType, rng: np.random.Generator
 ) -> np.ndarray:
     """Values for a constant that is no rotary table. The first purpose that fits decides."""
-    shape, dtype = declared.fixed_shape, declared.dtype.numpy
+    shape, dtype = declared.fixed_shape or (1,), declared.dtype.numpy
     if not declared.dtype.is_float:
         return _integers(readers, declared, rng)
     if (mask := _mask(readers, shape, rng)) is not None:
@@ -155,7 +155,7 @@ def _is_threshold(function: Function, argument: Argument | None) -> bool:
 def _integers(
     readers: Sequence[Reader], declared: ValueType, rng: np.random.Generator
 ) -> np.ndarray:
-    shape, bits = declared.fixed_shape, declared.dtype.bits
+    shape, bits = declared.fixed_shape or (1,), declared.dtype.bits
     is_signed = declared.dtype.name.startswith("int")
     half = 2 ** (bits - 1) - 1
     middle = 0 if is_signed else half

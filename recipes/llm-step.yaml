@@ -1,0 +1,16 @@
+# A language model that takes one token a call and carries its own cache. It is raised to iOS 18,
+# calibrated, and searched for the best mix of 4 and 8 bits. A tied embedding is stored once.
+#
+#   quantlab run llm-step --set model=step.mlpackage --set tokenizer=HUB_ID_OR_FOLDER
+#
+# The text comes with Python. For your own, set calibration.data and evaluate.data.
+task: causal-lm
+target: {os: ios18, compute: gpu}
+calibration: {data: pydoc-calibration, samples: 4}
+quantize: {method: gptq}
+search:
+  budget: {bits_per_weight: 5.5}
+  schemes: [int4-b32, int8]
+  trials: 6
+  samples: 1
+evaluate: {data: pydoc-test, samples: 2}
