@@ -136,18 +136,55 @@ def eval_command(
         print_summary([{"variant": Path(model).name} | row])
 
 
+@app.command("inspect")
+def inspect_command(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_OR_DUMP",
+            help="A .mlpackage, a .mlmodelc, MIL text, or a printed torch graph.",
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_recipe: Annotated[
+        bool, typer.Option("--recipe", help="Print a recipe that reproduces the scheme.")
+    ] = False,
+) -> None:
+    """Show a model's functions, ops and weights, how it is quantized, and what looks wrong."""
+    from quantlab.inspection import inspect_model
+    from quantlab.inspection.recipe import write_recipe
+    from quantlab.inspection.summary import summarize
+
+    if as_json and as_recipe:
+        raise InputError("--json and --recipe each replace the summary; give one of them.")
+    report = inspect_model(model)
+    if as_json:
+        print(json.dumps(report.to_json(), allow_nan=False))
+    else:
+        print(write_recipe(report).rstrip() if as_recipe else summarize(report))
+
+
 @app.command("convert")
 def convert_command(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, a model folder or a .mlmodelc.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub id, a model folder, a .pt2 file or a .mlmodelc."
+        ),
     ],
     out: PackageOut,
-    layout: Annotated[str | None, typer.Option(help="prefill: a whole window a call.")] = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(
+            help="prefill (a whole window a call; the default), step (a token a call, with the "
+            "cache as inputs and outputs) or stateful (the cache as iOS 18 state)."
+        ),
+    ] = None,
     length: Annotated[int | None, typer.Option(help="Tokens in a window; 512 by default.")] = None,
     os: OsOption = None,
     force: Force = False,
 ) -> None:
-    """Convert a language model to a float package, or a compiled model to a package."""
+    """Convert a language model or a .pt2 file to a float package, or unpack a compiled model."""
     from quantlab.convert import DEFAULT_LENGTH, is_package, open_model
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
@@ -163,6 +200,21 @@ def convert_command(
     package = open_model(model, layout=layout or "prefill", length=length, os=target)
     written = write_package(raised_to(package, target or package.os), out)
     print(f"Wrote {out} for iOS {written.os}")
+
+
+@app.command("rebuild")
+def rebuild_command(
+    dump: Annotated[str, typer.Argument(metavar="DUMP", help="MIL text that has its types.")],
+    out: PackageOut,
+    as_float: Annotated[bool, typer.Option("--float", help="Undo the quantization.")] = False,
+    force: Force = False,
+) -> None:
+    """Make a runnable package from a dump, with stand-in weights: for structure and speed only."""
+    from quantlab.rebuild import rebuild
+
+    out = _checked_output(out, dump, force)
+    package = rebuild(Path(dump).expanduser(), out, as_float)
+    print(f"Wrote {out} for iOS {package.os}, with stand-in weights that say nothing of quality")
 
 
 def _checked_output(out: Path, model: str, force: bool) -> Path:

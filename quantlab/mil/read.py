@@ -24,6 +24,11 @@ def read_package(path: str | Path) -> Package:
     try:
         if not path.exists():
             raise InputError(f"the model {path} does not exist; check the path.")
+        if path.is_file() and is_compiled(path) and not (path.parent / "weights").is_dir():
+            raise InputError(
+                f"{path} is a dump, which has no weights. `quantlab inspect` reads it as it is, "
+                "and `quantlab rebuild` makes a package of it with stand-in weights."
+            )
         if is_compiled(path) and not (path / MANIFEST).exists():
             spec, root, caveats = read_compiled(path)
         else:

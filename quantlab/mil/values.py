@@ -136,6 +136,10 @@ def blob_message(dtype: DType, shape: tuple[int, ...], file: str, offset: int) -
     return message
 
 
+class AbsentWeights(BlobStore):
+    """The weight files of a dump: the program says where each value lies, but none can be read."""
+
+
 class Constant:
     """A literal in a program. Its values stay where they are stored until they are asked for."""
 
@@ -152,6 +156,10 @@ class Constant:
         if not self._message.HasField("blobFileValue"):
             return None
         return self._message.blobFileValue.fileName, self._message.blobFileValue.offset
+
+    @property
+    def is_readable(self) -> bool:
+        return not isinstance(self._blobs, AbsentWeights) or self.blob is None
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from quantlab.mil.program import Function, Op
 from quantlab.mil.values import Constant
 from quantlab.schemes.layout import Layout
 from quantlab.sites.roles import ROLES, Flow
-from quantlab.sites.stored import chain, describe_scheme, literal_bytes
+from quantlab.sites.stored import chain, describe_scheme, known_value, literal_bytes
 from quantlab.sites.uses import GATHERS, Use, find_uses
 
 MIN_ELEMENTS = 2049
@@ -74,15 +74,19 @@ class Survey:
 
 
 def survey(package: Package) -> Survey:
+    return survey_functions(package.functions)
+
+
+def survey_functions(functions: Sequence[Function]) -> Survey:
     identify = _Identities()
     shared: dict[Hashable, list[tuple[Function, Op]]] = {}
-    for function in package.functions:
+    for function in functions:
         for op in function.ops:
             if _is_float_constant(function, op):
                 key = op.type, op.outputs[op.output], *map(identify, _literals(function, op))
                 shared.setdefault(key, []).append((function, op))
 
-    flows = {function: Flow(function) for function in package.functions}
+    flows = {function: Flow(function) for function in functions}
     sites, weight_count = [], 0
     for definitions in shared.values():
         op = definitions[0][1]
@@ -92,7 +96,7 @@ def survey(package: Package) -> Survey:
             weight_count += int(np.prod(shape))
         if site is not None and site.layout.size >= MIN_ELEMENTS:
             sites.append(site)
-    position = {op: i for i, op in enumerate(op for f in package.functions for op in f.ops)}
+    position = {op: i for i, op in enumerate(op for f in functions for op in f.ops)}
     sites.sort(key=lambda site: min((position[use.op] for use in site.uses), default=0))
     return Survey(tuple(_named_apart(sites)), weight_count)
 
@@ -104,7 +108,7 @@ class _Identities:
         self._alike: dict[Hashable, list[Constant]] = {}
 
     def __call__(self, constant: Constant) -> Hashable:
-        if constant.blob is None or constant.size < MIN_ELEMENTS:
+        if constant.blob is None or constant.size < MIN_ELEMENTS or not constant.is_readable:
             return constant.key
         # Whole blobs are read only to confirm a match of a few bytes.
         raw = constant.raw()
@@ -139,7 +143,7 @@ def _site(definitions: Sequence[tuple[Function, Op]], flows: dict[Function, Flow
     roles = [role for role in ROLES if role in found and role not in (*_NOT_WEIGHTS, "other")]
     if not roles:
         is_vector = sum(size > 1 for size in shape) < 2
-        if "mask" in found or decode(function, op)[0].min() <= _MASKING_VALUE:
+        if "mask" in found or _holds_masking_value(function, op):
             roles = ["mask"]
         else:
             roles = ["table" if found == {"table"} and not is_vector else "other"]
@@ -151,6 +155,11 @@ def _site(definitions: Sequence[tuple[Function, Op]], flows: dict[Function, Flow
     return Site(
         op.output, tuple(roles), declared.dtype, layout, scheme, tuple(definitions), tuple(uses)
     )
+
+
+def _holds_masking_value(function: Function, op: Op) -> bool:
+    values = known_value(function, op.output)
+    return values is not None and bool(values.min() <= _MASKING_VALUE)
 
 
 def _named_apart(sites: Sequence[Site]) -> list[Site]:

@@ -8,7 +8,7 @@ from quantlab.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT, Use
 
 ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent", "table", "mask", "other")
 
-_MOVES = (
+MOVES = (
     *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
     *("split", "squeeze", "tile", "transpose"),
 )
@@ -65,7 +65,7 @@ class Flow:
         while pending:
             for name in pending.pop().outputs:
                 for reader, parameter in self._function.consumers(name):
-                    if reader.type not in _MOVES:
+                    if reader.type not in MOVES:
                         yield reader, parameter
                     elif reader not in seen:
                         seen.add(reader)
@@ -98,7 +98,7 @@ class Flow:
     def _constants(self) -> set[str]:
         names: set[str] = set()
         for op in self._function.ops:
-            if op.is_constant or (op.type in _MOVES and names.issuperset(op.reads())):
+            if op.is_constant or (op.type in MOVES and names.issuperset(op.reads())):
                 names.update(op.outputs)
         return names
 
@@ -131,7 +131,7 @@ class Flow:
         ops = self._function.ops
         ends = [name for op in ops if op.type == "softmax" for name in op.reads()]
         ends += [a for op in ops for a in op.inputs.get("attn_mask", ()) if isinstance(a, str)]
-        return self._upstream(ends, [op for op in ops if op.type in ("add", "select", *_MOVES)])
+        return self._upstream(ends, [op for op in ops if op.type in ("add", "select", *MOVES)])
 
     @staticmethod
     def _upstream(ends: Sequence[str], carriers: Sequence[Op]) -> set[str]:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from quantlab.mil.blobs import ALIGNMENT, footprint
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.package import Package
-from quantlab.mil.program import Function, Op
+from quantlab.mil.program import Argument, Function, Op
 from quantlab.mil.values import Constant, ValueType
 from quantlab.mil.write import belongs_in_blob
 from quantlab.schemes.layout import Layout
@@ -25,6 +27,17 @@ def chain(function: Function, op: Op) -> Iterator[Op]:
                 pending.append(source)
 
 
+def known_value(function: Function, argument: Argument | None) -> np.ndarray | None:
+    """What a constant holds. None for anything else, and for one whose weight file is absent."""
+    if isinstance(argument, str):
+        op = function.producers.get(argument)
+        links = chain(function, op) if op is not None and op.is_constant else ()
+        is_readable = all(c.is_readable for link in links for c in link.literals())
+    else:
+        is_readable = argument is not None and argument.is_readable
+    return constant_value(function, argument) if is_readable else None
+
+
 def literal_bytes(literals: Iterable[Constant]) -> int:
     """The most that these add to a weight file, with shared ones counted once."""
     stored = {constant.key: constant for constant in literals if belongs_in_blob(constant)}
@@ -39,8 +52,11 @@ def weight_bytes(package: Package) -> int:
     return (sum(file.size for file in files) or ALIGNMENT) + inline
 
 
-def describe_scheme(function: Function, op: Op, layout: Layout) -> str:
-    """The name of the scheme that a constant is stored in, or the closest that names allow."""
+def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bool = False) -> str:
+    """The name of the scheme that a constant is stored in, or the closest that names allow.
+
+    `symmetric` says what to take a zero point for if its values cannot be read.
+    """
 
     def type_of(*parameters: str) -> ValueType:
         return function.type_of(next(a for p in parameters if (a := op.argument(p)) is not None))
@@ -52,12 +68,18 @@ def describe_scheme(function: Function, op: Op, layout: Layout) -> str:
         return f"lut{int(math.log2(shape[-2] if len(shape) > 1 else shape[0]))}"
     if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
         return "sparse"
+    data = op.argument("data")
+    source = function.producers.get(data) if isinstance(data, str) else None
+    if source is not None and source.type == "constexpr_lut_to_dense":
+        return f"{describe_scheme(function, source, layout)}-scaled"
     codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape
-    zero_point = constant_value(function, op.argument("zero_point") or op.argument("offset"))
-    name = codes.name
-    if name.startswith("uint") and zero_point is not None:
-        name += "-sym" if (zero_point == 2 ** (codes.bits - 1) - 1).all() else ""
-    elif zero_point is not None and zero_point.any():
-        name += "-offset"
+    name, is_unsigned = codes.name, codes.name.startswith("uint")
+    if zero_point := op.argument("zero_point") or op.argument("offset"):
+        if (values := known_value(function, zero_point)) is not None:
+            symmetric = bool((values == (2 ** (codes.bits - 1) - 1 if is_unsigned else 0)).all())
+        if is_unsigned and symmetric:
+            name += "-sym"
+        elif not is_unsigned and not symmetric:
+            name += "-offset"
     blocks = scale[layout.order[1]] // layout.groups if len(scale) == len(layout.shape) else 1
     return f"{name}-b{layout.inputs // blocks}" if blocks > 1 else name

@@ -7,7 +7,7 @@ from quantlab.mil.text.tokens import Source, shown, unquote
 from quantlab.mil.versions import OPSET_NAMES
 
 # Apple's tools number iOS 26 as 19 in places.
-_OPSETS = {f"ios{os}": name for os, name in OPSET_NAMES.items()} | {"ios19": OPSET_NAMES[26]}
+OPSETS = {f"ios{os}": name for os, name in OPSET_NAMES.items()} | {"ios19": OPSET_NAMES[26]}
 _STRING = Type("string")
 
 Scope = dict[str, None]
@@ -36,13 +36,13 @@ class _Builder:
         self._values: dict[object, Message] = {}
 
     def function(self, function: Function, message: Message) -> None:
-        if function.opset not in _OPSETS:
+        if function.opset not in OPSETS:
             raise self._source.error(
                 function.at,
                 f"the opset {shown(function.opset)} is unknown; quantlab reads "
-                f"{', '.join(_OPSETS)}.",
+                f"{', '.join(OPSETS)}.",
             )
-        message.opset = _OPSETS[function.opset]
+        message.opset = OPSETS[function.opset]
         self.attributes(function.attributes, message)
         defined: Scope = {}
         self._declare(function.inputs, message.inputs, defined)

@@ -23,6 +23,7 @@ _STARTS: tuple[tuple[Kind, re.Pattern[str]], ...] = (
     ("torch", re.compile(r"%\w+ : \[(?:num_users|#users)=")),
 )
 _FORWARD = re.compile(r"\bdef forward\(self\b")
+_MODULE_TREE = re.compile(r"\b\w++\(\s++\(\w++\): ")
 _GENERATED_CODE = re.compile(r";\s+\w+(?: = \w+)* = None\b|= torch\.ops\.")
 _PROGRAM_END = re.compile(r"->\s*+\([^()]*+\)\s*+;\s*+\}(?!\s*+-)")
 _FENCE = re.compile(r"```|~~~")
@@ -71,7 +72,8 @@ def _find_start(text: str, name: str) -> tuple[Kind, int]:
             return kind, match.start()
     # Any module has a `forward`; only one that torch.fx wrote is a graph.
     if (match := _FORWARD.search(text)) and _GENERATED_CODE.search(text, match.end()):
-        return "torch", match.start()
+        modules = _MODULE_TREE.search(text, 0, match.start())
+        return "torch", (modules or match).start()
     raise InputError(
         f"{name} is not a graph dump: it holds neither MIL text, which starts 'program(', nor a "
         "printed torch.fx or ExportedProgram graph."

@@ -27,7 +27,7 @@ MAX_TYPE_DEPTH = 8
 
 _MAX_DATA_DEPTH = MAX_RANK + 2 * MAX_TYPE_DEPTH
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
-_ITEM_COUNTS = {"state": 1, "list": 1, "dict": 2, "tuple": None}
+ITEM_COUNTS = {"state": 1, "list": 1, "dict": 2, "tuple": None}
 _NAME = re.compile(r"[A-Za-z_][\w@]*", re.ASCII)
 _SIZE = re.compile(r"\s*(?:(\d{1,20})|\?)\s*", re.ASCII)
 
@@ -97,10 +97,10 @@ class Program(NamedTuple):
 
 
 def parse(source: Source) -> Program:
-    return _Parser(source).program()
+    return Parser(source).program()
 
 
-class _Parser:
+class Parser:
     """Recursive descent. `_at` never moves past the last token, which is `END`."""
 
     def __init__(self, source: Source) -> None:
@@ -180,7 +180,7 @@ class _Parser:
         if known := self._tensor_types.get(token):
             self._at += 1
             return known
-        if token in _ITEM_COUNTS:
+        if token in ITEM_COUNTS:
             return self._container_type(depth)
         if token == "tensor":
             self._at += 1
@@ -202,7 +202,7 @@ class _Parser:
         name = self._name()
         if not self._accept("<"):
             raise self._lacks_brackets(f"what the {name} holds")
-        count = _ITEM_COUNTS[name]
+        count = ITEM_COUNTS[name]
         items = [self._type(depth + 1)]
         while len(items) != count and (count or self._tokens[self._at] == ","):
             self._expect(",")
