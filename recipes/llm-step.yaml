@@ -4,13 +4,14 @@
 #   quantlab run llm-step --set model=step.mlpackage --set tokenizer=HUB_ID_OR_FOLDER
 #
 # The text comes with Python. For your own, set calibration.data and evaluate.data.
+# Lower both contexts for a model whose cache has fewer slots.
 task: causal-lm
 target: {os: ios18, compute: gpu}
-calibration: {data: pydoc-calibration, samples: 4}
+calibration: {data: pydoc-calibration, samples: 8, context: 256}
 quantize: {method: gptq}
 search:
   budget: {bits_per_weight: 5.5}
   schemes: [int4-b32, int8]
   trials: 6
-  samples: 1
-evaluate: {data: pydoc-test, samples: 2}
+  samples: 2
+evaluate: {data: pydoc-test, samples: 4, context: 256}

@@ -71,6 +71,12 @@ def test_the_shipped_recipe_leaves_the_rotary_tables_alone(in_dump, as_float, tm
     layers = read_csv(result.folder / "layers.csv")
     assert sum(row["role"] == "table" for row in layers) == 4
 
+    # The recipe's comment offers this rule to copy the accident.
+    rules = [{"role": "table", "scheme": "int8"}]
+    overrides = {"model": str(as_float.path), "quantize.rules": rules}
+    exact = quantlab.run("embedder", tmp_path / "exact", overrides=overrides)
+    assert quantized_constants(exact.package) == in_dump
+
 
 def test_both_rebuilds_give_one_embedding_and_ignore_padding(dump, as_float, tmp_path):
     quantized = rebuild(dump, tmp_path / "quantized.mlpackage")

@@ -61,6 +61,9 @@ def test_the_shipped_recipe_searches_and_scores_it(rebuilt, texts, tmp_path):
         "tokenizer": str(tmp_path / "tokenizer"),
         "calibration.data": str(texts / "calibration.txt"),
         "evaluate.data": str(texts / "test.txt"),
+        "calibration.context": shrunk.SLOTS,
+        "evaluate.context": shrunk.SLOTS,
+        "evaluate.samples": 2,
         "search.budget.bits_per_weight": 6.5,
     }
     result = quantlab.run("llm-step", tmp_path / "run", overrides=overrides)

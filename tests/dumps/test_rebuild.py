@@ -15,6 +15,7 @@ from mil_printer import compile_package
 import quantlab
 from quantlab.errors import InputError, QuantlabWarning
 from quantlab.mil.constexpr import constant_value
+from quantlab.mil.read import read_package
 from quantlab.rebuild import rebuild
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -282,6 +283,17 @@ def test_the_same_dump_gives_the_same_bytes_without_torch(tmp_path):
     command = [sys.executable, "-c", script, dump, tmp_path / "there.mlpackage"]
     assert subprocess.check_output(command, text=True).split() == [here.digest, "False"]
     assert here.metadata["quantlab.rebuilt"] == "a.mil"
+
+
+def test_a_pasted_dump_is_rebuilt_by_the_command(cli, tmp_path):
+    clean = linear_dump(tmp_path / "clean.mil", FITTED["scaled palette"][1])
+    lines = clean.read_text().replace("; ", ";\n").splitlines()
+    numbered = [f"{number} {line}" for number, line in enumerate(lines, 1)]
+    (tmp_path / "pasted.txt").write_bytes("\r\n".join(["model.mil at main", *numbered]).encode())
+    out = tmp_path / "pasted.mlpackage"
+    status, _, errors = cli("rebuild", tmp_path / "pasted.txt", "--out", out, "--float")
+    assert status == 0, errors
+    assert read_package(out).digest == rebuild(clean, tmp_path / "clean.mlpackage", True).digest
 
 
 @pytest.mark.parametrize(
