@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import product
 
@@ -19,7 +20,8 @@ LARGE = 2**20
 _LARGE_SHARE = 0.05
 _FP16_MAX = 65504.0
 _MIN_TABLE_ROWS = 8
-_ADJUSTS = ("add", "cast", "clip", "maximum", "mul", "real_div", "inverse", *MOVES)
+_ADJUSTS = ("add", "cast", "clip", "maximum", "mul", "real_div", *MOVES)
+_MAX_ADJUSTMENTS = 5
 _SUMS = ("reduce_mean", "reduce_sum")
 _GUIDANCE = "This is published guidance, not measured."
 
@@ -45,7 +47,7 @@ def _quantized_tables(weights: Sequence[Weight]) -> Iterator[str]:
         if found:
             yield (
                 f"{counted(len(found), noun)} quantized like a weight ({named(found)}), {harm} "
-                "and saves little. This is probably an accident; leave them in float."
+                "and saves little. This is probably an accident; use float."
             )
 
 
@@ -101,15 +103,8 @@ def find_norms(function: Function) -> dict[str, bool]:
     norms = {}
     for op in function.ops:
         if op.type in ("rsqrt", "sqrt") or _exponent(function, op) in (0.5, -0.5):
-            for total in _upstream(
-                function,
-                op,
-                (*_SUMS, "reduce_sum_square"),
-                ("add", "clip", "maximum", "mul", "real_div", *MOVES),
-            ):
-                square = _producer(function, total.argument("x")) if total.type in _SUMS else total
-                while square is not None and square.type == "cast":
-                    square = _producer(function, square.argument("x"))
+            for total in _upstream(function, op, (*_SUMS, "reduce_sum_square")):
+                square = _uncast(function, total.argument("x")) if total.type in _SUMS else total
                 if square is not None and _is_square(function, square):
                     is_half = function.types[square.output].dtype.name == "fp16"
                     norms[square.output] = is_half and not _is_bounded(function, square)
@@ -133,22 +128,28 @@ def _is_square(function: Function, op: Op) -> bool:
 
 def _is_bounded(function: Function, square: Op) -> bool:
     """Whether what is squared was first divided by its own largest magnitude."""
-    scaled = _producer(function, square.argument("x"))
-    if scaled is None or scaled.type not in ("real_div", "mul"):
+    scaled = _uncast(function, square.argument("x"))
+    if scaled is None:
         return False
-    return any(_upstream(function, scaled, ("reduce_max",), _ADJUSTS, depth=4))
+    factors = [_uncast(function, scaled.argument(p)) for p in "xy" if scaled.type == "mul"]
+    inverses = [op for op in factors if op is not None and op.type in ("inverse", "real_div")]
+    for division in [scaled] if scaled.type == "real_div" else inverses:
+        divisor = _uncast(function, division.argument("y") or division.argument("x"))
+        if divisor is not None and (
+            divisor.type == "reduce_max" or any(_upstream(function, divisor, ["reduce_max"]))
+        ):
+            return True
+    return False
 
 
-def _upstream(
-    function: Function, op: Op, wanted: Sequence[str], through: Sequence[str], depth: int = 5
-) -> Iterator[Op]:
-    """The ops of a `wanted` type that reach `op` in a few steps, `through` certain types."""
+def _upstream(function: Function, op: Op, wanted: Sequence[str]) -> Iterator[Op]:
+    """The ops of a `wanted` type that reach `op` through a few small adjustments."""
     level = {op: None}
-    for _ in range(depth):
+    for _ in range(_MAX_ADJUSTMENTS):
         sources = (function.producers.get(name) for reader in level for name in reader.reads())
         found = dict.fromkeys(source for source in sources if source is not None)
         yield from (source for source in found if source.type in wanted)
-        level = {source: None for source in found if source.type in through}
+        level = {source: None for source in found if source.type in _ADJUSTS}
 
 
 def _exponent(function: Function, op: Op) -> float | None:
@@ -159,6 +160,13 @@ def _exponent(function: Function, op: Op) -> float | None:
 
 def _producer(function: Function, argument: Argument | None) -> Op | None:
     return function.producers.get(argument) if isinstance(argument, str) else None
+
+
+def _uncast(function: Function, argument: Argument | None) -> Op | None:
+    op = _producer(function, argument)
+    while op is not None and op.type == "cast":
+        op = _producer(function, op.argument("x"))
+    return op
 
 
 def _left_in_float(weights: Sequence[Weight]) -> Iterator[str]:
@@ -193,6 +201,17 @@ def _stored_twice(weights: Sequence[Weight]) -> Iterator[str]:
                 f"a weight is stored {'twice' if len(copies) == 2 else f'{len(copies)} times'} "
                 f"({named(list(copies.values()))}); quantlab writes it once when it quantizes it."
             )
+    # With no values to compare, one name and type in two functions is the best evidence.
+    unread = Counter(
+        (site.ops[0].output, site.layout.shape, site.scheme)
+        for site in sites
+        if not all(constant.is_readable for constant in site.ops[0].literals())
+    )
+    if repeated := [name for (name, *_), count in unread.items() if count > 1]:
+        yield (
+            f"{counted(len(repeated), 'weight')} probably stored twice ({named(repeated)}): "
+            "functions give the same name and shape to blobs at different offsets."
+        )
     for embedding, head in lookalikes(weights):
         if _are_alike(embedding, head):
             yield (

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 from quantlab.inspection.dump import Restored
@@ -26,6 +27,7 @@ _KEEPS_WIDTH = {
     *("layer_norm", "batch_norm", "gelu", "relu", "silu", "sigmoid", "tanh", "pad"),
 }
 _MULTIPLIES = ("linear", "conv")
+_MAX_BLOCK_BYTES = 128
 _USUAL_BITS = {"per channel": 8, "per block": 4}
 
 Key = tuple[str, str]
@@ -135,17 +137,23 @@ class _Recoverer:
         scales = self._counts(op.argument("scale"), width)
         biases = self._counts(reader.argument("bias"), width) if reader else None
         zeros = self._counts(op.argument("zero_point"), 1)
-        is_blocked = bool(op.type == AFFINE[1] and scales and biases and scales[0] > biases[-1])
-        evidence = [biases] if is_blocked else [biases, scales, zeros]
-        ranges = [counts for counts in evidence if counts and counts[-1] > 1]
-        if not ranges or (op.type == AFFINE[1] and not biases and self._has_blocks()):
-            return None, bits, 1
-        rows = range(max(r[0] for r in ranges), min(r[-1] for r in ranges) + 1)
         source = reader.argument("x") if reader and reader.type in _MULTIPLIES else None
         inputs = self._widths.get(source) if isinstance(source, str) else None
+        is_blocked = False
+        if op.type == AFFINE[1] and scales:
+            is_fine = size <= _MAX_BLOCK_BYTES * scales[-1] and self._has_blocks
+            is_blocked = scales[0] > biases[-1] if biases else is_fine
+        evidence = [biases] if is_blocked else [biases, scales, zeros]
+        ranges = [counts for counts in evidence if counts and counts[-1] > 1]
+        rows = range(max(r[0] for r in ranges), min(r[-1] for r in ranges) + 1) if ranges else None
+        known = inputs if reader and reader.type == "linear" else None
         if op.type == AFFINE[1]:
-            known = inputs if reader and reader.type == "linear" else None
             bits = self._bits(key, "per block" if is_blocked else "per channel", rows, known, size)
+        if not rows and known and 8 * size >= bits * known:
+            rows = range(8 * size // (bits * known), 8 * size // (bits * known) + 1)
+        if not rows:
+            # The stand-in shape has two rows.
+            return None, bits, scales[-1] // 2 if is_blocked and scales else 1
         fits = [
             (r, c)
             for r in rows
@@ -157,15 +165,15 @@ class _Recoverer:
             return None, bits, 1
         if len(fits) > 1:
             self._recovery.rounded.add(key)
-        count, columns = max(fits, key=lambda fit: (fit[0] & -fit[0]) * (fit[1] & -fit[1]))
+        count, columns = max(fits, key=lambda fit: (_roundness(*fit), fit[0]))
         blocks = max(1, scales[-1] // count) if is_blocked and scales else 1
         if reader and reader.type == "conv":
             return self._kernel(key, reader, count, columns, inputs), bits, blocks
         return ((columns, count) if self._axis(op) else (count, columns)), bits, blocks
 
-    def _bits(self, key: Key, kind: str, rows: range, inputs: int | None, size: int) -> int:
+    def _bits(self, key: Key, kind: str, rows: range | None, inputs: int | None, size: int) -> int:
         for bits in (8, 4):
-            if inputs and any(_fills(count * inputs * bits // 8, size) for count in rows):
+            if inputs and any(_fills(count * inputs * bits // 8, size) for count in rows or ()):
                 self.proven_bits[kind, bits] += 1
                 return bits
         self._recovery.assumed_bits.add(key)
@@ -191,7 +199,7 @@ class _Recoverer:
         codes, axis = f"int{bits}", self._axis(op) if is_known else 0
         scales = [1] * len(shape)
         scales[axis], scales[1 - axis] = shape[axis], blocks
-        if not is_known:
+        if not is_known and blocks == 1:
             counts = self._counts(op.argument("scale"), 2 if floats == "fp16" else 4)
             scales = [counts[-1] if counts else 1]
         per_scale = (math.prod(scales),) if op.type == AFFINE[0] else tuple(scales)
@@ -217,6 +225,7 @@ class _Recoverer:
         flag = known_value(self._function, matmul.argument(f"transpose_{operand}"))
         return flag is not None and bool(flag.any())
 
+    @cached_property
     def _has_blocks(self) -> bool:
         """Whether any weight has more scales than biases, so that scales do not count rows."""
         for op in self._function.ops:
@@ -251,6 +260,11 @@ class _Recoverer:
         blob = argument.blob if isinstance(argument, Constant) else None
         gap = self._gaps.get(blob, 0) if blob else 0
         return gap if gap > 0 else None
+
+
+def _roundness(*sizes: int) -> int:
+    """The largest power of two that divides their product."""
+    return math.prod(size & -size for size in sizes)
 
 
 def _fills(size: int, gap: int) -> bool:

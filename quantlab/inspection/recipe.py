@@ -35,14 +35,8 @@ def write_recipe(report: Report) -> str:
         raise InputError(f"no recipe follows from {report.source}: {cause}. Leave out --recipe.")
     default = _commonest([site for site in wanted if site.is_weight], wanted)
     rules = _rules(wanted, default)
-    os = max(
-        report.os or 0,
-        *(
-            scheme.min_os(site.dtype)
-            for site, scheme in wanted.items()
-            if not _is_untouched(site, scheme) or site.is_weight
-        ),
-    )
+    written = {site: scheme for site, scheme in wanted.items() if not _is_untouched(site, scheme)}
+    os = max(report.os or 0, *(scheme.min_os(site.dtype) for site, scheme in written.items()))
     lines = [
         *_comment(
             f"How {Path(report.source).name} stores its weights. For a float model of yours:"
@@ -73,6 +67,8 @@ def _writable(name: str) -> Scheme:
         return parse_scheme(name)
     except InputError:
         pass
+    if name.endswith("-sparse"):
+        return _writable(name.removesuffix("-sparse"))
     if match := re.fullmatch(r"int([48])-offset(-b\d+)?", name):
         return parse_scheme(f"uint{match[1]}{match[2] or ''}")
     if name.startswith("fp"):
@@ -124,9 +120,7 @@ def _rules(wanted: Wanted, default: Scheme) -> list[Rule]:
             if after > before and not any(_is_untouched(site, wanted[site]) for site in sites):
                 add(Rule(scheme, role=role))
     # A pattern can catch longer names too; their own rules come later, and win.
-    for site in sorted(
-        wanted, key=lambda site: len(_pattern(site)) - 1.5 * ("*" in _pattern(site))
-    ):
+    for site in sorted(wanted, key=lambda s: (len(_pattern(s).rstrip("*")), -len(s.name))):
         if not _is_met(site, given[site], wanted):
             add(Rule(wanted[site], name=_pattern(site)))
     return rules
@@ -144,7 +138,7 @@ def _caveats(report: Report, weights: Sequence[Weight], rules: Sequence[Rule]) -
     changed = [w for s, w in sites.items() if s.is_weight or w.scheme != s.dtype.name]
     for name, count in Counter(weight.scheme for weight in changed).items():
         if (nearest := _writable(name).name) != name:
-            kind = {"lut": " (palettes)", "spa": " (pruned weights)"}.get(name[:3], "")
+            kind = " (palettes)" if "lut" in name else " (pruning)" if "sparse" in name else ""
             yield (
                 f"NOT EXACT: quantlab cannot write {name}{kind} yet, the scheme of "
                 f"{counted(count, 'weight')}; {nearest} stands in for it."

@@ -16,7 +16,10 @@ _NODE_ARGUMENTS = re.compile(r"\(args = \((.*)\), kwargs = \{(.*)\}\)", re.DOTAL
 _FUNCTION = re.compile(r"(?:class (\S{1,200})\(torch\.nn\.Module\):\s+)?def forward\(self\b")
 _SIGNATURE_START = re.compile(r"Graph signature:|Range constraints:|# To see more debug info")
 _KIND = re.compile(r"\b(\w++): (PARAMETER|BUFFER|CONSTANT_TENSOR|USER_INPUT)\b")
-_COMMENT_ON_ONE_LINE = re.compile(r'# .*?(?=\b\w++: "[^"]*" = |(?<!code: )\b\w++ = torch\.ops\.|$)')
+_COMMENT_ON_ONE_LINE = re.compile(
+    r"# No stacktrace found for following nodes"
+    r'|# .*?(?=\b\w++: "[^"]*" = |(?<!code: )\b\w++ = torch\.ops\.|$)'
+)
 _BOUNDARY = re.compile(
     r"""[(\[{]|[)\]}]|\b\w++(?:: "[^"\n]*")? = |\breturn\b|"[^"\n]*"|'[^'\n]*'|[;\n]"""
 )
@@ -115,7 +118,9 @@ def _read_code(name: str, text: str) -> Graph:
     is_one_line = "\n" not in text.strip()
     text = (_COMMENT_ON_ONE_LINE if is_one_line else re.compile(r"(?<!\S)#.*")).sub("", text)
     end = re.search(r"\)(?: -> [^:\n]{1,200})?:(?!\S)", text)
-    header, body = (text[: end.start()], text[end.end() :]) if end else (text, "")
+    # If the list itself is cut off, its last name may be only part of one.
+    header = text[: end.start()] if end else re.sub(r", \**\w+$", "", text)
+    body = text[end.end() :] if end else ""
     parameters = r', \**(\w+)(?: ?: (?:"([^"]*)"|[\w.]+(?:\[[^\]]*\])?))?'
     for parameter, annotation in re.findall(parameters, header):
         if not parameter.isdecimal():

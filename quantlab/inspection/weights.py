@@ -77,6 +77,8 @@ def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
     scheme = site.scheme
     if zero_points.is_constant(site):
         scheme = describe_scheme(function, op, site.layout, symmetric=True)
+    if scheme != "sparse" and any("sparse" in link.type for link in chain(function, op)):
+        scheme += "-sparse"
     weight = Weight(
         site.name,
         site.layout.shape,

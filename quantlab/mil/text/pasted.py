@@ -71,9 +71,12 @@ def _find_start(text: str, name: str) -> tuple[Kind, int]:
         if match := pattern.search(text):
             return kind, match.start()
     # Any module has a `forward`; only one that torch.fx wrote is a graph.
-    if (match := _FORWARD.search(text)) and _GENERATED_CODE.search(text, match.end()):
+    if match := _FORWARD.search(text):
         modules = _MODULE_TREE.search(text, 0, match.start())
-        return "torch", (modules or match).start()
+        if modules and text[: match.start()].rstrip().endswith(")"):
+            return "torch", modules.start()
+        if _GENERATED_CODE.search(text, match.end()):
+            return "torch", match.start()
     raise InputError(
         f"{name} is not a graph dump: it holds neither MIL text, which starts 'program(', nor a "
         "printed torch.fx or ExportedProgram graph."
