@@ -68,8 +68,8 @@ def _factors(bits: int, group_size: int) -> Tensor:
     if bits == 8:
         return torch.linspace(0.88, 1.0, CANDIDATES)
     if group_size <= 64:
-        return torch.linspace(0.825, 1.125, CANDIDATES)
-    return torch.linspace(0.5, 1.1, CANDIDATES)
+        return torch.linspace(0.7, 1.06, CANDIDATES)
+    return torch.linspace(0.34, 1.0, CANDIDATES)
 
 
 def _storable(scale: Tensor, half: bool) -> Tensor:
