@@ -3,6 +3,7 @@
 Nothing is shown unless the caller has entered `shown()`, as the command line does.
 """
 
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,8 @@ def shown() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    # Bound to the stream itself, so that the bars go on while a library's output is silenced.
+    console = Console(file=sys.stderr, highlight=False, markup=False, soft_wrap=True)
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
