@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from quantlab.convert import is_package
 from quantlab.errors import InputError
 from quantlab.files import check_apart, read_text_file, staged
 from quantlab.recipe import dump_recipe
@@ -33,16 +34,11 @@ def check_folder(out: Path, recipe: Recipe, source: Path, force: bool) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the run.")
     data = [section.data for section in (recipe.calibration, recipe.evaluate) if section]
-    for given in map(Path, [recipe.model, *data]):
-        if given.exists():
-            for name in _PRODUCTS:
-                # A run may lie in a model's or a data set's folder, but never in a package.
-                if (
-                    given.is_file()
-                    or given.suffix
-                    or given.resolve().is_relative_to((out / name).resolve())
-                ):
-                    check_apart(out / name, given)
+    for given in filter(lambda name: Path(name).exists(), [recipe.model, *data]):
+        for product in (out / name for name in _PRODUCTS):
+            # A run may lie in a model's or a data set's folder, but never in a package.
+            if is_package(given) or Path(given).resolve().is_relative_to(product.resolve()):
+                check_apart(product, Path(given))
     is_ours = (out / RECIPE).is_file() and read_text_file(out / RECIPE).startswith(_HEADER)
     if not is_ours and (out / RECIPE).exists() and (out / RECIPE).samefile(source):
         raise InputError(
