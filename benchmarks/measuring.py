@@ -1,0 +1,56 @@
+"""What the benchmarks share: the model, the data, and ways to time work."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_seconds: float
+    wall_seconds: float
+    peak_megabytes: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cpu_seconds:.2f} CPU s, {self.wall_seconds:.2f} s, "
+            f"peak {self.peak_megabytes:,.0f} MB"
+        )
+
+
+def wikitext(split: str) -> Path:
+    """The raw file of the split `test` or `valid`."""
+    if "QUANTLAB_DATA" not in os.environ:
+        sys.exit("Set QUANTLAB_DATA to a folder that holds wikitext2/wiki.{test,valid}.raw.")
+    return Path(os.environ["QUANTLAB_DATA"], "wikitext2", f"wiki.{split}.raw")
+
+
+def megabytes(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def cost_of_call(work: Callable[[], object]) -> Cost:
+    """The peak is this process's so far."""
+    cpu, wall = time.process_time(), time.perf_counter()
+    work()
+    peak = megabytes(resource.getrusage(resource.RUSAGE_SELF))
+    return Cost(time.process_time() - cpu, time.perf_counter() - wall, peak)
+
+
+def cost_of_python(*arguments: object) -> Cost:
+    """A whole Python process. Its peak starts from this one's, so call it before loading much."""
+    start = time.perf_counter()
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"This failed with status {process.returncode}: {' '.join(command)}")
+    return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, megabytes(usage))
