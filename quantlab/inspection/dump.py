@@ -137,8 +137,10 @@ class _Reader:
         outputs = {
             v.name: self._type(restored.output if restored else v.type, floats) for v in op.outputs
         }
-        if op.type == "const" and names and "val" in attributes and not attributes["val"].blob:
-            outputs = {names[0]: attributes["val"].type}
+        if op.type == "const" and names and (value := attributes.get("val")):
+            if op.outputs[0].type != UNTYPED and outputs[names[0]] != value.type:
+                raise ValueError("a constant is not of the type that it declares")
+            outputs = outputs if value.blob else {names[0]: value.type}
         result = Op(op.type, inputs, attributes, outputs, tuple(map(self.block, op.blocks)))
         self._check(result)
         return result
@@ -146,12 +148,23 @@ class _Reader:
     def _check(self, op: Op) -> None:
         if any(name in self._defined or name in op.reads() for name in op.outputs):
             raise ValueError("a name is defined twice")
-        if op.is_constant and not (
-            op.outputs
-            and all(op.argument(p) is not None for p in _REQUIRED.get(op.type, ("",)))
-            and all(name in self._constants for name in op.reads())
-        ):
-            raise ValueError("a constant lacks one of its parts")
+        if not op.outputs and op.type != "write_state":
+            raise ValueError("an op has lost its results")
+        if op.is_constant and not self._is_whole(op):
+            raise ValueError("a constant lacks one of its parts, or a fixed shape")
+
+    def _is_whole(self, op: Op) -> bool:
+        if not all(name in self._constants for name in op.reads()):
+            return False
+        table = op.argument("lut")
+        table_type = self._defined[table] if isinstance(table, str) else table and table.type
+        shape = table_type.shape if table_type else None
+        return (
+            op.type in _REQUIRED
+            and all(op.argument(parameter) is not None for parameter in _REQUIRED[op.type])
+            and all(None not in (kind.shape or ()) for kind in op.outputs.values())
+            and (shape is None or (len(shape) > 0 and all(shape)))
+        )
 
     def _float_type(self, op: syntax.Op) -> DType:
         """The likely type of an untyped op. coremltools marks in its name each that it narrows."""

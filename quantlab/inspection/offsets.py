@@ -109,7 +109,8 @@ class _Recoverer:
         reader = self._reader(op)
         bits = dtype.bits if op.type == "const" else 16 if op.type == "constexpr_cast" else 8
         shape, blocks = None, 1
-        if (stated := known_value(self._function, op.argument("shape"))) is not None:
+        stated = known_value(self._function, op.argument("shape"))
+        if stated is not None and stated.dtype.kind in "iu":
             shape = tuple(int(n) for n in stated.reshape(-1))
         elif size and op.type in (*AFFINE, "const", "constexpr_cast"):
             shape, bits, blocks = self._matrix(op, reader, size, bits)

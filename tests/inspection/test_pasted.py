@@ -113,6 +113,24 @@ def test_damage_gives_a_report_or_one_message(text, folder, data, is_stripped):
 
 
 @pytest.mark.parametrize(
+    "statement",
+    [
+        "mul(x = x, y = x);",
+        "tensor<fp16, [?, 64]> w = const()[val = tensor<fp16, [1]>([0x1p+0])];",
+        "tensor<fp16, [64, 64]> w = constexpr_lut_to_dense(indices = x, lut = fp16(0x1p+0));",
+        "tensor<fp16, [64, 64]> w = constexpr_blockwise_shift_scale(data = int8(1));",
+        "...;",
+    ],
+)
+def test_a_senseless_statement_is_counted_and_left_out(folder, statement):
+    body = f"{statement} tensor<fp16, [2]> y = relu(x = x);"
+    text = f"program(1.3) {{ func main<ios18>(tensor<fp16, [2]> x) {{ {body} }} -> (y); }}"
+    report = inspected(text, folder)
+    assert (report.ops, report.truncated) == ({"relu": 1}, True)
+    assert report.unknown == ["What 1 damaged statement said."]
+
+
+@pytest.mark.parametrize(
     ("name", "os", "listed", "alternative"),
     [
         ("int8", 17, "int8", "uint8-sym"),
