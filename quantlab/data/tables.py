@@ -91,7 +91,13 @@ def read_csv(path: Path, column: str | int | None) -> Iterator[str]:
         delimiter, index, header_line, width = _headless_delimiter(text), column, 0, None
     else:
         delimiter, index, header_line, width = _find_header(text, column, path)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    # Spaces after the header's delimiters show that those in the rows are padding too.
+    is_padded = (
+        header_line > 0 and f"{delimiter} " in text.split("\n", header_line)[header_line - 1]
+    )
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=is_padded
+    )
     try:
         for row in reader:
             if reader.line_num <= header_line or not any(cell.strip() for cell in row):
