@@ -37,7 +37,8 @@ def write_model(out: Path, layers: int, vocabulary: int) -> None:
     lines.append(f"{vector} x0 = gather(x = w0, indices = token);")
     lines += [f"{vector} x{i} = matmul(x = x{i - 1}, y = w{i});" for i in range(1, layers + 1)]
     body = "\n".join(lines)
-    text = f"program(1.3) {{ func main<ios18>(tensor<int32, [1]> token) {{ {body} }} -> (x{layers}); }}"
+    function = f"func main<ios18>(tensor<int32, [1]> token) {{ {body} }} -> (x{layers});"
+    text = f"program(1.3) {{ {function} }}"
     spec = rebuild_model(read_program(text, "chain"), None, out.parent).spec
     package = upgrade(Package(out.with_name("source"), spec, BlobStore(out.parent)), 18)
     generator = np.random.default_rng(0)
@@ -93,14 +94,14 @@ def main() -> None:
             size = sum(file.stat().st_size for file in source.rglob("*.bin")) / 1e6
             for scheme in schemes:
                 seconds[scheme, factor], private = quantize(source, scheme)
+                largest = VOCABULARY * factor * WIDTH * 2 / 1e6
                 print(
-                    f"{scheme} of {size:,.0f} MB: {seconds[scheme, factor]:.1f} s, {private:,.0f} MB "
-                    f"private; the largest tensor has {VOCABULARY * factor * WIDTH * 2 / 1e6:,.0f} MB"
+                    f"{scheme} of {size:,.0f} MB: {seconds[scheme, factor]:.1f} s, "
+                    f"{private:,.0f} MB private; the largest tensor has {largest:,.0f} MB"
                 )
     for scheme in schemes:
-        print(
-            f"{scheme}: ten times the size takes {seconds[scheme, 10] / seconds[scheme, 1]:.1f} times as long"
-        )
+        ratio = seconds[scheme, 10] / seconds[scheme, 1]
+        print(f"{scheme}: ten times the size takes {ratio:.1f} times as long")
 
 
 if __name__ == "__main__":
