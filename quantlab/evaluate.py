@@ -8,7 +8,7 @@ from quantlab.runtime.model import Model
 from quantlab.sites import survey
 from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.lm_interface import find_interface
-from quantlab.tasks.score import score
+from quantlab.tasks.score import is_rebuilt, score
 
 
 def evaluate(
@@ -17,6 +17,7 @@ def evaluate(
     *,
     reference: str | None = None,
     samples: int | None = None,
+    context: int | None = None,
     task: str | None = None,
     tokenizer: str | None = None,
     function: str | None = None,
@@ -34,16 +35,24 @@ def evaluate(
         length = DEFAULT_LENGTH if is_package(reference) else find_interface(scored).length
         package = open_model(reference, length=length)
         against = Model(package, function, "fp32", device, leading_programs=True)
-        _check_alike(scored, against)
+        if task != "causal-lm" or _layout(scored) == _layout(against):
+            _check_alike(scored, against)
         tokenizer = tokenizer or package.metadata.get("quantlab.source")
 
     chosen = TASKS[task](scored, tokenizer)
     if chosen.needs_reference and against is None:
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
-    data = chosen.read(source, "evaluation").take(samples)
+    data = chosen.read(source, "evaluation", context).take(samples)
     chosen.check(data)
     sizes = size_columns(scored.package, survey(scored.package).weight_count)
-    return sizes | score(chosen, {"model": scored}, against, data)["model"]
+    float_runner = None if against is None else chosen.runner(against)
+    scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data)
+    return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
+
+
+def _layout(model: Model) -> tuple[type, bool]:
+    """Language models of different layouts have different inputs, yet can be compared."""
+    return type(find_interface(model)), bool(model.states)
 
 
 def _check_alike(model: Model, reference: Model) -> None:

@@ -1,6 +1,6 @@
 """Everything that a recipe needs, opened and checked, so that no fault waits for the long work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantlab.convert import is_package, open_model
 from quantlab.data.samples import Dataset
@@ -14,6 +14,7 @@ from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
 from quantlab.search.space import Space, default_schemes, make_space
 from quantlab.tasks import TASKS, infer_task
+from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
 CALIBRATION_SAMPLES = 32
@@ -34,7 +35,7 @@ class Experiment:
     source: Package
     prepared: Prepared
     space: Space | None
-    reference: Model | None = None
+    reference: Runner | None = None
     task: Task | None = None
     calibration: Dataset | None = None
     held_out: Dataset | None = None
@@ -71,15 +72,17 @@ def set_up(loaded: Loaded) -> Experiment:
     if data is None:
         return Experiment(recipe, source, prepared, space)
 
-    reference = runnable(prepared.package, recipe, "fp32")
-    task = TASKS[recipe.task or infer_task(data.source)](reference, recipe.tokenizer)
+    model = runnable(prepared.package, recipe, "fp32")
+    names = recipe.interface.names if recipe.interface else None
+    task = TASKS[recipe.task or infer_task(data.source)](model, recipe.tokenizer, names)
     calibration = held_out = evaluation = None
     if recipe.calibration and (recipe.search or METHODS[recipe.quantize.method].needs_calibration):
         calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
     elif recipe.calibration:
         warn(f"`calibration` is not used by the method {recipe.quantize.method}; gptq uses it.")
     if recipe.evaluate:
-        evaluation = task.read(recipe.evaluate.source, "evaluation").take(recipe.evaluate.samples)
+        everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
+        evaluation = everything.take(recipe.evaluate.samples)
     for dataset in filter(None, (calibration, held_out, evaluation)):
         task.check(dataset)
     if calibration and evaluation:
@@ -89,6 +92,14 @@ def set_up(loaded: Loaded) -> Experiment:
                 f"calibration and evaluation data overlap: {share:.0%} of what is scored was also "
                 "calibrated or searched on, so the scores are too good; use separate data."
             )
+    if recipe.search and calibration and held_out:
+        if unjudged := _called(calibration) - _called(held_out):
+            warn(
+                f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
+                "only estimates guard it; give it as many files as the others."
+            )
+        prepared = _without_uncalled(prepared, calibration, recipe)
+        space = make_space(prepared, schemes, **recipe.search.budget.model_dump())
     counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
     update = {
         key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
@@ -97,7 +108,7 @@ def set_up(loaded: Loaded) -> Experiment:
     }
     recipe = recipe.model_copy(update=update | {"task": task.name})
     return Experiment(
-        recipe, source, prepared, space, reference, task, calibration, held_out, evaluation
+        recipe, source, prepared, space, task.runner(model), task, calibration, held_out, evaluation
     )
 
 
@@ -112,9 +123,31 @@ def _schemes(recipe: Recipe) -> list[Scheme]:
     return schemes if own in schemes else [*schemes, own]
 
 
+def _called(data: Dataset) -> set[str]:
+    return {function for sample in data.samples for function in sample.parts}
+
+
+def _without_uncalled(prepared: Prepared, data: Dataset, recipe: Recipe) -> Prepared:
+    """Fix the weights of functions that have no data, which a search would take to be harmless."""
+    called = _called(data)
+    unseen = [s for s in prepared.free if called.isdisjoint(use.function.name for use in s.uses)]
+    if not called or not unseen:
+        return prepared
+    scheme = parse_scheme(recipe.quantize.scheme)
+    warn(
+        f"the search cannot judge the {len(unseen)} weight(s) of functions with no data, so they "
+        f"take `quantize.scheme`, {scheme.name}."
+    )
+    return replace(
+        prepared,
+        fixed={**dict.fromkeys(unseen, scheme), **prepared.fixed},
+        free=tuple(site for site in prepared.free if site not in unseen),
+    )
+
+
 def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
     """The samples to calibrate on and, for a search, others to score its trials on."""
-    everything = task.read(data.source, "calibration")
+    everything = task.read(data.source, "calibration", data.context)
     total = len(everything.samples)
     if recipe.search is None:
         return everything.take(data.samples or min(CALIBRATION_SAMPLES, total)), None

@@ -19,7 +19,7 @@ from quantlab.schemes import parse_scheme
 from quantlab.search.candidates import Candidates
 from quantlab.search.run import Search
 from quantlab.sites import survey
-from quantlab.tasks.score import score, warn_if_half_breaks
+from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Metrics
 
 
@@ -114,7 +114,7 @@ def _search(experiment: Experiment, candidates: Candidates, out: Path) -> dict[s
         candidates,
         task,
         experiment.reference,
-        runnable(experiment.prepared.package, recipe, recipe.precision),
+        task.runner(runnable(experiment.prepared.package, recipe, recipe.precision)),
         experiment.calibration,
         experiment.held_out,
         recipe.seed,
@@ -136,13 +136,15 @@ def _score(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str,
     if task is None or reference is None or data is None:
         return {}
     if recipe.precision == "fp32" or experiment.evaluation is None:
-        warn_if_half_breaks(runnable(packages["quantized"], recipe, "fp16"), data.samples[0])
+        warn_if_half_breaks(
+            task.runner(runnable(packages["quantized"], recipe, "fp16")), data.samples[0]
+        )
     if experiment.evaluation is None:
         return {}
     models = {
         variant: reference
         if (variant, recipe.precision) == ("float", "fp32")
-        else runnable(package, recipe, recipe.precision)
+        else task.runner(runnable(package, recipe, recipe.precision))
         for variant, package in packages.items()
     }
     return score(task, models, reference, experiment.evaluation)
@@ -161,4 +163,5 @@ def _provenance(experiment: Experiment, variant: str, package: Package) -> table
         "calibration": None if is_source or not calibration else calibration.name,
         "calibration_samples": None if is_source or not calibration else len(calibration.samples),
         "seed": recipe.seed,
+        "rebuilt": is_rebuilt(experiment.source),
     }

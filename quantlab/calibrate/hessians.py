@@ -7,7 +7,6 @@ Hessian is complete, handed over and dropped before the next one is begun.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +17,9 @@ from quantlab.calibrate.taps import Tap, find_taps
 from quantlab.data.samples import Padding, Sample
 from quantlab.errors import InputError
 from quantlab.mil.program import Op
-from quantlab.runtime.executor import Executor
 from quantlab.runtime.model import Model
 from quantlab.sites import Site
-from quantlab.tasks.task import prepare_sample
+from quantlab.tasks.runner import Runner, as_runner
 
 _STRIP = 384
 """The Hessian is symmetric, so it is summed in strips that stop at the diagonal."""
@@ -61,13 +59,16 @@ class _Group:
 
 
 def input_statistics(
-    model: Model, samples: Sequence[Sample], sites: Sequence[Site]
+    model: Model | Runner, samples: Sequence[Sample], sites: Sequence[Site]
 ) -> Iterator[tuple[list[Site], Statistics | None]]:
     """Every site once, with those that share its statistics.
 
     They are None for a site that no product reads, or whose product the samples never reach.
     """
-    running = {executor.function for executor in model.executors}
+    runner = as_runner(model)
+    called = {name for sample in samples for name in sample.parts}
+    running = {function for function in runner.model.package.functions if function.name in called}
+    running = running or {executor.function for executor in runner.executors}
     groups: dict[Hashable, _Group] = {}
     for site in sites:
         taps = [tap for tap in find_taps(site) if tap.use.function in running]
@@ -75,29 +76,8 @@ def input_statistics(
     if untapped := groups.pop(frozenset(), None):
         yield untapped.sites, None
 
-    waiting = {group: {tap.use.op for tap in group.taps} for group in groups.values()}
-    values = [prepare_sample(model, sample) for sample in samples]
-    for executor in model.executors:
-        for passed in _record(
-            executor, values, samples, list(waiting), executor is model.executors[-1]
-        ):
-            for group in list(waiting):
-                waiting[group] -= passed
-                if not waiting[group]:
-                    del waiting[group]
-                    yield group.sites, group.finish()
-
-
-def _record(
-    executor: Executor,
-    values: list[dict[str, Any]],
-    samples: Sequence[Sample],
-    groups: Sequence[_Group],
-    is_last: bool,
-) -> Iterator[set[Op]]:
-    """Advance all samples through one stage, and yield the tapped ops as they are done with."""
     tapped: dict[Op, list[tuple[_Group, Tap]]] = defaultdict(list)
-    for group in groups:
+    for group in groups.values():
         for tap in group.taps:
             tapped[tap.use.op].append((group, tap))
 
@@ -105,22 +85,12 @@ def _record(
         for group, tap in tapped[op]:
             group.add(tap, arguments, sample.padding)
 
-    top = executor.function.block.ops
-    # An op inside a branch or loop may run any number of times, so it is watched, not stopped at.
-    nested = tapped.keys() - set(top)
-    executions = [
-        executor.start(inputs, watchers={op: partial(record, op, sample) for op in nested})
-        for inputs, sample in zip(values, samples, strict=True)
-    ]
-    for op in top:
-        if passed := tapped.keys() & set(op.walk()):
-            for execution, sample in zip(executions, samples, strict=True):
-                if op in tapped:
-                    record(op, sample, execution.run_to(op))
-                else:
-                    execution.run_through(op)
-            executor.release_constants()
-            yield passed
-    if not is_last:
-        for inputs, execution in zip(values, executions, strict=True):
-            inputs |= execution.finish()
+    waiting = {group: {tap.use.op for tap in group.taps} for group in groups.values()}
+    for passed in runner.sweep(samples, set(tapped), record):
+        for group in list(waiting):
+            waiting[group] -= passed
+            if not waiting[group]:
+                del waiting[group]
+                yield group.sites, group.finish()
+    for group in waiting:
+        yield group.sites, group.finish()

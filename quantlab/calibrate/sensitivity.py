@@ -20,14 +20,15 @@ from quantlab.errors import InputError
 from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import to_tensor
 from quantlab.sites import Site
-from quantlab.tasks.task import Task, run_sample
+from quantlab.tasks.runner import Runner, as_runner
+from quantlab.tasks.task import Task
 
 Alternatives = Callable[[Site], Iterable[np.ndarray | None]]
 """A site's matrix as each scheme would store it; None where the scheme leaves it unchanged."""
 
 
 def estimate_losses(
-    model: Model,
+    model: Model | Runner,
     task: Task,
     samples: Sequence[Sample],
     sites: Sequence[Site],
@@ -36,8 +37,9 @@ def estimate_losses(
     seed: int,
 ) -> np.ndarray:
     """[samples, sites, schemes]: the loss if that site alone took that scheme."""
+    runner = as_runner(model)
     losses = np.zeros((len(samples), len(sites), schemes))
-    leaves = [to_tensor(site.values(), model.device).requires_grad_() for site in sites]
+    leaves = [to_tensor(site.values(), runner.model.device).requires_grad_() for site in sites]
     weights = {op: leaf for site, leaf in zip(sites, leaves, strict=True) for op in site.ops}
 
     def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
@@ -56,7 +58,7 @@ def estimate_losses(
             for out, site, leaf in zip(losses[index], sites, leaves, strict=True)
         ]
         with torch.enable_grad():
-            probe = task.probe(sample, run_sample(model, sample, weights), generator)
+            probe = task.probe(sample, runner.run(sample, weights), generator)
             if not probe.requires_grad:
                 raise InputError(
                     "no output of the model has a gradient in its weights, so the search cannot "

@@ -11,7 +11,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.quiet import silenced
 
-LAYOUTS = ("prefill",)
+LAYOUTS = ("prefill", "step", "stateful")
 DEFAULT_LENGTH = 512
 DEFAULT_OS = 18
 
@@ -37,16 +37,23 @@ def open_model(
         raise unknown("layout", layout, LAYOUTS)
     if length < 2:
         raise InputError(f"a length of {length} leaves no token to predict; use 2 or more.")
+    if layout == "stateful" and os is not None and os < 18:
+        raise InputError(
+            f"the stateful layout needs iOS 18, which brought state, but the target is iOS {os}; "
+            "raise the target OS, or use the step layout."
+        )
     source, os = find_source(model), os or DEFAULT_OS
     libraries = [version(name) for name in ("coremltools", "torch", "transformers")]
     key = fingerprint(_VERSION, libraries, source.name, source.digest, layout, length, os)
     return read_package(
-        cached(f"conversions/{key}.mlpackage", lambda out: _convert(source, length, os, out))
+        cached(
+            f"conversions/{key}.mlpackage", lambda out: _convert(source, layout, length, os, out)
+        )
     )
 
 
-def _convert(source: Source, length: int, os: int, out: Path) -> None:
+def _convert(source: Source, layout: str, length: int, os: int, out: Path) -> None:
     with progress.stage(f"Converting {source.name}"):
         with silenced():
             from quantlab.convert.causal_lm import convert_causal_lm
-        convert_causal_lm(source, length, os, out)
+        convert_causal_lm(source, layout, length, os, out)

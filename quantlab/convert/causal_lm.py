@@ -1,5 +1,7 @@
-"""Causal language models from transformers, in the `prefill` layout."""
+"""Causal language models from transformers, converted and checked in any layout."""
 
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,17 @@ from transformers import AutoModelForCausalLM
 
 from quantlab.convert.export import export
 from quantlab.convert.source import Source
+from quantlab.convert.step_layouts import Stateful, Step, rotary_tables
+from quantlab.data.samples import Sample
 from quantlab.errors import InputError, first_line, warn
 from quantlab.mil.package import Package
 from quantlab.quiet import silenced
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.model import Model
+from quantlab.tasks.decoder import decoder
+from quantlab.tasks.lm_interface import find_interface
+from quantlab.tasks.runner import whole
+from quantlab.tasks.step_interface import StepInterface
 
 MASKED = -30000.0
 """Finite, and far enough from fp16's limit that adding a score to it cannot overflow."""
@@ -28,14 +36,11 @@ class Prefill(torch.nn.Module):
     def __init__(self, lm: Any, length: int) -> None:
         super().__init__()
         self.lm = lm
-        config = lm.config.get_text_config()
-        self.window = getattr(config, "sliding_window", None)
-        self.mixes_windows = "sliding_attention" in (getattr(config, "layer_types", None) or ())
-        if getattr(config, "layer_types", None) and not self.mixes_windows:
-            self.window = None
+        self.window, self.mixes_windows = _windows(lm)
+        distance = (torch.arange(length)[:, None] - torch.arange(length))[None, None]
         self.register_buffer("positions", torch.arange(length)[None])
-        self.register_buffer("causal_mask", _mask(length, length))
-        self.register_buffer("window_mask", _mask(length, self.window or length))
+        self.register_buffer("causal_mask", _mask(distance, None))
+        self.register_buffer("window_mask", _mask(distance, self.window))
 
     def forward(self, input_ids: Tensor) -> Tensor:
         mask: Any = self.window_mask if self.window else self.causal_mask
@@ -46,12 +51,29 @@ class Prefill(torch.nn.Module):
         ).logits
 
 
-def _mask(length: int, window: int) -> Tensor:
-    distance = torch.arange(length)[:, None] - torch.arange(length)
-    return torch.where((distance >= 0) & (distance < window), 0.0, MASKED)[None, None]
+def _windows(lm: Any) -> tuple[int | None, bool]:
+    """The sliding window, if there is one, and whether only some layers use it."""
+    config = lm.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    is_mixed = "sliding_attention" in kinds
+    return getattr(config, "sliding_window", None) if is_mixed or not kinds else None, is_mixed
 
 
-def convert_causal_lm(source: Source, length: int, os: int, out: Path) -> None:
+def _mask(distance: Tensor, window: int | None) -> Tensor:
+    """`distance` is how far each key lies behind each query."""
+    visible = distance >= 0
+    if window is not None:
+        visible = torch.logical_and(visible, distance < window)
+    return torch.where(visible, 0.0, MASKED)
+
+
+def _step_masks(window: int | None, mixes_windows: bool, distance: Tensor) -> Any:
+    if not mixes_windows:
+        return _mask(distance, window)
+    return {"full_attention": _mask(distance, None), "sliding_attention": _mask(distance, window)}
+
+
+def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Path) -> None:
     lm = _load(source)
     config = lm.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
@@ -69,15 +91,25 @@ def convert_causal_lm(source: Source, length: int, os: int, out: Path) -> None:
         "quantlab.revision": source.digest,
         "quantlab.task": "causal-lm",
     }
-    package = export(
-        Prefill(lm, length).eval(),
-        (tokens,),
-        outputs=["logits"],
-        parameters=lm.named_parameters(),
-        os=os,
-        out=out,
-        metadata=metadata,
-    )
+    with nullcontext() if layout == "prefill" else rotary_tables(lm, length):
+        module: torch.nn.Module
+        example: tuple[Tensor, ...]
+        if layout == "prefill":
+            module, example, outputs = Prefill(lm, length), (tokens,), ["logits"]
+        else:
+            kind = Step if layout == "step" else Stateful
+            with silenced():
+                cached = kind(lm, length, partial(_step_masks, *_windows(lm)))
+            module, example, outputs = cached, cached.example(), list(cached.outputs)
+        package = export(
+            module.eval(),
+            example,
+            outputs=outputs,
+            parameters=lm.named_parameters(),
+            os=os,
+            out=out,
+            metadata=metadata,
+        )
     _check(package, lm, tokens, source.name)
 
 
@@ -106,10 +138,9 @@ def _load(source: Source) -> Any:
 
 def _check(package: Package, lm: Any, tokens: Tensor, name: str) -> None:
     """Compare with transformers run in its ordinary way, with its own mask and positions."""
-    inputs = {"input_ids": tokens.numpy()}
     with silenced(), torch.inference_mode():
         expected = lm(input_ids=tokens.long(), use_cache=False).logits.log_softmax(-1)
-        actual = torch.from_numpy(Model(package, device="cpu").predict(inputs)["logits"])
+        actual = _logits(package, "fp32", tokens)
         kl = (expected.exp() * (expected - actual.log_softmax(-1))).sum(-1).mean().item()
     if not kl <= MAX_KL:
         raise InputError(
@@ -117,6 +148,16 @@ def _check(package: Package, lm: Any, tokens: Tensor, name: str) -> None:
             "it was discarded. Convert the model yourself, and give quantlab the package."
         )
     try:
-        Model(package, precision="fp16", device="cpu").predict(inputs)
+        with torch.inference_mode():
+            _logits(package, "fp16", tokens)
     except HalfPrecisionError as error:
         warn(str(error))
+
+
+def _logits(package: Package, precision: str, tokens: Tensor) -> Tensor:
+    model = Model(package, precision=precision, device="cpu")
+    interface = find_interface(model)
+    if not isinstance(interface, StepInterface):
+        return torch.from_numpy(model.predict({"input_ids": tokens.numpy()})["logits"])
+    runner = decoder(model, interface, lambda _: tokens[0].numpy())
+    return whole(runner.run(Sample("random tokens", "", dict))["logits"])[None]

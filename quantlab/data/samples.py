@@ -1,7 +1,7 @@
 """Samples, and the even choice of a few among many."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,12 +19,16 @@ class Padding:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call's inputs, read when needed. `digest` stands for their content."""
+    """One call's inputs, read when needed. `digest` stands for their content.
+
+    For a package with several functions, `parts` holds a sample for each one that is called.
+    """
 
     name: str
     digest: str
     load: Callable[[], Mapping[str, np.ndarray]]
     padding: Padding | None = None
+    parts: Mapping[str, "Sample"] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

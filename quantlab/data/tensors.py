@@ -3,6 +3,7 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -15,25 +16,45 @@ from quantlab.errors import InputError, first_line
 
 
 def npz_files(source: DataSource) -> list[Path]:
-    """The `.npz` files that a source holds, with `2.npz` before `10.npz`."""
-    if source.kind not in ("file", "folder"):
-        return []
-    files = source.path.iterdir() if source.kind == "folder" else [source.path]
-    # macOS leaves a hidden `._` twin of each file on other file systems.
-    found = (f for f in files if f.suffix.lower() == ".npz" and not f.name.startswith("."))
-    return sorted(found, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(20), f.name) + f.name)
+    """The `.npz` files that a source holds, or else that its subfolders hold."""
+    if source.kind != "folder":
+        return _in_order([source.path] if source.kind == "file" else [])
+    return _in_order(source.path.iterdir()) or _in_subfolders(source.path)
 
 
-def read_tensors(source: DataSource) -> Dataset:
+def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Dataset:
+    """The samples that a source holds itself and in `subfolders`, named by their relative paths."""
     files = npz_files(source)
     if not files:
         raise InputError(f"the data {source.data} is not a folder of .npz files, one per sample.")
     source.refuse_options("split", "config", "column", "streaming", "rows")
+    root = source.path if source.kind == "folder" else source.path.parent
+    if files[0].parent != root and not subfolders:
+        raise InputError(
+            f"the data {source.data} has .npz files only in subfolders, which suits a package "
+            f"with several functions; give one of them, such as {files[0].parent}."
+        )
+    if source.kind == "folder" and files[0].parent == root:
+        files += [file for file in _in_subfolders(root) if file.parent.name in subfolders]
     try:
-        samples = [Sample(file.name, file_digest(file), partial(_load, file)) for file in files]
+        samples = [
+            Sample(file.relative_to(root).as_posix(), file_digest(file), partial(_load, file))
+            for file in files
+        ]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
     return Dataset(source.path.resolve().name, samples)
+
+
+def _in_subfolders(folder: Path) -> list[Path]:
+    return _in_order(file for file in folder.glob("*/*") if not file.parent.name.startswith("."))
+
+
+def _in_order(files: Iterable[Path]) -> list[Path]:
+    """Those that are `.npz` files, with `2.npz` before `10.npz`."""
+    # macOS leaves a hidden `._` twin of each file on other file systems.
+    found = (f for f in files if f.suffix.lower() == ".npz" and not f.name.startswith("."))
+    return sorted(found, key=lambda f: (re.sub(r"\d+", lambda n: n[0].zfill(20), f.name), f))
 
 
 def _load(file: Path) -> dict[str, np.ndarray]:

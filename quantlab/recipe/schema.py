@@ -15,6 +15,8 @@ from quantlab.runtime.tensors import DEVICES
 from quantlab.schemes import parse_scheme
 from quantlab.sites.roles import ROLES
 from quantlab.tasks import TASKS
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.step_masks import MASKS
 
 
 def _one_of(kind: str, choices: Iterable[str]) -> BeforeValidator:
@@ -58,6 +60,19 @@ class Convert(Section):
     length: Annotated[Count, Field(ge=2)] = DEFAULT_LENGTH
 
 
+class Interface(Section):
+    tokens: Text | None = None
+    logits: Text | None = None
+    positions: list[Text] = Field(default_factory=list)
+    lengths: list[Text] = Field(default_factory=list)
+    masks: dict[Text, Annotated[str, _one_of("kind of mask", MASKS)]] = Field(default_factory=dict)
+    caches: dict[Text, Text] = Field(default_factory=dict)
+
+    @property
+    def names(self) -> Names:
+        return Names(**self.model_dump())
+
+
 class Target(Section):
     os: Annotated[str, _named(lambda name: f"ios{parse_os(name)}")] | None = None
     compute: Annotated[str, _one_of("compute unit", ("ane", "gpu", "cpu"))] | None = None
@@ -70,6 +85,7 @@ class Target(Section):
 class Data(Section):
     data: Text
     samples: Count | None = None
+    context: Annotated[Count, Field(ge=2)] | None = None
     split: Text | None = None
     config: Text | None = None
     column: Text | Annotated[int, Field(ge=0)] | None = None
@@ -78,7 +94,7 @@ class Data(Section):
 
     @property
     def source(self) -> DataSource:
-        return DataSource(**self.model_dump(exclude={"samples"}))
+        return DataSource(**self.model_dump(exclude={"samples", "context"}))
 
 
 class Rule(Section):
@@ -124,6 +140,7 @@ class Recipe(Section):
     function: Text | None = None
     task: Annotated[str, _one_of("task", TASKS)] | None = None
     tokenizer: Text | None = None
+    interface: Interface | None = None
     convert: Convert | None = None
     target: Target = Target()
     calibration: Data | None = None

@@ -6,7 +6,7 @@ to run will read, so that many can be kept at once.
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from quantlab.errors import InputError, first_line, unknown
 from quantlab.mil.constexpr import DECODERS, constant_value
 from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.values import ValueType
+from quantlab.runtime.graph import reads
 from quantlab.runtime.half import round_to_half
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
@@ -36,7 +37,7 @@ Watchers = Mapping[Op, Callable[[Mapping[str, Any]], None]]
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     """An op made ready: `fixed` arguments are the same on every run, `bound` ones looked up."""
 
     op: Op
@@ -47,17 +48,26 @@ class _Step:
 
 
 class Executor:
-    """A function prepared to run. Making one names any op that is lacking, before any work."""
+    """A function prepared to run. Making one names any op that is lacking, before any work.
 
-    def __init__(self, function: Function, device: torch.device, precision: str = "fp32") -> None:
+    Executors of parts of one function decode each constant once if they are `beside` its own.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        device: torch.device,
+        precision: str = "fp32",
+        beside: "Executor | None" = None,
+    ) -> None:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         _check_ops(function)
         self.function = function
         self.device = device
         self.precision = precision
-        self.steps: dict[Block, list[_Step]] = {}
-        self._constants: dict[Argument, Any] = {}
+        self.steps: dict[Block, list[Step]] = {}
+        self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
         self._prepare(function.block)
 
     def start(
@@ -80,6 +90,10 @@ class Executor:
                 self._constants[argument] = to_value(array, self.device)
         return self._constants[argument]
 
+    @property
+    def decoded_bytes(self) -> int:
+        return sum(value.nbytes for value in self._constants.values())
+
     def release_constants(self) -> None:
         """Free the decoded constants. Any that is needed again is decoded again."""
         self._constants.clear()
@@ -92,14 +106,14 @@ class Executor:
         needed = set(block.outputs)
         steps = []
         for op in reversed(ops):
-            touched = {*_reads(op), *op.outputs} & local
+            touched = {*reads(op), *op.outputs} & local
             steps.append(self._step(op, sorted(touched - needed)))
             needed |= touched
             for inner in op.blocks:
                 self._prepare(inner)
         self.steps[block] = steps[::-1]
 
-    def _step(self, op: Op, last_reads: list[str]) -> _Step:
+    def _step(self, op: Op, last_reads: list[str]) -> Step:
         signature = signature_of(OPS[op.type])
         if extra := op.inputs.keys() - signature.adapters.keys():
             raise InputError(f"the {op} has the unknown parameter '{min(extra)}'.")
@@ -125,7 +139,7 @@ class Executor:
                 fixed[name] = adapter([value])
             except ValueError as error:
                 raise InputError(f"the {op} needs one value for '{name}'.") from error
-        return _Step(op, OPS[op.type], fixed, bound, last_reads)
+        return Step(op, OPS[op.type], fixed, bound, last_reads)
 
 
 class Execution:
@@ -176,7 +190,7 @@ class Execution:
                 return self._weights[producer]
         return self._executor.constant(argument)
 
-    def _arguments(self, step: _Step, scope: MutableMapping[str, Any]) -> dict[str, Any]:
+    def _arguments(self, step: Step, scope: MutableMapping[str, Any]) -> dict[str, Any]:
         arguments = dict(step.fixed)
         for name, adapter, bound in step.bound:
             arguments[name] = adapter([self._value(argument, scope) for argument in bound])
@@ -190,7 +204,7 @@ class Execution:
             self._run(step, scope)
         return tuple(self._value(name, scope) for name in block.outputs)
 
-    def _run(self, step: _Step, scope: MutableMapping[str, Any]) -> None:
+    def _run(self, step: Step, scope: MutableMapping[str, Any]) -> None:
         op = step.op
         try:
             arguments = self._arguments(step, scope)
@@ -215,14 +229,6 @@ class Execution:
 
 def _carried(value: Any, declared: ValueType) -> Any:
     return value.to(carrier(declared.dtype)) if isinstance(value, Tensor) else value
-
-
-def _reads(op: Op) -> Iterator[str]:
-    """Every variable that an op or its blocks read."""
-    for inner in op.walk():
-        yield from inner.reads()
-        for block in inner.blocks:
-            yield from block.outputs
 
 
 def _check_ops(function: Function) -> None:

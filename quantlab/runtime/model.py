@@ -37,6 +37,7 @@ class Model:
         leading_programs: bool = False,
     ) -> None:
         self.package = package
+        self.function = function
         self.precision = precision
         self.device = pick_device(device)
         chosen = _choose(package, function, leading_programs)

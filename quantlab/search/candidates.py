@@ -17,14 +17,14 @@ from quantlab.data.samples import Dataset
 from quantlab.errors import warn
 from quantlab.methods import METHODS, Encoder, Method, encode
 from quantlab.quantize import rounded
-from quantlab.runtime.model import Model
 from quantlab.schemes import Encoded, Scheme
 from quantlab.schemes.affine import Affine, AffineCodes
 from quantlab.sites import Site
+from quantlab.tasks.runner import Runner
 
 
 class Candidates:
-    """Codes by one method. Without `model` and `data`, only rounding is possible.
+    """Codes by one method. Without `runner` and `data`, only rounding is possible.
 
     Schemes given to it must already be fitted to their sites. `key` stands for all that the
     codes depend on.
@@ -33,17 +33,18 @@ class Candidates:
     def __init__(
         self,
         method: Method,
-        model: Model | None = None,
+        runner: Runner | None = None,
         data: Dataset | None = None,
         *,
         negative_scales: bool = True,
     ) -> None:
         self._method = method
-        self._model = model
+        self._runner = runner
         self._data = data
         self._negative_scales = negative_scales
         self.key = ""
-        if model is not None and data is not None:
+        if runner is not None and data is not None:
+            model = runner.model
             functions = [executor.function.name for executor in model.executors]
             options = method.name, method.version, negative_scales, model.device.type
             self.key = fingerprint(model.package.digest, functions, data.digest, options)
@@ -55,9 +56,11 @@ class Candidates:
             site for site in fitted if not all(self._path(site, s).exists() for s in fitted[site])
         ]
         if missing:
-            assert self._model is not None and self._data is not None
+            assert self._runner is not None and self._data is not None
             with progress.stage(f"Calibrating with {self._method.name}", len(missing)) as advance:
-                for sites, statistics in input_statistics(self._model, self._data.samples, missing):
+                for sites, statistics in input_statistics(
+                    self._runner, self._data.samples, missing
+                ):
                     method = self._method if statistics else METHODS["rtn"]
                     encoder = method.fit(statistics, negative_scales=self._negative_scales)
                     for site in sites:

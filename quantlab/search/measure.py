@@ -9,12 +9,12 @@ from torch import Tensor
 
 from quantlab.data.samples import Sample
 from quantlab.plan import Plan, changes
-from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import to_tensor
 from quantlab.schemes import Scheme
 from quantlab.search.candidates import Candidates
 from quantlab.sites import Site
-from quantlab.tasks.task import Outputs, Task, run_sample
+from quantlab.tasks.runner import Outputs, Runner, release_constants, whole
+from quantlab.tasks.task import Task
 
 
 class Bench:
@@ -26,14 +26,15 @@ class Bench:
 
     def __init__(
         self,
-        model: Model,
-        reference: Model,
+        model: Runner,
+        reference: Runner,
         task: Task,
         samples: Sequence[Sample],
         candidates: Candidates,
         scratch: Path,
     ) -> None:
         self._model = model
+        self._device = model.model.device
         self._reference = reference
         self._task = task
         self._samples = samples
@@ -48,7 +49,7 @@ class Bench:
             weights = {op: t for site, (_, t) in self._decoded.items() for op in site.ops}
             losses = []
             for index, sample in enumerate(self._samples):
-                outputs = run_sample(self._model, sample, weights)
+                outputs = self._model.run(sample, weights)
                 losses.append(
                     self._task.loss(self._task.measure(sample, outputs, self._expected(index)))
                 )
@@ -57,11 +58,12 @@ class Bench:
     def _store_reference(self) -> None:
         for index, sample in enumerate(self._samples):
             if not self._file(index).exists():
-                torch.save(dict(run_sample(self._reference, sample)), self._file(index))
-        self._reference.release_constants()
+                outputs = self._reference.run(sample)
+                torch.save({n: whole(value) for n, value in outputs.items()}, self._file(index))
+        release_constants(self._reference)
 
     def _expected(self, index: int) -> Outputs:
-        return torch.load(self._file(index), self._model.device, weights_only=True, mmap=True)
+        return torch.load(self._file(index), self._device, weights_only=True, mmap=True)
 
     def _file(self, index: int) -> Path:
         return self._scratch / f"{index}.pt"
@@ -70,7 +72,7 @@ class Bench:
         self._decoded = {s: held for s, held in self._decoded.items() if schemes.get(s) == held[0]}
         for site in schemes.keys() - self._decoded.keys():
             matrix = self._candidates.codes(site, schemes[site]).decode()
-            weight = to_tensor(site.layout.from_matrix(matrix), self._model.device)
+            weight = to_tensor(site.layout.from_matrix(matrix), self._device)
             self._decoded[site] = (
                 schemes[site],
                 weight.half().float() if site.dtype.name == "fp16" else weight,

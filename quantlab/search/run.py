@@ -11,12 +11,12 @@ from optuna.trial import FrozenTrial
 from quantlab.cache import cached, fingerprint
 from quantlab.calibrate.sensitivity import estimate_losses
 from quantlab.data.samples import Dataset
-from quantlab.runtime.model import Model
 from quantlab.search.candidates import Candidates
 from quantlab.search.measure import Bench
 from quantlab.search.space import Space
 from quantlab.search.study import Outcome, open_study, optimize
 from quantlab.sites import Site
+from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
 SENSITIVITY_SAMPLES = 8
@@ -27,13 +27,13 @@ _SENSITIVITY_VERSION = 1
 
 @dataclass(frozen=True)
 class Search:
-    """`reference` is the float model in fp32; `model` is the same at the precision of trials."""
+    """`reference` runs the float model in fp32, and `trial_runner` at the precision of trials."""
 
     space: Space
     candidates: Candidates
     task: Task
-    reference: Model
-    model: Model
+    reference: Runner
+    trial_runner: Runner
     calibration: Dataset
     held_out: Dataset
     seed: int
@@ -49,7 +49,12 @@ class Search:
             with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
                 samples = self.held_out.samples
                 bench = Bench(
-                    self.model, self.reference, self.task, samples, self.candidates, Path(scratch)
+                    self.trial_runner,
+                    self.reference,
+                    self.task,
+                    samples,
+                    self.candidates,
+                    Path(scratch),
                 )
                 try:
                     return optimize(
@@ -61,13 +66,13 @@ class Search:
     def _identity(self) -> dict[str, str]:
         fixed = {site.name: scheme.name for site, scheme in self.space.prepared.fixed.items()}
         return {
-            "the model": self.reference.package.digest,
+            "the model": self.reference.model.package.digest,
             "the data": fingerprint(self.calibration.digest, self.held_out.digest),
             "the method or what it is fitted on": self.candidates.key,
             "the schemes": ", ".join(scheme.name for scheme in self.space.schemes),
             "the rules": fingerprint(fixed),
             "the budget": str(self.space.budget_bytes),
-            "the precision": self.model.precision,
+            "the precision": self.trial_runner.model.precision,
             "the seed": str(self.seed),
         }
 

@@ -1,15 +1,21 @@
 """How each kind of model is fed and scored."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from quantlab.data.source import DataSource
 from quantlab.data.tensors import npz_files
 from quantlab.runtime.model import Model
 from quantlab.tasks.causal_lm import CausalLm
+from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Task
 from quantlab.tasks.tensors import Tensors
 
-TASKS: dict[str, Callable[[Model, str | None], Task]] = {
+
+class TaskMaker(Protocol):
+    def __call__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> Task: ...
+
+
+TASKS: dict[str, TaskMaker] = {
     "causal-lm": CausalLm,
     "tensors": Tensors,
 }

@@ -1,7 +1,8 @@
 """Causal language models: disjoint windows of text, with every next token scored."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,17 +14,52 @@ from quantlab.data.samples import Dataset, Padding, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.text import read_text
 from quantlab.errors import InputError, first_line
+from quantlab.mil.program import Op
 from quantlab.quiet import silenced
+from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
+from quantlab.tasks.decoder import TokensOf, decoder
 from quantlab.tasks.intervals import with_interval
-from quantlab.tasks.lm_interface import find_interface
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Outputs
+from quantlab.tasks.lm_interface import Interface, find_interface
+from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
 
 _LOGITS_AT_ONCE = 2**20
 """Scoring makes several copies of the logits that it works on, so it takes a few rows at a time."""
 
+_LOGITS_MADE_AT_ONCE = 2**25
+"""Logits that are made on demand come in larger blocks, as each reads the whole head."""
+
 _SHARED_RUN = 50
 """Text overlaps where it shares this many tokens in a row, or half a window if that is less."""
+
+
+class _Window(OneCall):
+    """A model that takes a whole window a call. Its one output is named `logits`."""
+
+    def __init__(self, model: Model, interface: Interface, tokens_of: TokensOf) -> None:
+        super().__init__(model)
+        self._interface = interface
+        self._tokens_of = tokens_of
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        return {"logits": super().run(self._fitted(sample), weights)[self._interface.logits]}
+
+    def sweep(
+        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+    ) -> Iterator[set[Op]]:
+        return super().sweep([self._fitted(sample) for sample in samples], ops, record)
+
+    def _fitted(self, sample: Sample) -> Sample:
+        """The sample may have been cut for a model of another layout."""
+        tokens, length = self._tokens_of(sample), self._interface.length
+        if len(tokens) > length:
+            raise InputError(
+                f"{self.model.package.path.name} takes {length} tokens, fewer than the "
+                f"{len(tokens)} of a window; compare models of one length."
+            )
+        return replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))
 
 
 class CausalLm:
@@ -31,8 +67,10 @@ class CausalLm:
     objective = "kl"
     needs_reference = False
 
-    def __init__(self, model: Model, tokenizer: str | None) -> None:
-        self._interface = find_interface(model)
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        self._model = model
+        self._names = names
+        self._interface = find_interface(model, names)
         self._tokenizer_name = tokenizer or model.package.metadata.get("quantlab.source")
         if not self._tokenizer_name:
             raise InputError(
@@ -40,8 +78,27 @@ class CausalLm:
                 "`tokenizer` or --tokenizer to a hub id or a folder."
             )
 
-    def read(self, source: DataSource, purpose: Purpose) -> Dataset:
-        text, length = read_text(source, purpose), self._interface.length
+    def runner(self, model: Model) -> Runner:
+        is_own = model.package is self._model.package
+        interface = self._interface if is_own else find_interface(model, self._names)
+        if interface.vocabulary != self._interface.vocabulary:
+            raise InputError(
+                f"the reference's vocabulary, of {interface.vocabulary}, differs from the "
+                f"model's, of {self._interface.vocabulary}; give the float model that the model "
+                "was made from."
+            )
+        if isinstance(interface, Interface):
+            return _Window(model, interface, self._tokens)
+        return decoder(model, interface, self._tokens)
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        length = context or self._interface.length
+        if length > self._interface.length:
+            raise InputError(
+                f"a `context` of {length} is longer than the model's window; use "
+                f"{self._interface.length} or less."
+            )
+        text = read_text(source, purpose)
         tokens = self._tokenize(text.content)
         if len(tokens) >= length:
             windows = tokens[: len(tokens) // length * length].reshape(-1, length)
@@ -49,11 +106,9 @@ class CausalLm:
         if purpose == "evaluation" or len(tokens) < 2:
             raise InputError(
                 f"{text.name} has {len(tokens)} token(s), less than one window of {length}; give "
-                "more text, or convert the model with a shorter length."
+                "more text, set a shorter `context`, or convert the model with a shorter length."
             )
-        # The model is causal, so padding at the end changes nothing before it.
-        padded = np.pad(tokens, (0, length - len(tokens)), mode="edge")
-        return Dataset(text.name, [self._sample(0, padded, Padding(len(tokens), length))])
+        return Dataset(text.name, [self._sample(0, tokens)])
 
     def check(self, data: Dataset) -> None:
         largest = max(self._tokens(sample).max() for sample in data.samples)
@@ -64,7 +119,7 @@ class CausalLm:
             )
 
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        run = min(_SHARED_RUN, self._interface.length // 2)
+        run = min(_SHARED_RUN, len(self._tokens(scored[0])) // 2)
 
         def runs(samples: Sequence[Sample]) -> list[int]:
             texts = [self._tokens(sample) for sample in samples]
@@ -74,18 +129,23 @@ class CausalLm:
         return float(np.mean([digest in known for digest in runs(scored)]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
-        logits = self._logits(sample, outputs)
-        targets = torch.tensor(self._tokens(sample)[1:], dtype=torch.long, device=logits.device)
-        float_logits = None if reference is None else self._logits(sample, reference)
+        tokens = self._tokens(sample)
+        pieces = self._pieces(sample, outputs)
+        float_pieces = None if reference is None else self._pieces(sample, reference)
         totals: dict[str, float] = {}
-        step = max(1, _LOGITS_AT_ONCE // logits.shape[1])
-        for start in range(0, len(logits), step):
-            rows = slice(start, start + step)
-            log_q = logits[rows].log_softmax(-1)
-            sums = {"nll": -log_q.gather(1, targets[rows, None]).sum()}
-            if float_logits is not None:
-                log_p = float_logits[rows].log_softmax(-1)
-                sums["float_nll"] = -log_p.gather(1, targets[rows, None]).sum()
+        start = 1
+        for logits in pieces:
+            targets = (
+                torch.tensor(tokens[start : start + len(logits), None]).to(logits.device).long()
+            )
+            start += len(logits)
+            log_q = logits.log_softmax(-1)
+            sums = {"nll": -log_q.gather(1, targets).sum()}
+            if float_pieces is not None:
+                log_p = (
+                    log_q.clone() if reference is outputs else next(float_pieces).log_softmax(-1)
+                )
+                sums["float_nll"] = -log_p.gather(1, targets).sum()
                 sums["top1"] = (log_p.max(-1).indices == log_q.max(-1).indices).sum()
                 # A token that both models rule out with -inf would give 0 * NaN.
                 p = log_p.exp()
@@ -94,7 +154,8 @@ class CausalLm:
                 totals[key] = totals.get(key, 0.0) + value.item()
         if not np.isfinite(list(totals.values())).all():
             raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
-        return {key: total / len(logits) for key, total in totals.items()}
+        means = {key: total / (len(tokens) - 1) for key, total in totals.items()}
+        return means | {"context": len(tokens)}
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         metrics: Metrics = {}
@@ -104,7 +165,7 @@ class CausalLm:
             metrics |= with_interval("perplexity_ratio", gaps, _exp)
             metrics |= with_interval("kl", [max(m["kl"], 0.0) for m in measures])
             metrics |= with_interval("top1", [m["top1"] for m in measures])
-        length = self._interface.length
+        length = int(measures[0]["context"])
         protocol = {"context": length, "stride": length, "tokens": len(measures) * (length - 1)}
         return metrics | {"unit": "token"} | protocol
 
@@ -114,7 +175,7 @@ class CausalLm:
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """KL's gradient is zero at the float model, but its curvature is the Fisher information:
         the squared gradient of the log-likelihood of labels drawn from the model itself."""
-        logits = self._logits(sample, outputs)
+        logits = self._logits(outputs)[: len(self._tokens(sample)) - 1]
         with torch.no_grad():
             cumulative = logits.softmax(-1).cumsum_(-1)
             draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
@@ -122,18 +183,33 @@ class CausalLm:
         total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         return total / (2 * len(logits)) ** 0.5
 
-    def _sample(self, index: int, tokens: np.ndarray, padding: Padding | None = None) -> Sample:
-        digest = hashlib.sha256(tokens.tobytes() + repr(padding).encode()).hexdigest()
+    def _sample(self, index: int, tokens: np.ndarray) -> Sample:
+        padding, length = None, self._interface.length
+        if isinstance(self._interface, Interface) and len(tokens) < length:
+            padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
+        feeding = f"{padding!r}{self._names or ''}"
+        digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
         return Sample(f"window {index}", digest, partial(self._interface.inputs, tokens), padding)
 
     def _tokens(self, sample: Sample) -> np.ndarray:
         tokens = sample.load()[self._interface.tokens].reshape(-1)
         return tokens[: sample.padding.real] if sample.padding else tokens
 
-    def _logits(self, sample: Sample, outputs: Outputs) -> Tensor:
-        """[positions, vocabulary], for the positions whose next token is known."""
-        logits = outputs[self._interface.logits].reshape(self._interface.length, -1)
-        return logits[: len(self._tokens(sample)) - 1]
+    def _logits(self, outputs: Outputs) -> Tensor | Rows:
+        """[positions, vocabulary]"""
+        logits = outputs.get(self._interface.logits, outputs.get("logits"))
+        assert logits is not None
+        return (
+            logits if isinstance(logits, Rows) else logits.reshape(-1, self._interface.vocabulary)
+        )
+
+    def _pieces(self, sample: Sample, outputs: Outputs) -> Iterator[Tensor]:
+        """The logits of the positions whose next token is known, a few positions at a time."""
+        logits, count = self._logits(outputs), len(self._tokens(sample)) - 1
+        step = max(1, _LOGITS_AT_ONCE // self._interface.vocabulary)
+        block = step * (_LOGITS_MADE_AT_ONCE // _LOGITS_AT_ONCE)
+        for start in range(0, count, block):
+            yield from logits[start : min(start + block, count)].split(step)
 
     def _tokenize(self, text: str) -> np.ndarray:
         with silenced():  # It warns that the text is longer than the model's context.
@@ -155,6 +231,11 @@ class CausalLm:
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"{name} has no tokenizer; {remedy}.")
         return tokenizer
+
+
+def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
+    """The model is causal, so padding at the end changes nothing before it."""
+    return np.pad(tokens, (0, length - len(tokens)), mode="edge")
 
 
 def _exp(mean: np.ndarray) -> np.ndarray:

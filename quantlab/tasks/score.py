@@ -7,23 +7,43 @@ import torch
 from quantlab import progress
 from quantlab.data.samples import Dataset, Sample
 from quantlab.errors import warn
+from quantlab.mil.package import Package
 from quantlab.runtime.half import HalfPrecisionError
-from quantlab.runtime.model import Model
-from quantlab.tasks.task import Measures, Metrics, Task, run_sample
+from quantlab.tasks.runner import Rows, Runner, release_constants
+from quantlab.tasks.task import Measures, Metrics, Task
+
+_ROWS_AT_ONCE = 128
+
+_KEPT_BYTES = 2**31
+"""Models whose decoded weights take more than this together decode them again for each sample."""
 
 
 def score(
-    task: Task, models: Mapping[str, Model], reference: Model | None, data: Dataset
+    task: Task, models: Mapping[str, Runner], reference: Runner | None, data: Dataset
 ) -> dict[str, Metrics]:
     """Each model's metrics and protocol. The reference runs once a sample, for all of them."""
+    if any(is_rebuilt(runner.model.package) for runner in models.values()):
+        warn(
+            "the model was rebuilt from a dump and has stand-in weights, so its scores test "
+            "structure and speed, never quality."
+        )
     measures: dict[str, list[Measures]] = {name: [] for name in models}
+    runners = {*models.values(), *filter(None, [reference])}
+    sizes = dict.fromkeys(runners, 0)
+
+    def free_if_crowded(runner: Runner) -> None:
+        sizes[runner] = max(sizes[runner], sum(e.decoded_bytes for e in runner.executors))
+        if len(runners) > 1 and max(sizes.values()) * len(runners) > _KEPT_BYTES:
+            release_constants(runner)
+
     with torch.inference_mode():
         for sample in progress.track(data.samples, f"Scoring on {data.name}"):
-            expected = None if reference is None else run_sample(reference, sample)
+            expected = None if reference is None else reference.run(sample)
             for name, model in models.items():
                 reuse = expected if model is reference else None
-                outputs = reuse or run_sample(model, sample)
+                outputs = reuse or model.run(sample)
                 measures[name].append(task.measure(sample, outputs, expected))
+                free_if_crowded(model)
     return {
         name: task.summarize(measures[name])
         | {
@@ -31,17 +51,26 @@ def score(
             "task": task.name,
             "data": data.name,
             "data_hash": data.digest,
-            "precision": model.precision,
-            "backend": f"quantlab-torch-{model.device.type}",
+            "precision": runner.model.precision,
+            "backend": f"quantlab-torch-{runner.model.device.type}",
         }
-        for name, model in models.items()
+        for name, runner in models.items()
     }
 
 
-def warn_if_half_breaks(model: Model, sample: Sample) -> None:
+def is_rebuilt(package: Package) -> bool:
+    return "quantlab.rebuilt" in package.metadata
+
+
+def warn_if_half_breaks(model: Runner, sample: Sample) -> None:
     """Try an fp16 model on one sample, so that an fp32 score does not hide an overflow."""
     try:
         with torch.inference_mode():
-            run_sample(model, sample)
+            for output in model.run(sample).values():
+                # Rows are computed only when they are asked for.
+                for start in range(
+                    0, len(output) if isinstance(output, Rows) else 0, _ROWS_AT_ONCE
+                ):
+                    output[start : start + _ROWS_AT_ONCE]
     except HalfPrecisionError as error:
         warn(str(error))

@@ -1,7 +1,7 @@
-"""What the rest of quantlab needs to know about a kind of model, and how a sample is run."""
+"""What the rest of quantlab needs to know about a kind of model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from quantlab.data.source import DataSource, Purpose
 from quantlab.errors import InputError
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
-
-Outputs = Mapping[str, Tensor]
+from quantlab.tasks.runner import Outputs, Runner, as_runner
 
 Measures = Mapping[str, float]
 """A few numbers about one sample, from which a task's metrics are computed."""
@@ -25,14 +24,18 @@ class NonFiniteOutputError(InputError):
 
 
 class Task(Protocol):
-    """Made from the float `Model` and a tokenizer's name. `objective` names what `loss` gives."""
+    """Made from the float `Model`, a tokenizer's name and a recipe's names for the model's inputs
+    and outputs. `objective` names what `loss` gives."""
 
     name: str
     objective: str
     needs_reference: bool
 
-    def read(self, source: DataSource, purpose: Purpose) -> Dataset:
-        """All the samples of a source."""
+    def runner(self, model: Model) -> Runner:
+        """What runs this task's samples through the float model, or through one like it."""
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        """All the samples of a source, of `context` tokens each if that is given."""
 
     def check(self, data: Dataset) -> None:
         """Raise if the model cannot take one of these samples."""
@@ -53,25 +56,6 @@ class Task(Protocol):
         """A random scalar whose gradient g has E[(g . d)^2] = `loss`, for a small change d."""
 
 
-def prepare_sample(model: Model, sample: Sample) -> dict[str, Any]:
-    """A sample's inputs as the model takes them. State starts at zero unless the sample sets it."""
-    try:
-        inputs, state = dict(sample.load()), model.make_state()
-        for name in inputs.keys() & model.states.keys():
-            state.write_state(name, inputs.pop(name))
-        return model.prepare(inputs, state)
-    except InputError as error:
-        raise InputError(f"{sample.name}: {error}") from error
-
-
-def run_sample(model: Model, sample: Sample, weights: Weights | None = None) -> Outputs:
-    """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""
-    scores: dict[str, Tensor] = {}
-
-    def keep(name: str) -> Any:
-        return lambda arguments: scores.update({name: arguments["probabilities"]})
-
-    last_ops = (op for executor in model.executors for op in executor.function.block.ops)
-    watchers = {op: keep(list(op.outputs)[1]) for op in last_ops if op.type == "classify"}
-    outputs = model.forward(prepare_sample(model, sample), weights, watchers) | scores
-    return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+def run_sample(model: Model | Runner, sample: Sample, weights: Weights | None = None) -> Outputs:
+    """A bare `Model` takes the sample in one call."""
+    return as_runner(model).run(sample, weights)

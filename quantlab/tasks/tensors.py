@@ -1,6 +1,7 @@
 """Any model: arrays go in as they are, and each output is compared with the float model's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor
 from quantlab.data.samples import Dataset, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.tensors import read_tensors
-from quantlab.errors import InputError
+from quantlab.errors import InputError, warn
 from quantlab.runtime.model import Model
+from quantlab.tasks.functions import EachFunction, bundled, by_function, function_names
 from quantlab.tasks.intervals import with_interval
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Outputs, prepare_sample
+from quantlab.tasks.runner import OneCall, Outputs, Runner, prepare_sample, whole
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
 
 MAX_SQNR_DB = 200.0
 """What identical outputs score, since JSON has no infinity."""
@@ -23,32 +27,61 @@ class Tensors:
     objective = "relative_error"
     needs_reference = True
 
-    def __init__(self, model: Model, tokenizer: str | None) -> None:
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        if names is not None:
+            raise InputError("`interface` is for the causal-lm task; remove it.")
         self._model = model
+        self._functions = function_names(model.package)
 
-    def read(self, source: DataSource, purpose: Purpose) -> Dataset:
-        return read_tensors(source)
+    def runner(self, model: Model) -> Runner:
+        return EachFunction(model) if self._functions and not model.function else OneCall(model)
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        if context is not None:
+            raise InputError("`context` is for the causal-lm task; remove it.")
+        files = read_tensors(source, self._functions)
+        if not self._functions:
+            return files
+        samples, chosen = by_function(self._model.package, files), self._model.function
+        if chosen and not samples[chosen]:
+            raise InputError(
+                f"no file of {files.name} holds the inputs of the function '{chosen}'; give such "
+                "files, or choose another `function`."
+            )
+        if chosen:
+            return replace(files, samples=samples[chosen])
+        result = "are rounded, not calibrated" if purpose == "calibration" else "are not scored"
+        for function in (name for name in samples if not samples[name]):
+            warn(f"{files.name} has no data for the function '{function}'; its weights {result}.")
+        return replace(files, samples=bundled(samples))
 
     def check(self, data: Dataset) -> None:
+        functions = EachFunction(self._model)
         for sample in data.samples:
-            prepare_sample(self._model, sample)
+            for function, part in sample.parts.items():
+                prepare_sample(functions.runner(function).model, part)
+            if not sample.parts:
+                prepare_sample(self._model, sample)
 
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        known = {sample.digest for sample in seen}
-        return float(np.mean([sample.digest in known for sample in scored]))
+        def digests(samples: Sequence[Sample]) -> list[str]:
+            return [part.digest for sample in samples for part in sample.parts.values() or [sample]]
+
+        known = set(digests(seen))
+        return float(np.mean([digest in known for digest in digests(scored)]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         assert reference is not None
         measures: dict[str, float] = {}
         for name, expected in _scored(reference).items():
-            if name not in outputs or outputs[name].shape != expected.shape:
+            if name not in outputs or whole(outputs[name]).shape != expected.shape:
                 raise InputError(
                     f"on {sample.name}, the model has no output '{name}' of shape "
                     f"{list(expected.shape)}, as the reference has; the two cannot be compared."
                 )
             # An output may hold -inf on purpose, as a mask does.
             compared = ~expected.isinf().cpu()
-            a, b = (t.cpu()[compared].double() for t in (expected, outputs[name]))
+            a, b = (t.cpu()[compared].double() for t in (expected, whole(outputs[name])))
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise NonFiniteOutputError(
                     f"the output '{name}' holds NaN or inf on {sample.name}."
@@ -61,10 +94,14 @@ class Tensors:
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         """`sqnr_db` and `cosine` are those of the worst output; each output's follow."""
-        names = _names(measures[0])
-        energies = {n: [[m[f"signal.{n}"], m[f"noise.{n}"]] for m in measures] for n in names}
-        sqnr = {n: with_interval("sqnr_db", energies[n], _decibels) for n in names}
-        cosine = {n: with_interval("cosine", [m[f"cosine.{n}"] for m in measures]) for n in names}
+        names = dict.fromkeys(name for m in measures for name in _names(m))
+        sqnr, cosine = {}, {}
+        for n in names:
+            # A sample need not call every function.
+            own = [m for m in measures if f"signal.{n}" in m]
+            energies = [[m[f"signal.{n}"], m[f"noise.{n}"]] for m in own]
+            sqnr[n] = with_interval("sqnr_db", energies, _decibels)
+            cosine[n] = with_interval("cosine", [m[f"cosine.{n}"] for m in own])
         metrics: Metrics = {}
         for key, by_output in (("sqnr_db", sqnr), ("cosine", cosine)):
             metrics |= min(by_output.values(), key=lambda found: found[key] or 0.0)
@@ -90,9 +127,10 @@ class Tensors:
         return torch.stack(terms).sum() / len(scored) ** 0.5
 
 
-def _scored(outputs: Outputs) -> Outputs:
+def _scored(outputs: Outputs) -> dict[str, Tensor]:
     """The float outputs. Indices and flags are scored only if there is nothing else."""
-    return {name: value for name, value in outputs.items() if value.is_floating_point()} or outputs
+    tensors = {name: whole(value) for name, value in outputs.items()}
+    return {name: value for name, value in tensors.items() if value.is_floating_point()} or tensors
 
 
 def _names(measures: Measures) -> list[str]:

@@ -1,0 +1,143 @@
+"""Running whole samples. Calibration, the search and scoring see a model only as a `Runner`, so
+they need not know how many calls a sample takes, or of which functions."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from quantlab.data.samples import Sample
+from quantlab.errors import InputError
+from quantlab.mil.program import Op
+from quantlab.runtime.executor import Executor, Weights
+from quantlab.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An output too large to hold, whose rows are computed when they are asked for."""
+
+    count: int
+    compute: Callable[[slice], Tensor]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self.compute(rows)
+
+
+Outputs = Mapping[str, Tensor | Rows]
+
+Recorder = Callable[[Op, Sample, Mapping[str, Any]], None]
+"""Is shown an op's arguments, each time that a sample reaches it."""
+
+
+class Runner(Protocol):
+    """`model` gives the package, device and precision."""
+
+    @property
+    def model(self) -> Model: ...
+
+    @property
+    def executors(self) -> Sequence[Executor]:
+        """Those that hold the model's decoded constants."""
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        """The outputs, differentiable in `weights`."""
+
+    def sweep(
+        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+    ) -> Iterator[set[Op]]:
+        """Record `ops` on all samples, and yield them as soon as they are done with.
+
+        Ops that the samples cannot reach may be left out.
+        """
+
+
+class OneCall:
+    """A sample is the inputs of one call."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.executors = model.executors
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""
+        scores: dict[str, Tensor] = {}
+
+        def keep(name: str) -> Any:
+            return lambda arguments: scores.update({name: arguments["probabilities"]})
+
+        last_ops = (op for executor in self.executors for op in executor.function.block.ops)
+        watchers = {op: keep(list(op.outputs)[1]) for op in last_ops if op.type == "classify"}
+        outputs = self.model.forward(prepare_sample(self.model, sample), weights, watchers) | scores
+        return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+
+    def sweep(
+        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+    ) -> Iterator[set[Op]]:
+        values = [prepare_sample(self.model, sample) for sample in samples]
+        return sweep_together(self.executors, values, samples, ops, record)
+
+
+def as_runner(model: Model | Runner) -> Runner:
+    return OneCall(model) if isinstance(model, Model) else model
+
+
+def release_constants(runner: Runner) -> None:
+    for executor in runner.executors:
+        executor.release_constants()
+
+
+def whole(output: Tensor | Rows) -> Tensor:
+    return output[:] if isinstance(output, Rows) else output
+
+
+def prepare_sample(model: Model, sample: Sample) -> dict[str, Any]:
+    """A sample's inputs as the model takes them. State starts at zero unless the sample sets it."""
+    try:
+        inputs, state = dict(sample.load()), model.make_state()
+        for name in inputs.keys() & model.states.keys():
+            state.write_state(name, inputs.pop(name))
+        return model.prepare(inputs, state)
+    except InputError as error:
+        raise InputError(f"{sample.name}: {error}") from error
+
+
+def sweep_together(
+    stages: Sequence[Executor],
+    values: list[dict[str, Any]],
+    samples: Sequence[Sample],
+    ops: Collection[Op],
+    record: Recorder,
+) -> Iterator[set[Op]]:
+    """Advance all samples from one of `ops` to the next, keeping only their live values."""
+    wanted = set(ops)
+    for index, executor in enumerate(stages):
+        top = executor.function.block.ops
+        # An op inside a branch or loop may run any number of times, so it is watched instead.
+        nested = wanted.intersection(executor.function.ops).difference(top)
+        executions = [
+            executor.start(inputs, watchers={op: partial(record, op, sample) for op in nested})
+            for inputs, sample in zip(values, samples, strict=True)
+        ]
+        # A state that is held here would keep a whole cache for each sample until the end.
+        read_later = {name for stage in stages[index + 1 :] for name in stage.function.inputs}
+        for inputs in values:
+            for name in inputs.keys() - read_later:
+                del inputs[name]
+        for op in top:
+            if passed := wanted.intersection(op.walk()):
+                for execution, sample in zip(executions, samples, strict=True):
+                    if op in wanted:
+                        record(op, sample, execution.run_to(op))
+                    else:
+                        execution.run_through(op)
+                executor.release_constants()
+                yield passed
+        if executor is not stages[-1]:
+            for inputs, execution in zip(values, executions, strict=True):
+                inputs |= execution.finish()

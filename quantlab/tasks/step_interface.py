@@ -1,0 +1,206 @@
+"""Working out from its graph how a decoder that takes one token a call is driven."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from quantlab.errors import InputError, unknown
+from quantlab.mil.constexpr import constant_value
+from quantlab.mil.program import Function
+from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
+from quantlab.runtime.model import Model
+from quantlab.tasks.step_masks import Mask, Order, input_shape, mask_kind, zero_inputs
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a recipe says of a package's inputs and outputs. The rest is worked out."""
+
+    tokens: str | None = None
+    logits: str | None = None
+    positions: Sequence[str] = ()
+    lengths: Sequence[str] = ()
+    masks: Mapping[str, str] = field(default_factory=dict)
+    caches: Mapping[str, str] = field(default_factory=dict)
+
+    def check(self, model: Model) -> None:
+        for name in (self.tokens, *self.positions, *self.lengths, *self.masks, *self.caches):
+            if name is not None and name not in model.inputs:
+                raise unknown("input in `interface`", name, model.inputs)
+        for name in (self.logits, *self.caches.values()):
+            if name is not None and name not in model.outputs:
+                raise unknown("output in `interface`", name, model.outputs)
+
+
+@dataclass(frozen=True)
+class StepInterface:
+    """`counters` maps each input that counts tokens to its value at the first. `caches` maps an
+    input to the output that is its next value, or that is one slot for the caller to write."""
+
+    tokens: str
+    logits: str
+    vocabulary: int
+    length: int
+    counters: Mapping[str, int]
+    masks: Mapping[str, Mask]
+    caches: Mapping[str, str]
+
+    def inputs(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        return {self.tokens: tokens}
+
+
+def find_step_interface(model: Model, names: Names) -> StepInterface:
+    function = model.executors[0].function
+    shapes = {name: input_shape(model, name) for name in model.inputs}
+    named = {names.tokens, *names.positions, *names.lengths, *names.masks, *names.caches}
+    free = [name for name in model.inputs if name not in named]
+    caches = _pair_caches(model, function, free, names.caches)
+    if not caches and not model.states:
+        raise _failure(model, "which of its inputs are caches")
+    for name, output in caches.items():
+        if model.outputs[output].shape != shapes[name] and slot_axis(model, name, output) is None:
+            raise _failure(model, f"how the output '{output}' fits the cache '{name}'")
+
+    results = {
+        name: math.prod(size or 1 for size in kind.shape or ())
+        for name, kind in model.outputs.items()
+        if name == names.logits or (kind.dtype.is_float and name not in caches.values())
+    }
+    scalars = [n for n in free if math.prod(shapes[n]) == 1 and n not in caches]
+    tables = {name: table_rows(function, name) for name in [*scalars, names.tokens] if name}
+    looked_up = {rows for found in tables.values() for rows in found}
+    logits = names.logits or max(
+        results, key=lambda name: (results[name] in looked_up, results[name]), default=None
+    )
+    if logits is None:
+        raise _failure(model, "which output holds the logits")
+    gaps = {
+        name: min(abs(rows - results[logits]) for rows in found)
+        for name, found in tables.items()
+        if found
+    }
+    nearest = [name for name in gaps if gaps[name] == min(gaps.values())]
+    tokens = names.tokens or (nearest[0] if len(nearest) == 1 else None)
+    if tokens is None or math.prod(shapes[tokens]) != 1:
+        raise _failure(model, "which input takes the token")
+
+    counters = dict.fromkeys(names.positions, 0) | dict.fromkeys(names.lengths, 1)
+    for name in scalars:
+        if name != tokens and model.inputs[name].dtype.name == "int32":
+            counters[name] = 0
+    if wide := [name for name in counters if math.prod(shapes[name]) != 1]:
+        raise _failure(model, f"what '{wide[0]}' takes, as it is not one number")
+    stores = [*caches, *model.states]
+    cached = downstream(function, stores, stop=MIXERS)
+    dimensions = {
+        size for name in stores for size in (model.inputs | model.states)[name].shape or ()
+    }
+    length = _window(function, stores, {size for size in dimensions if size})
+
+    kinds = dict(names.masks)
+    rest = [name for name in free if name not in (tokens, *counters, *caches)]
+    trial = zero_inputs(model)
+    trial |= {name: torch.full(shapes[name], length - 1, device=model.device) for name in counters}
+    data = downstream(function, [tokens, *stores], stop=("shape",))
+    for name in rest:
+        is_row = math.prod(shapes[name]) == max(shapes[name], default=0) > 1
+        if is_row and (kind := mask_kind(model.executors[0], name, trial, data, cached)):
+            kinds[name] = kind
+        elif model.input_features[name].default is None:
+            raise _failure(model, f"what its input '{name}' takes")
+    order = _order(model, function, caches, cached, data)
+    masks = {name: Mask(kind, shapes[name], order) for name, kind in kinds.items()}
+    if short := [name for name in masks if math.prod(shapes[name]) == 1]:
+        raise _failure(model, f"what '{short[0]}' takes, as it has no value per slot")
+    return StepInterface(tokens, logits, results[logits], length, counters, masks, caches)
+
+
+def slot_axis(model: Model, cache: str, output: str) -> int | None:
+    """The axis along which an output is one slot of a cache, if it is that."""
+    full, part = input_shape(model, cache), model.outputs[output].shape or ()
+    if len(full) != len(part):
+        return None
+    axes = [axis for axis in range(len(full)) if full[axis] != part[axis]]
+    return axes[0] if len(axes) == 1 and part[axes[0]] == 1 else None
+
+
+def _pair_caches(
+    model: Model, function: Function, inputs: Sequence[str], named: Mapping[str, str]
+) -> dict[str, str]:
+    """A cache's elements reach its output unmixed. An output that is only the new slot comes
+    from the same products as what the graph itself joins to the cache."""
+
+    def products(names: Collection[str]) -> set[str]:
+        makers = (function.producers.get(name) for name in upstream(function, names, MIXERS))
+        return {op.output for op in makers if op and op.type in PRODUCTS}
+
+    pairs = dict(named)
+    for name in inputs:
+        shape = input_shape(model, name)
+        if not model.inputs[name].dtype.is_float or sum(size > 1 for size in shape) < 2:
+            continue
+        holders = downstream(function, [name], stop=MIXERS)
+        outputs = [output for output in model.outputs if output not in pairs.values()]
+        found = [o for o in outputs if o in holders and model.outputs[o].shape == shape]
+        if not found and (joined := products(holders)):
+            slots = [o for o in outputs if slot_axis(model, name, o) is not None]
+            found = [output for output in slots if products([output]) == joined]
+        if len(found) == 1:
+            pairs[name] = found[0]
+    return pairs
+
+
+def table_rows(function: Function, name: str) -> list[int]:
+    """The row counts of the float tables in which an input is looked up."""
+    reached = downstream(function, [name], stop=(*MIXERS, "gather"))
+    lookups = (op for op in function.ops if op.type == "gather")
+    tables = [
+        function.type_of(op.inputs["x"][0]) for op in lookups if op.argument("indices") in reached
+    ]
+    return [t.shape[0] for t in tables if t.dtype.is_float and t.shape and t.shape[0]]
+
+
+def _window(function: Function, stores: Sequence[str], dimensions: set[int]) -> int:
+    """The number of slots: the size of a cache's axis that attention spans."""
+    reached, spans = downstream(function, stores), []
+    for op in function.ops:
+        if op.type == "softmax" and op.output in reached:
+            axis = constant_value(function, op.argument("axis"))
+            shape = op.outputs[op.output].shape or (None,)
+            spans.append(shape[-1 if axis is None else int(axis)])
+        elif op.type == "scaled_dot_product_attention" and op.output in reached:
+            spans.append((function.type_of(op.inputs["key"][0]).shape or (None, None))[-2])
+    # Attention spans one more if the current token is joined to the end of the cache.
+    slots = [span if span in dimensions else span - 1 for span in spans if span]
+    return max(dimensions.intersection(slots) or dimensions)
+
+
+def _order(
+    model: Model,
+    function: Function,
+    caches: Mapping[str, str],
+    cached: Collection[str],
+    data: Collection[str],
+) -> Order:
+    joins = (op for op in function.ops if op.type == "concat" and op.output in cached)
+    if not any(name in data and name not in cached for op in joins for name in op.reads()):
+        return "slots"
+    by_caller = any(slot_axis(model, *pair) is not None for pair in caches.items())
+    has_slot_writes = any(
+        op.type.startswith(("scatter", "slice_update")) and op.output in cached
+        for op in function.ops
+    )
+    return "appended" if by_caller or has_slot_writes else "shifted"
+
+
+def _failure(model: Model, what: str) -> InputError:
+    signature = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
+    results = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
+    return InputError(
+        f"the causal-lm task cannot tell {what}: {model.package.path.name} maps ({signature}) to "
+        f"({results}). Name the inputs and outputs under `interface` in a recipe or, for a model "
+        "of another kind, give a folder of .npz files as the data."
+    )
