@@ -14,6 +14,7 @@ from quantlab.mil.program import Function, Op
 from quantlab.runtime.batched_ops import batched
 from quantlab.runtime.cache_writes import UnbatchableError, as_select, find_write
 from quantlab.runtime.executor import Executor, Step
+from quantlab.runtime.fused_attention import Attention, as_attention
 from quantlab.runtime.graph import PRODUCTS, downstream, needed_ops, part_of, reads
 from quantlab.runtime.signatures import as_is
 
@@ -24,13 +25,14 @@ class Batching:
     large logits can be made a few positions at a time.
 
     `varying` are the variables with the positions on a new first axis. `writes` holds the
-    function of each op that writes to a cache.
+    function of each op that writes to a cache, and `fused` that of each fused attention.
     """
 
     body: Function
     tail: Function
     varying: Collection[str]
     writes: Mapping[Op, Callable[..., Tensor]]
+    fused: Mapping[Op, Attention]
 
 
 class BatchedExecutor(Executor):
@@ -48,6 +50,8 @@ class BatchedExecutor(Executor):
             bound = [entry for entry in step.bound if entry[0] not in bounds]
             bound += [(name, as_is, op.inputs[name]) for name in bounds]
             return replace(step, function=self._batching.writes[op], bound=bound)
+        if op in self._batching.fused:
+            step = replace(step, function=self._batching.fused[op])
         if any(name in varying for name in op.reads()):
             return batched(step, self.function, varying)
         return step
@@ -61,11 +65,15 @@ def batch_positions(
     caches: Collection[str],
     logits: str,
     window: int,
+    fuse: bool,
 ) -> Batching:
-    """Plan the batching. `by_position` and `caches` are inputs; states count as caches."""
+    """Plan the batching. `by_position` and `caches` are inputs; states count as caches.
+
+    `fuse` joins the ops of attention into one, which leaves out their rounding to fp16.
+    """
     from_tokens = downstream(function, [tokens])
     varying, cached = {tokens, *by_position}, set(caches)
-    ops, writes = [], {}
+    ops, writes, fused = [], {}, {}
     for op in function.block.ops:
         if not op.is_constant:
             select = as_select(function, op, cached, from_tokens)
@@ -75,6 +83,10 @@ def batch_positions(
                 cached.update(op.outputs)
             elif op.type != "shape" and not varying.isdisjoint(reads(op)):
                 varying.update(op.outputs)
+                attention = as_attention(function, op) if fuse else None
+                if attention and _attends_to_cache(attention.op, cached, varying):
+                    op = attention.op
+                    fused[op] = attention
             elif op.type != "shape" and not cached.isdisjoint(reads(op)):
                 cached.update(op.outputs)
         ops.append(op)
@@ -91,4 +103,9 @@ def batch_positions(
     if not writes or logits not in varying:
         raise UnbatchableError("no op that writes one slot of a cache was found")
     tail = part_of(function, ops[cut:], [logits])
-    return Batching(part_of(function, ops[:cut], list(tail.inputs)), tail, varying, writes)
+    return Batching(part_of(function, ops[:cut], list(tail.inputs)), tail, varying, writes, fused)
+
+
+def _attends_to_cache(op: Op, cached: Collection[str], varying: Collection[str]) -> bool:
+    reads_cache = all(op.argument(name) in cached for name in ("key", "value"))
+    return reads_cache and all(op.argument(name) in varying for name in ("query", "attn_mask"))

@@ -110,6 +110,7 @@ class Batched(Stepped):
             caches=[*interface.caches, *model.states],
             logits=interface.logits,
             window=interface.length,
+            fuse=model.precision == "fp32",
         )
         self._varying = batching.varying
         self._body = BatchedExecutor(batching.body, batching, plain)

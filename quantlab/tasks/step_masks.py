@@ -43,7 +43,7 @@ class Mask:
         size, position = math.prod(self.shape), positions[:, None]
         slots = torch.arange(size, device=positions.device)
         if self.kind in ("write", "keep"):
-            picked = slots == position
+            picked = slots == position % size  # A cache shorter than the window is a ring.
         elif self.order == "shifted":
             picked = slots >= size - 1 - position
         elif self.order == "appended":

@@ -7,12 +7,13 @@ import pytest
 import torch
 from builders import DTYPES, build, mb
 from coremltools.converters.mil.mil import get_new_symbol
-from language_models import byte_tokenizer
+from language_models import LENGTH, byte_tokenizer
 from runs import read_csv, write_recipe
 from step_decoders import EMBEDDING, SLOTS, VOCABULARY, WIDTH, expected_logits, step_decoder
 
 import quantlab
 from quantlab.calibrate.hessians import input_statistics
+from quantlab.convert import open_model
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError, recorded_warnings
 from quantlab.mil.read import read_package
@@ -68,15 +69,32 @@ def test_a_decoder_is_driven_from_its_graph(style, tmp_path):
     torch.testing.assert_close(logits_of(runner), expected_logits(TOKENS), atol=1e-4, rtol=1e-4)
 
 
+def test_batching_rounds_to_fp16_where_steps_do(llama):
+    """Before iOS 18 attention is spelt out, so each of its ops is rounded."""
+    package = open_model(str(llama), layout="step", length=LENGTH, os=16)
+    found = {}
+    for precision in ("fp32", "fp16"):
+        model = Model(package, precision=precision)
+        batched, stepped = (
+            logits_of(kind(model, find_interface(model), lambda _: TOKENS))
+            for kind in (Batched, Stepped)
+        )
+        found[precision] = stepped, (batched - stepped).abs().median()
+    assert found["fp32"][1] < 1e-5
+    assert found["fp16"][1] < (found["fp16"][0] - found["fp32"][0]).abs().median() / 4
+
+
 def test_a_graph_that_does_not_hide_the_future_is_stepped(tmp_path):
     runner, warnings = open_decoder(step_decoder(tmp_path / "m.mlpackage", unmasked=True))
     assert type(runner) is Stepped
     assert "other logits than real steps" in warnings[0]
 
 
-@pytest.mark.parametrize("write", ["one-hot", "slice", "scatter"])
-def test_a_ring_is_stepped_past_its_end(write, tmp_path):
-    model = quantlab.load(step_decoder(tmp_path / "m.mlpackage", write, ring=5))
+@pytest.mark.parametrize(
+    "style", [{"hot": "write"}, {"write": "slice"}, {"write": "scatter"}], ids=str
+)
+def test_a_ring_is_stepped_past_its_end(style, tmp_path):
+    model = quantlab.load(step_decoder(tmp_path / "m.mlpackage", **style, ring=5))
     interface = find_interface(model)
     assert interface.length == 5
     longer = type(interface)(**vars(interface) | {"length": SLOTS})
