@@ -151,3 +151,9 @@ def test_samples_are_evenly_spaced():
     assert data.take(1).samples == [0]
     with pytest.warns(QuantlabWarning, match="only 592"):
         assert data.take(600).samples == data.samples
+
+
+def test_spaces_after_delimiters_are_padding_only_if_the_header_has_them(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "a, b"\n2, c\n')
+    (tmp_path / "b.csv").write_text("id,text\n1, a\n")
+    assert (read(tmp_path / "a.csv"), read(tmp_path / "b.csv")) == ("a, b\n\nc", " a")
