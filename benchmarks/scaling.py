@@ -19,7 +19,6 @@ from quantlab.mil.compiled import rebuild_model
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.mil.text import read_program
-from quantlab.mil.upgrade import upgrade
 from quantlab.mil.write import Replacement, Stored, write_package
 
 WIDTH = 2048
@@ -34,13 +33,18 @@ def write_model(out: Path, layers: int, vocabulary: int) -> None:
         f'tensor<fp16, [{rows}, {WIDTH}]> w{i} = const()[name = string("w{i}"), val = fp16(0)];'
         for i, rows in enumerate([vocabulary, *[WIDTH] * layers])
     ]
-    lines.append(f"{vector} x0 = gather(x = w0, indices = token);")
-    lines += [f"{vector} x{i} = matmul(x = x{i - 1}, y = w{i});" for i in range(1, layers + 1)]
+    options = "axis = int32(0), batch_dims = int32(0), validate_indices = bool(false)"
+    lines.append(f'{vector} x0 = gather(x = w0, indices = token, {options})[name = string("x0")];')
+    options = "transpose_x = bool(false), transpose_y = bool(true)"
+    lines += [
+        f'{vector} x{i} = matmul(x = x{i - 1}, y = w{i}, {options})[name = string("x{i}")];'
+        for i in range(1, layers + 1)
+    ]
     body = "\n".join(lines)
     function = f"func main<ios18>(tensor<int32, [1]> token) {{ {body} }} -> (x{layers});"
     text = f"program(1.3) {{ {function} }}"
     spec = rebuild_model(read_program(text, "chain"), None, out.parent).spec
-    package = upgrade(Package(out.with_name("source"), spec, BlobStore(out.parent)), 18)
+    package = Package(out.with_name("source"), spec, BlobStore(out.parent))
     generator = np.random.default_rng(0)
     pool = (0.02 * generator.standard_normal(2**16)).astype(np.float16)
 

@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 from quantlab.errors import InputError, QuantlabWarning
 
 if TYPE_CHECKING:
+    from quantlab.convert.torch_model import convert_module
     from quantlab.pipeline import run
     from quantlab.runtime.model import load
 
-__all__ = ["InputError", "QuantlabWarning", "load", "run"]
+__all__ = ["InputError", "QuantlabWarning", "convert_module", "load", "run"]
 
 # Importing torch takes seconds, and data-free commands never need it.
-_LAZY = {"load": "quantlab.runtime.model", "run": "quantlab.pipeline"}
+_LAZY = {
+    "convert_module": "quantlab.convert.torch_model",
+    "load": "quantlab.runtime.model",
+    "run": "quantlab.pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -92,6 +92,9 @@ def eval_command(
     tokenizer: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
     reference: Annotated[str | None, typer.Option(help="The float model to compare with.")] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="How many; all by default.")] = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="A window shorter than the model's.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     task: Annotated[
         str | None, typer.Option(help="causal-lm or tensors; inferred by default.")
@@ -124,6 +127,7 @@ def eval_command(
             DataSource(data, split, config, position, streaming, rows),
             reference=reference,
             samples=samples,
+            context=context,
             task=task,
             tokenizer=tokenizer,
             function=function,
@@ -185,15 +189,15 @@ def convert_command(
     force: Force = False,
 ) -> None:
     """Convert a language model or a .pt2 file to a float package, or unpack a compiled model."""
-    from quantlab.convert import DEFAULT_LENGTH, is_package, open_model
+    from quantlab.convert import DEFAULT_LENGTH, has_layouts, open_model
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
     from quantlab.quantize import raised_to
 
     out = _checked_output(out, model, force)
-    if is_package(model) and (layout is not None or length is not None):
+    if not has_layouts(model) and (layout is not None or length is not None):
         raise InputError(
-            f"{model} is already a Core ML model, so --layout and --length cannot apply."
+            f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
     target = None if os is None else parse_os(os)
     length = DEFAULT_LENGTH if length is None else length

@@ -1,6 +1,6 @@
 """Scoring one package, alone or against a reference."""
 
-from quantlab.convert import DEFAULT_LENGTH, is_package, open_model
+from quantlab.convert import DEFAULT_LENGTH, has_layouts, open_model
 from quantlab.data.source import DataSource
 from quantlab.errors import InputError, unknown
 from quantlab.reports.tables import Row, size_columns
@@ -32,7 +32,7 @@ def evaluate(
     against = None
     if reference is not None:
         # A reference that has yet to be converted takes the model's own length.
-        length = DEFAULT_LENGTH if is_package(reference) else find_interface(scored).length
+        length = find_interface(scored).length if has_layouts(reference) else DEFAULT_LENGTH
         package = open_model(reference, length=length)
         against = Model(package, function, "fp32", device, leading_programs=True)
         if task != "causal-lm" or _layout(scored) == _layout(against):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from quantlab.convert import is_package, open_model
+from quantlab.convert import has_layouts, open_model
 from quantlab.data.samples import Dataset
 from quantlab.errors import InputError, warn
 from quantlab.methods import METHODS
@@ -49,8 +49,8 @@ def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
 def set_up(loaded: Loaded) -> Experiment:
     recipe = loaded.recipe
     convert = recipe.convert or Convert()
-    if is_package(recipe.model) and recipe.convert is not None:
-        warn("`convert` is ignored, as the model is already a Core ML package.")
+    if not has_layouts(recipe.model) and recipe.convert is not None:
+        warn("`convert` is ignored, as it applies only to Hugging Face models.")
     os = recipe.target.os_number
     source = open_model(recipe.model, layout=convert.layout, length=convert.length, os=os)
     schemes = _schemes(recipe)
@@ -62,7 +62,7 @@ def set_up(loaded: Loaded) -> Experiment:
     )
     recipe = recipe.model_copy(
         update={
-            "convert": None if is_package(recipe.model) else convert,
+            "convert": convert if has_layouts(recipe.model) else None,
             "target": recipe.target.model_copy(update={"os": f"ios{prepared.package.os}"}),
             "search": recipe.search
             and recipe.search.model_copy(update={"schemes": [s.name for s in schemes]}),

@@ -52,6 +52,8 @@ def test_stepping_matches_the_source(family, layout, llama, tmp_path):
         if p.ndim == 2 and p.numel() > 2048
     }
     assert {site.name for site in survey(package).sites if site.is_weight} == matrices
+    attention = {site.name for site in survey(package).sites if site.roles == ("attention",)}
+    assert attention == {name for name in matrices if "attn" in name}
     embedding = source.get_input_embeddings().weight.shape
     stored = {c.blob for c in package.literals() if c.type.shape == embedding and c.blob}
     assert len(stored) == {"qwen3": 2, "gpt2": 3}.get(family, 1)

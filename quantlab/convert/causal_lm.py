@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from quantlab.convert.export import export
+from quantlab.convert.export import export, write_program
 from quantlab.convert.source import Source
 from quantlab.convert.step_layouts import Stateful, Step, rotary_tables
 from quantlab.data.samples import Sample
@@ -101,9 +101,8 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
             with silenced():
                 cached = kind(lm, length, partial(_step_masks, *_windows(lm)))
             module, example, outputs = cached, cached.example(), list(cached.outputs)
-        package = export(
-            module.eval(),
-            example,
+        package = write_program(
+            export(module.eval(), *example),
             outputs=outputs,
             parameters=lm.named_parameters(),
             os=os,

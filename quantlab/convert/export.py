@@ -12,6 +12,7 @@ import coremltools as ct
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+from torch.export import ExportedProgram
 
 from quantlab.convert.names import named_after
 from quantlab.convert.safe_norms import PASS_NAME
@@ -28,9 +29,14 @@ def alias(context: Any, node: Any) -> None:
     context.add(mb.identity(x=context[node.inputs[0]], name=node.name))
 
 
-def export(
-    module: torch.nn.Module,
-    example: tuple[torch.Tensor, ...],
+def export(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> ExportedProgram:
+    """Tracing fails under NumPy 2.4, so every module goes through `torch.export`."""
+    with conversion_errors():
+        return torch.export.export(module, arguments, keywords)
+
+
+def write_program(
+    program: ExportedProgram,
     *,
     outputs: list[str],
     parameters: Iterable[tuple[str, torch.Tensor]],
@@ -38,34 +44,39 @@ def export(
     out: Path,
     metadata: Mapping[str, str],
 ) -> Package:
-    """Write `module` as a package whose inputs are named after its `forward` parameters, and
-    whose weights after `parameters`."""
+    """Write a package with the program's input names, and weights named after `parameters`."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         raw = Path(scratch) / "raw.mlpackage"
-        try:
-            with silenced(), _no_cycle_collection(), torch.no_grad():
-                # Tracing fails under NumPy 2.4, and coremltools takes only the ATen dialect.
-                program = torch.export.export(module, example).run_decompositions({})
-                _drop_default_scales(program)
-                ct.convert(
-                    program,
-                    outputs=[ct.TensorType(name=name) for name in outputs],
-                    minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
-                    pass_pipeline=passes,
-                    package_dir=str(raw),
-                    skip_model_load=True,
-                )
-        except OSError:
-            raise
-        except Exception as error:  # Either library can fail in any way on an unusual model.
-            raise InputError(
-                f"the model does not convert to Core ML ({first_line(error)}). Convert it "
-                "yourself with coremltools, and give quantlab the package."
-            ) from error
+        with conversion_errors(), _no_cycle_collection():
+            program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
+            _drop_default_scales(program)
+            ct.convert(
+                program,
+                outputs=[ct.TensorType(name=name) for name in outputs],
+                minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
+                pass_pipeline=passes,
+                package_dir=str(raw),
+                skip_model_load=True,
+            )
         package = named_after(read_package(raw), parameters)
         return write_package(package, out, metadata=metadata)
+
+
+@contextmanager
+def conversion_errors() -> Iterator[None]:
+    """Run torch or coremltools quietly and with no gradients; a failure gives one message."""
+    try:
+        with silenced(), torch.no_grad():
+            yield
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # Either library can fail in any way on an unusual model.
+        raise InputError(
+            f"the model does not convert to Core ML ({first_line(error)}). Convert it "
+            "yourself with coremltools, and give quantlab the package."
+        ) from error
 
 
 @contextmanager
@@ -81,7 +92,7 @@ def _no_cycle_collection() -> Iterator[None]:
         gc.collect()
 
 
-def _drop_default_scales(program: Any) -> None:
+def _drop_default_scales(program: ExportedProgram) -> None:
     """coremltools keeps attention as one op only if no scale is given, even the default one."""
     attention = torch.ops.aten.scaled_dot_product_attention.default
     for node in program.graph.find_nodes(op="call_function", target=attention):

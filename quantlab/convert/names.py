@@ -16,17 +16,18 @@ from quantlab.mil.values import inline_message
 
 
 def named_after(package: Package, parameters: Iterable[tuple[str, torch.Tensor]]) -> Package:
-    """The package with each matrix that equals a parameter, or its transpose, renamed."""
+    """The package with each weight that equals a parameter, or its transpose, renamed."""
     known = {}
     for name, parameter in parameters:
-        if parameter.ndim == 2:
-            for matrix in (parameter.detach(), parameter.detach().T):
-                known[_signature(matrix.numpy())] = re.sub(r"\W", "_", name, flags=re.ASCII)
+        if parameter.ndim >= 2 and parameter.numel():
+            weight = parameter.detach().float().numpy()
+            for form in (weight, weight.T) if weight.ndim == 2 else (weight,):
+                known[_signature(form)] = re.sub(r"\W", "_", name, flags=re.ASCII)
 
     function = package.functions[0]
     taken, renamed = set(function.types), {}
     for op in function.ops:
-        if op.type == "const" and len(op.outputs[op.output].fixed_shape) == 2:
+        if op.type == "const" and len(op.outputs[op.output].fixed_shape) >= 2:
             constant = op.attributes["val"]
             new = known.get(_signature(constant.array())) if constant.blob else None
             if new is not None and new not in taken and not new[0].isdigit():
@@ -47,8 +48,9 @@ def named_after(package: Package, parameters: Iterable[tuple[str, torch.Tensor]]
     return Package(package.path, spec, package.blobs)
 
 
-def _signature(matrix: np.ndarray) -> tuple[tuple[int, ...], bytes]:
-    """Enough of a matrix to tell it from the others."""
+def _signature(weight: np.ndarray) -> tuple[tuple[int, ...], bytes]:
+    """Enough of a weight to tell it from the others."""
+    matrix = weight.reshape(len(weight), -1)
     edges = np.concatenate([matrix[0], matrix[-1], matrix[:, 0], matrix.diagonal()])
     with np.errstate(over="ignore"):
-        return matrix.shape, edges.astype(np.float16).tobytes()
+        return weight.shape, edges.astype(np.float16).tobytes()

@@ -23,7 +23,7 @@ _PATH_KEYS: tuple[Key, ...] = (
     ("calibration", "data"),
     ("evaluate", "data"),
 )
-_LOCAL_ONLY_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel")
+_LOCAL_ONLY_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".pt2")
 
 
 @dataclass(frozen=True)

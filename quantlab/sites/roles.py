@@ -138,6 +138,8 @@ class Flow:
         """The values that reach one of `ends` through `carriers` alone."""
         names = set(ends)
         for op in reversed(carriers):
-            if not names.isdisjoint(op.outputs):
+            # What is written to a state goes wherever that state is read to.
+            results = op.inputs["input"] if op.type == "write_state" else op.outputs
+            if not names.isdisjoint(results):
                 names.update(op.reads())
         return names

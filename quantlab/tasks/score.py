@@ -68,9 +68,8 @@ def warn_if_half_breaks(model: Runner, sample: Sample) -> None:
         with torch.inference_mode():
             for output in model.run(sample).values():
                 # Rows are computed only when they are asked for.
-                for start in range(
-                    0, len(output) if isinstance(output, Rows) else 0, _ROWS_AT_ONCE
-                ):
-                    output[start : start + _ROWS_AT_ONCE]
+                if isinstance(output, Rows):
+                    for start in range(0, len(output), _ROWS_AT_ONCE):
+                        output.compute(slice(start, start + _ROWS_AT_ONCE))
     except HalfPrecisionError as error:
         warn(str(error))

@@ -25,8 +25,13 @@ def window(width, masked):
 def test_skipping_hidden_keys_changes_neither_values_nor_gradients(width, masked, size):
     """At the larger size, scores outweigh a mask of -200, so its keys must not be skipped."""
     generator = torch.Generator().manual_seed(0)
-    operands = [torch.randn(1, 2, LENGTH, 8, generator=generator).mul(s).requires_grad_() for s in (size, size, 1)]
-    results = [attend(*operands, window(width, masked)) for attend in (scaled_dot_product_attention, plain)]
+    operands = [
+        torch.randn(1, 2, LENGTH, 8, generator=generator).mul(s).requires_grad_()
+        for s in (size, size, 1)
+    ]
+    results = [
+        attend(*operands, window(width, masked)) for attend in (scaled_dot_product_attention, plain)
+    ]
     torch.testing.assert_close(*results, atol=2e-4, rtol=0)
     gradients = [torch.autograd.grad(result.square().sum(), operands) for result in results]
     torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-3)
