@@ -91,10 +91,10 @@ class Feature:
             raise InputError(f"{what} {found}; the model expects {self.shapes}{layout}.")
         return array
 
-    def present(self, value: Any) -> Any:
-        """An output as a caller gets it, sharing no memory with the model."""
+    def present(self, value: Any, copy: bool = True) -> Any:
+        """An output as a caller gets it, copied if it may share memory with the model."""
         if isinstance(value, Tensor):
-            array = to_array(value, self.type.dtype)
+            array = to_array(value, self.type.dtype, copy)
             return self._image(array) if self.color_space else array
         if isinstance(value, np.ndarray):
             return value.copy() if value.ndim else value.item()
@@ -183,9 +183,10 @@ def as_declared(value: Any, dtype: DType, what: str) -> np.ndarray:
     return cast
 
 
-def to_array(value: Tensor, dtype: DType) -> np.ndarray:
-    """A copy of a tensor: float32 for any float, else in the declared dtype."""
-    return value.detach().cpu().numpy().astype(np.float32 if dtype.is_float else dtype.numpy, "C")
+def to_array(value: Tensor, dtype: DType, copy: bool = True) -> np.ndarray:
+    """A tensor as an array: float32 for any float, else in the declared dtype."""
+    kind = np.float32 if dtype.is_float else dtype.numpy
+    return value.detach().cpu().numpy().astype(kind, "C", copy=copy)
 
 
 def _array_shapes(array: Message, declared: ValueType) -> Shapes:

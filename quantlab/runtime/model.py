@@ -15,7 +15,7 @@ from quantlab.mil.values import ValueType
 from quantlab.runtime.executor import Executor, Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes, read_feature
 from quantlab.runtime.state import State
-from quantlab.runtime.tensors import pick_device, to_tensor
+from quantlab.runtime.tensors import keep_freed_memory, pick_device, to_tensor
 
 
 class Model:
@@ -40,6 +40,7 @@ class Model:
         self.function = function
         self.precision = precision
         self.device = pick_device(device)
+        keep_freed_memory()
         chosen = _choose(package, function, leading_programs)
         self.executors = [Executor(program, self.device, precision) for _, program in chosen]
         self.states: dict[str, ValueType] = {}
@@ -95,12 +96,21 @@ class Model:
         mode = torch.no_grad() if self.states else torch.inference_mode()
         with mode, (state or self.make_state()).restored_on_failure():
             outputs = self.forward(values)
-            return {name: self.output_features[name].present(outputs[name]) for name in outputs}
+            return {
+                name: self.output_features[name].present(value, copy=not self._is_unshared(name))
+                for name, value in outputs.items()
+            }
 
     def release_constants(self) -> None:
         """Free the decoded constants. Any that is needed again is decoded again."""
         for executor in self.executors:
             executor.release_constants()
+
+    def _is_unshared(self, output: str) -> bool:
+        """Whether an output is a new tensor that nothing else reads, as logits are."""
+        function = self.executors[-1].function
+        producer = function.producers.get(output) if output in function.block.outputs else None
+        return producer is not None and producer.type == "linear" and not function.consumers(output)
 
     def _add_features(self, stage: Stage, function: Function) -> None:
         described = stage.description(function.name)

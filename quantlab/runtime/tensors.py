@@ -32,6 +32,15 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed activations, and not hand it back to the system.
+
+    Its thresholds follow the largest block that was ever freed, up to 32 MiB. Left low, a
+    transformer's layers fault the same pages in over and over.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def carrier(dtype: DType) -> torch.dtype:
     """The torch type that holds values of a MIL type."""
     if dtype.is_float:

@@ -7,6 +7,7 @@ from language_models import LENGTH, load_source
 import quantlab
 from quantlab.errors import InputError
 from quantlab.runtime.half import HalfPrecisionError
+from quantlab.runtime.ops import OPS
 from quantlab.sites import survey
 
 TOKENS = np.arange(LENGTH)[None] * 7
@@ -123,3 +124,12 @@ def test_fp16_allows_masks_but_names_a_wholly_masked_row(masked, tmp_path):
     np.testing.assert_array_equal(result, [[0.5, 0.5, 0]])
     with pytest.raises(HalfPrecisionError, match="softmax op 'attention' makes NaN"):
         model.predict({"scores": scores, "mask": np.full((1, 3), masked)})
+
+
+@pytest.mark.parametrize("bias", [None, torch.zeros(4096), torch.arange(4096.0)])
+def test_a_huge_linear_equals_torchs(bias):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(*shape, 4, generator=generator) for shape in ((2, 1024), (4096,)))
+    with torch.inference_mode():
+        actual = OPS["linear"](x, weight, bias)
+    torch.testing.assert_close(actual, torch.nn.functional.linear(x, weight, bias))

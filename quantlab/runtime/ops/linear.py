@@ -4,15 +4,32 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_HUGE = 2**23
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    size = x.numel() // max(x.shape[-1], 1) * len(weight)
+    if size >= _HUGE and x.is_cpu and x.is_floating_point() and not torch.is_grad_enabled():
+        return _linear_on_huge_pages(x, weight.float(), bias)
     if bias is None:
         return _product(F.linear, x, weight)
     return _product(F.linear, x, weight, bias)
+
+
+def _linear_on_huge_pages(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """NumPy asks the system for huge pages and torch does not. For a window of logits, that
+    saves tens of thousands of page faults."""
+    rows = x.reshape(-1, x.shape[-1])
+    out = torch.from_numpy(np.empty((len(rows), len(weight)), np.float32))
+    torch.mm(rows, weight.T, out=out)
+    if bias is not None and bias.any():
+        out += bias
+    return out.view(*x.shape[:-1], len(weight))
 
 
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
