@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from quantlab.errors import InputError, unknown
+from quantlab.errors import InputError, unknown, warn
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function
 from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
@@ -91,6 +91,11 @@ def find_step_interface(model: Model, names: Names) -> StepInterface:
     for name in scalars:
         if name != tokens and model.inputs[name].dtype.name == "int32":
             counters[name] = 0
+            if "len" in name.lower() or "count" in name.lower():
+                warn(
+                    f"the input '{name}' is fed the position, counting from 0; say which it is by "
+                    "naming it under `interface.positions`, or `interface.lengths` to count from 1."
+                )
     if wide := [name for name in counters if math.prod(shapes[name]) != 1]:
         raise _failure(model, f"what '{wide[0]}' takes, as it is not one number")
     stores = [*caches, *model.states]

@@ -2,6 +2,7 @@
 
 import json
 
+import coremltools as ct
 import numpy as np
 import pytest
 import torch
@@ -128,6 +129,21 @@ def test_names_go_before_what_is_worked_out(tmp_path):
         find_interface(model, Names(caches={"e7": "x"}))
     with pytest.raises(InputError, match=r"how the output .* fits the cache 'e0'"):
         find_interface(model, Names(caches={"e0": list(model.outputs)[-1]}))
+
+
+def test_a_counter_that_may_be_a_length_gets_a_warning_until_it_is_named(tmp_path):
+    path = step_decoder(tmp_path / "m.mlpackage")
+    package = ct.models.MLModel(str(path), skip_model_load=True)
+    spec = package.get_spec()
+    ct.utils.rename_feature(spec, "a", "seq_len")
+    renamed = ct.models.MLModel(spec, weights_dir=package.weights_dir, skip_model_load=True)
+    renamed.save(str(tmp_path / "renamed.mlpackage"))
+    model = quantlab.load(tmp_path / "renamed.mlpackage")
+    with pytest.warns(quantlab.QuantlabWarning, match="'seq_len' is fed the position") as caught:
+        counters = [
+            find_interface(model, n).counters for n in (Names(), Names(lengths=["seq_len"]))
+        ]
+    assert (counters, len(caught)) == ([{"seq_len": 0}, {"seq_len": 1}], 1)
 
 
 def test_a_model_without_a_cache_is_refused(tmp_path):
