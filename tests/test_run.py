@@ -102,7 +102,7 @@ def test_the_resolved_recipe_repeats_the_run_from_an_empty_cache(
         assert (tmp_path / "runs/recipe" / name).read_text() == (first.folder / name).read_text()
 
 
-def test_the_last_matching_rule_wins_and_layers_show_the_plan(recipe, tmp_path):
+def test_the_last_matching_rule_wins_and_layers_show_the_plan(recipe, llama_package, tmp_path):
     rules = [
         {"role": "head", "scheme": "uint8"},
         {"role": "mlp", "scheme": "int4-b48"},
@@ -113,6 +113,7 @@ def test_the_last_matching_rule_wins_and_layers_show_the_plan(recipe, tmp_path):
     )
     layers = read_csv(result.folder / "layers.csv", "name")
     written = {site.name: site for site in survey(read_package(result.package)).sites}
+    source = decoded_by_coremltools(llama_package)
     for name, row in layers.items():
         expected = (
             "uint8"
@@ -125,6 +126,10 @@ def test_the_last_matching_rule_wins_and_layers_show_the_plan(recipe, tmp_path):
         )
         assert row["scheme"] == written[name].scheme == expected
         assert int(row["bytes"]) == written[name].stored_bytes
+        if expected != "fp16":
+            exact = source[name].astype(np.float64)
+            ratio = np.linalg.norm(exact) / np.linalg.norm(written[name].values() - exact)
+            assert float(row["weight_sqnr_db"]) == pytest.approx(20 * np.log10(ratio), abs=0.05)
     assert (
         layers["model_layers_1_mlp_up_proj_weight"]["note"] == "int4-b48 does not divide 64 inputs"
     )

@@ -46,4 +46,4 @@ def _read(path: Path) -> Compiled:
             "pasted through a web page, so its dtypes and shapes are unknown. Use the model.mil "
             "file itself; `quantlab inspect` reads what is left."
         )
-    return rebuild_model(read_program(text, str(path)), None, path.parent)
+    return rebuild_model(read_program(text, str(path)), None, path)

@@ -74,9 +74,12 @@ def layer_rows(
 
 
 def _sqnr_db(site: Site, encoded: Encoded) -> float:
-    weight = site.matrix().astype(np.float32)
-    error = encoded.decode() - weight
-    signal, noise = (np.einsum("ij,ij->i", m, m).sum(dtype=np.float64) for m in (weight, error))
+    matrix, signal, noise = site.matrix(), 0.0, 0.0
+    step = max(1, 2**18 // matrix.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
+        weight = matrix[rows].astype(np.float64)
+        signal += np.square(weight).sum()
+        noise += np.square(encoded.decode(rows) - weight).sum()
     return float(10 * np.log10(signal / noise)) if signal and noise else float("inf")
 
 

@@ -16,7 +16,7 @@ from quantlab.schemes.layout import Layout
 class Encoded(Protocol):
     """A weight matrix in some scheme: a dataclass of arrays."""
 
-    def decode(self) -> np.ndarray: ...
+    def decode(self, rows: slice = ...) -> np.ndarray: ...
 
 
 class Scheme(Protocol):

@@ -21,13 +21,14 @@ class AffineCodes:
     scale: np.ndarray
     zero_point: np.ndarray
 
-    def decode(self) -> np.ndarray:
+    def decode(self, rows: slice = slice(None)) -> np.ndarray:
         """The matrix in float32, short of the last rounding to the weight's dtype."""
-        values = self.codes.reshape(*self.scale.shape, -1).astype(np.float32)
-        if self.zero_point.any():
-            values -= self.zero_point[..., None]
-        values *= self.scale.astype(np.float32)[..., None]
-        return values.reshape(self.codes.shape)
+        codes, scale, zero_point = self.codes[rows], self.scale[rows], self.zero_point[rows]
+        values = codes.reshape(*scale.shape, -1).astype(np.float32)
+        if zero_point.any():
+            values -= zero_point[..., None]
+        values *= scale.astype(np.float32)[..., None]
+        return values.reshape(codes.shape)
 
     def kept_finite(self) -> "AffineCodes":
         """With any code whose value would overflow the weight's dtype moved towards zero."""

@@ -15,8 +15,8 @@ FP16 = DTYPES["fp16"]
 class HalfValues:
     values: np.ndarray
 
-    def decode(self) -> np.ndarray:
-        return self.values.astype(np.float32)
+    def decode(self, rows: slice = slice(None)) -> np.ndarray:
+        return self.values[rows].astype(np.float32)
 
 
 @dataclass(frozen=True)
