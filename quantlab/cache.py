@@ -10,12 +10,12 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from quantlab.errors import InputError
-from quantlab.files import staged
+from quantlab.files import staged, user_path
 
 
 def cache_root() -> Path:
     chosen = os.environ.get("QUANTLAB_CACHE")
-    return Path(chosen).expanduser() if chosen else user_cache_path("quantlab")
+    return user_path(chosen) if chosen else user_cache_path("quantlab")
 
 
 def fingerprint(*parts: object) -> str:

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, as torch alone takes seconds."""
 
+import errno
 import json
 import os as operating_system
 import sys
@@ -11,7 +12,9 @@ import typer
 
 from quantlab import progress
 from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
-from quantlab.files import check_apart
+from quantlab.files import check_apart, user_path
+
+_BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
 
 app = typer.Typer(
     help="Calibrate, search, quantize and score Core ML packages on any machine.",
@@ -217,12 +220,12 @@ def rebuild_command(
     from quantlab.rebuild import rebuild
 
     out = _checked_output(out, dump, force)
-    package = rebuild(Path(dump).expanduser(), out, as_float)
+    package = rebuild(user_path(dump), out, as_float)
     print(f"Wrote {out} for iOS {package.os}, with stand-in weights that say nothing of quality")
 
 
 def _checked_output(out: Path, model: str, force: bool) -> Path:
-    out, source = out.expanduser(), Path(model).expanduser()
+    out, source = user_path(out), user_path(model)
     # A package may go in a Hugging Face model's folder, where it replaces nothing of the model's.
     if source.exists():
         check_apart(out, source / "config.json" if (source / "config.json").exists() else source)
@@ -251,4 +254,4 @@ def main() -> None:
         sys.exit(2)
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(2 if error.errno in _BAD_PATH else 1)

@@ -28,16 +28,24 @@ def evaluate(
     inferred = infer_task(source)
     if (task := task or inferred) not in TASKS:
         raise unknown("task", task, TASKS)
-    scored = Model(open_model(model), function, precision, device, leading_programs=True)
-    against = None
+
+    def opened(name: str, precision: str, like: Model | None = None) -> Model:
+        """A language model that has yet to be converted takes the other model's length."""
+        length = find_interface(like).length if like and has_layouts(name) else DEFAULT_LENGTH
+        package = open_model(name, length=length)
+        # A reference with one function stands for whichever of the model's is chosen.
+        is_plain = name == reference != model and len(package.functions) == 1
+        return Model(
+            package, None if is_plain else function, precision, device, leading_programs=True
+        )
+
+    against = None if reference is None or has_layouts(reference) else opened(reference, "fp32")
+    scored = opened(model, precision, against)
     if reference is not None:
-        # A reference that has yet to be converted takes the model's own length.
-        length = find_interface(scored).length if has_layouts(reference) else DEFAULT_LENGTH
-        package = open_model(reference, length=length)
-        against = Model(package, function, "fp32", device, leading_programs=True)
-        if task != "causal-lm" or _layout(scored) == _layout(against):
+        against = against or opened(reference, "fp32", scored)
+        if task != "causal-lm":
             _check_alike(scored, against)
-        tokenizer = tokenizer or package.metadata.get("quantlab.source")
+        tokenizer = tokenizer or against.package.metadata.get("quantlab.source")
 
     chosen = TASKS[task](scored, tokenizer)
     if chosen.needs_reference and against is None:
@@ -48,11 +56,6 @@ def evaluate(
     float_runner = None if against is None else chosen.runner(against)
     scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data)
     return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
-
-
-def _layout(model: Model) -> tuple[type, bool]:
-    """Language models of different layouts have different inputs, yet can be compared."""
-    return type(find_interface(model)), bool(model.states)
 
 
 def _check_alike(model: Model, reference: Model) -> None:

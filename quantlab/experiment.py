@@ -1,18 +1,21 @@
 """Everything that a recipe needs, opened and checked, so that no fault waits for the long work."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from quantlab.convert import has_layouts, open_model
 from quantlab.data.samples import Dataset
 from quantlab.errors import InputError, warn
 from quantlab.methods import METHODS
+from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
-from quantlab.quantize import Prepared, prepare
+from quantlab.quantize import Prepared, divide, prepare
 from quantlab.recipe import Loaded
 from quantlab.recipe.schema import Convert, Data, Recipe
+from quantlab.runtime.graph import differentiable_ops
 from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
-from quantlab.search.space import Space, default_schemes, make_space
+from quantlab.search.space import BudgetError, Space, default_schemes, make_space
 from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
@@ -41,6 +44,12 @@ class Experiment:
     held_out: Dataset | None = None
     evaluation: Dataset | None = None
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the inputs that decide what is written."""
+        fitted_on = [data.digest for data in (self.calibration, self.held_out) if data]
+        return {"model": self.source.digest, "calibration data": " ".join(fitted_on)}
+
 
 def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
@@ -53,7 +62,7 @@ def set_up(loaded: Loaded) -> Experiment:
         warn("`convert` is ignored, as it applies only to Hugging Face models.")
     os = recipe.target.os_number
     source = open_model(recipe.model, layout=convert.layout, length=convert.length, os=os)
-    schemes = _schemes(recipe)
+    schemes = _schemes(loaded, source)
     prepared = prepare(source, schemes, loaded.rules, os)
     space = (
         make_space(prepared, schemes, **recipe.search.budget.model_dump())
@@ -70,6 +79,8 @@ def set_up(loaded: Loaded) -> Experiment:
     )
     data = recipe.calibration or recipe.evaluate
     if data is None:
+        if recipe.function:
+            warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
         return Experiment(recipe, source, prepared, space)
 
     model = runnable(prepared.package, recipe, "fp32")
@@ -98,7 +109,7 @@ def set_up(loaded: Loaded) -> Experiment:
                 f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
                 "only estimates guard it; give it as many files as the others."
             )
-        prepared = _without_uncalled(prepared, calibration, recipe)
+        prepared = _without_unjudged(prepared, model, calibration, recipe)
         space = make_space(prepared, schemes, **recipe.search.budget.model_dump())
     counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
     update = {
@@ -112,31 +123,50 @@ def set_up(loaded: Loaded) -> Experiment:
     )
 
 
-def _schemes(recipe: Recipe) -> list[Scheme]:
+def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
     """The schemes that the sites which no rule fixes may take."""
-    if recipe.search is None:
-        return [parse_scheme(recipe.quantize.scheme)]
-    if recipe.search.schemes is not None:
-        return [parse_scheme(name) for name in dict.fromkeys(recipe.search.schemes)]
-    schemes = default_schemes(recipe.target.os_number, recipe.target.compute)
+    recipe, search = loaded.recipe, loaded.recipe.search
     own = parse_scheme(recipe.quantize.scheme)
-    return schemes if own in schemes else [*schemes, own]
+    if search is None:
+        return [own]
+    if search.schemes is not None:
+        return [parse_scheme(name) for name in dict.fromkeys(search.schemes)]
+
+    def suiting(os: int | None) -> list[Scheme]:
+        return list(dict.fromkeys([*default_schemes(os, recipe.target.compute), own]))
+
+    asked = [own, *(rule.scheme for rule in loaded.rules)]
+    os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
+    if recipe.target.os is None and os < 18:
+        # The package keeps its OS if the budget allows that.
+        with suppress(BudgetError):
+            make_space(divide(source, loaded.rules), suiting(os), **search.budget.model_dump())
+            return suiting(os)
+    return suiting(recipe.target.os_number)
 
 
 def _called(data: Dataset) -> set[str]:
     return {function for sample in data.samples for function in sample.parts}
 
 
-def _without_uncalled(prepared: Prepared, data: Dataset, recipe: Recipe) -> Prepared:
-    """Fix the weights of functions that have no data, which a search would take to be harmless."""
-    called = _called(data)
-    unseen = [s for s in prepared.free if called.isdisjoint(use.function.name for use in s.uses)]
-    if not called or not unseen:
+def _without_unjudged(prepared: Prepared, model: Model, data: Dataset, recipe: Recipe) -> Prepared:
+    """Fix the weights that get no gradient, which a search would take to be harmless."""
+    named = [prepared.package.stages[0].functions[name] for name in _called(data)]
+    functions = named or [executor.function for executor in model.executors]
+    judged = {op for function in functions for op in differentiable_ops(function)}
+    unseen = [site for site in prepared.free if judged.isdisjoint(use.op for use in site.uses)]
+    if not unseen:
         return prepared
+    reason = "are in functions with no data, or reach a float output only through integers"
+    if len(unseen) == len(prepared.free):
+        raise InputError(
+            f"the search cannot judge any weight, as all {reason}; remove `search` and choose "
+            "one `quantize.scheme`."
+        )
     scheme = parse_scheme(recipe.quantize.scheme)
     warn(
-        f"the search cannot judge the {len(unseen)} weight(s) of functions with no data, so they "
-        f"take `quantize.scheme`, {scheme.name}."
+        f"the search cannot judge the {len(unseen)} weight(s) that {reason}, so they take "
+        f"`quantize.scheme`, {scheme.name}."
     )
     return replace(
         prepared,

@@ -4,7 +4,7 @@ import codecs
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quantlab.errors import InputError
@@ -15,6 +15,13 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. An unknown user's `~name` is an ordinary name, as it is in a shell."""
+    with suppress(RuntimeError):
+        return Path(path).expanduser()
+    return Path(path)
 
 
 def read_text_file(path: Path) -> str:

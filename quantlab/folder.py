@@ -1,7 +1,8 @@
 """A run's folder: who may write to it, and when running again resumes."""
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,8 @@ from filelock import FileLock, Timeout
 
 from quantlab.convert import is_package
 from quantlab.errors import InputError
-from quantlab.files import check_apart, read_text_file, staged
+from quantlab.files import check_apart, staged
 from quantlab.recipe import dump_recipe
-from quantlab.recipe.document import Document
 from quantlab.recipe.schema import Recipe
 
 PACKAGE = "model.mlpackage"
@@ -25,38 +25,50 @@ STUDY = "study.db"
 _PRODUCTS = (RESULTS, LAYERS, PACKAGE, TRIALS, STUDY)
 _HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
 
-# A rerun may change these, since it would still be making the same model.
-_RESUMABLE = ("search.trials", "evaluate", "device", "task", "tokenizer")
+_RECORD = ".run.json"
+"""Marks a folder as a run's, and says what it made. Users copy and edit `recipe.yaml`."""
+
+_RECORD_VERSION = 1
+
+# A rerun may change these keys and still make the same model. Models and data count by content.
+_RESUMABLE = (
+    "search.trials",
+    "evaluate",
+    "device",
+    "task",
+    "tokenizer",
+    "model",
+    "calibration.data",
+)
+
+_REMEDY = "choose another folder, or replace it with --force."
 
 
 def check_folder(out: Path, recipe: Recipe, source: Path, force: bool) -> None:
-    """Refuse a folder in which the run would replace an input, or anything else unasked."""
+    """Refuse a folder in which the run would replace an input, or a file that no run made."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the run.")
     data = [section.data for section in (recipe.calibration, recipe.evaluate) if section]
-    for given in filter(lambda name: Path(name).exists(), [recipe.model, *data]):
+    for given in (Path(name) for name in [recipe.model, *data] if Path(name).exists()):
         for product in (out / name for name in _PRODUCTS):
-            # A run may lie in a model's or a data set's folder, but never in a package.
-            if is_package(given) or Path(given).resolve().is_relative_to(product.resolve()):
-                check_apart(product, Path(given))
-    is_ours = (out / RECIPE).is_file() and read_text_file(out / RECIPE).startswith(_HEADER)
-    if not is_ours and (out / RECIPE).exists() and (out / RECIPE).samefile(source):
+            if given.resolve().is_relative_to(product.resolve()):
+                check_apart(product, given)
+    if any(is_package(str(folder)) for folder in (out, *out.resolve().parents) if folder.suffix):
+        raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
+    if (out / _RECORD).exists():
+        return
+    if (out / RECIPE).exists() and (out / RECIPE).samefile(source):
         raise InputError(
             f"the run would overwrite its own recipe, {source}; choose another folder."
         )
     present = [name for name in (*_PRODUCTS, RECIPE) if (out / name).exists()]
-    if force or not present:
-        return
-    remedy = "choose another folder, or replace it with --force."
-    if not is_ours:
-        raise InputError(f"{out / present[0]} exists and is not from a quantlab run; {remedy}")
-    if present != [RECIPE] and (changed := _changed_keys(Document(out / RECIPE).data, recipe)):
-        raise InputError(f"{out} holds a run with another {', '.join(changed)}; {remedy}")
+    if present and not force:
+        raise InputError(f"{out / present[0]} exists and is not from a quantlab run; {_REMEDY}")
 
 
 @contextmanager
-def claimed(out: Path, recipe: Recipe, source: Path, force: bool) -> Iterator[None]:
-    """Hold the folder for one run, and record the recipe in it."""
+def claimed(out: Path, recipe: Recipe, digests: Mapping[str, str], force: bool) -> Iterator[None]:
+    """Hold the folder for one run of a resolved recipe, whose inputs have these `digests`."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock = FileLock(out / ".lock").acquire(timeout=0)
@@ -68,25 +80,31 @@ def claimed(out: Path, recipe: Recipe, source: Path, force: bool) -> Iterator[No
         raise InputError(
             f"cannot write to {out}: {error.strerror}; choose another folder."
         ) from error
+    settings = _flatten(recipe.model_dump(exclude_none=True))
+    made = {key: value for key, value in settings.items() if not key.startswith(_RESUMABLE)}
+    made |= digests
     with lock:
-        check_folder(out, recipe, source, force)
+        if not force and any((out / name).exists() for name in _PRODUCTS):
+            _check_same_run(out, made)
         for path in (out / name for name in _PRODUCTS if force):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
+        with staged(out / _RECORD) as draft:
+            draft.write_text(json.dumps({"version": _RECORD_VERSION, "made": made}, indent=1))
         with staged(out / RECIPE) as draft:
             draft.write_text(_HEADER + dump_recipe(recipe), encoding="utf-8")
         yield
 
 
-def _changed_keys(stored: dict[str, Any], recipe: Recipe) -> list[str]:
-    """Where the recipe contradicts the stored one, in which all defaults are filled in."""
-    before, after = _flatten(stored), _flatten(recipe.model_dump(exclude_none=True))
-    optional = {"search", "calibration"}
-    dropped = [key for key in optional if key in stored and getattr(recipe, key) is None]
-    differing = [key for key in after if before.get(key) != after[key]]
-    return [key for key in sorted(dropped) + differing if not key.startswith(_RESUMABLE)]
+def _check_same_run(out: Path, made: Mapping[str, Any]) -> None:
+    try:
+        before = dict(json.loads((out / _RECORD).read_text())["made"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"the record of the run in {out} is damaged; {_REMEDY}") from error
+    if changed := sorted(key for key in {*before, *made} if before.get(key) != made.get(key)):
+        raise InputError(f"{out} holds a run with another {', '.join(changed)}; {_REMEDY}")
 
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:

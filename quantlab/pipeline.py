@@ -9,6 +9,7 @@ from typing import Any
 from quantlab import folder
 from quantlab.errors import recorded_warnings
 from quantlab.experiment import Experiment, runnable, set_up
+from quantlab.files import user_path
 from quantlab.methods import METHODS
 from quantlab.mil.package import Package
 from quantlab.plan import Plan, changes, warn_of_surprises
@@ -48,10 +49,10 @@ def run(
     with recorded_warnings() as warnings:
         loaded = load_recipe(recipe, overrides)
         source = loaded.document.path
-        out = Path("runs", source.stem) if out is None else Path(out).expanduser()
+        out = Path("runs", source.stem) if out is None else user_path(out)
         folder.check_folder(out, loaded.recipe, source, force)
         experiment = set_up(loaded)
-        with folder.claimed(out, experiment.recipe, source, force):
+        with folder.claimed(out, experiment.recipe, experiment.digests, force):
             rows = _carry_out(experiment, out)
             for row in rows.values():
                 row |= tables.version_columns() | {"warnings": " | ".join(warnings)}

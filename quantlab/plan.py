@@ -47,12 +47,14 @@ def apply_rules(sites: Sequence[Site], rules: Sequence[Rule]) -> dict[Site, Sche
 
 
 def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:
+    if not sites:
+        return InputError(f"{rule.origin}: the model has no site, so nothing is worth quantizing.")
     with_role = [site for site in sites if rule.role is None or rule.role in site.roles]
     if rule.name is None or not with_role:
         present = dict.fromkeys(role for site in sites for role in site.roles)
         return InputError(
             f"{rule.origin}: no site has the role '{rule.role}'; this model has "
-            f"{', '.join(present) or 'no sites'}."
+            f"{', '.join(present)}."
         )
     # Compare the pattern with the best-fitting stretch of each name, not with the whole of it.
     core = rule.name.strip("*")
@@ -72,12 +74,12 @@ def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:
 def changes(plan: Plan) -> dict[Site, Scheme]:
     """The scheme that each site really gets, leaving out those that are stored so already."""
     fitted = {site: scheme.fitted(site.layout) for site, scheme in plan.items()}
-    return {site: scheme for site, scheme in fitted.items() if scheme.name != site.scheme}
+    return {site: scheme for site, scheme in fitted.items() if not site.is_stored_in(scheme)}
 
 
 def site_bytes(site: Site, scheme: Scheme) -> int:
     fitted = scheme.fitted(site.layout)
-    if fitted.name == site.scheme:
+    if site.is_stored_in(fitted):
         return site.stored_bytes
     return fitted.stored_bytes(site.layout, site.dtype, site.os)
 
@@ -100,7 +102,7 @@ def note(site: Site, plan: Plan) -> str:
     if fitted != asked:
         notes.append(f"{asked.name} does not divide {site.layout.inputs} inputs")
     if site.is_compressed:
-        notes.append("kept as stored" if fitted.name == site.scheme else f"was {site.scheme}")
+        notes.append("kept as stored" if site.is_stored_in(fitted) else f"was {site.scheme}")
     return "; ".join(notes)
 
 
@@ -115,7 +117,7 @@ def check_values(site: Site, scheme: Scheme) -> None:
     if not np.isfinite(largest):
         raise InputError(
             f"the site '{site.name}' holds {'NaN' if np.isnan(largest) else 'inf'}, so it cannot "
-            f"be quantized. Mend the model, or keep it by a rule with `scheme: {site.scheme}`."
+            f"be quantized. {'Mend the model' if site.is_weight else 'Leave it out of the rules'}."
         )
     if scheme.name == "fp16" and largest > np.finfo(np.float16).max:
         raise InputError(

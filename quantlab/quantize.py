@@ -36,12 +36,7 @@ def prepare(
 ) -> Prepared:
     """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
     package = raised_to(package, os or package.os)
-    prepared = _divide(package, rules)
-    if not prepared.free and not prepared.fixed:
-        raise InputError(
-            f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
-            f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
-        )
+    prepared = divide(package, rules)
     wanted = [pair for scheme in schemes for pair in changes(prepared.uniform(scheme)).items()]
     for site, scheme in {(site, s.name == "fp16"): (site, s) for site, s in wanted}.values():
         check_values(site, scheme)
@@ -57,8 +52,9 @@ def prepare(
             f"{needs[needed].name} needs iOS {needed}, so the package is raised from iOS "
             f"{package.os} to iOS {needed}."
         )
+    _warn_of_large_others(prepared)
     upgraded = upgrade(package, needed) if needed > package.os else package
-    return prepared if upgraded is package else _divide(upgraded, rules)
+    return prepared if upgraded is package else divide(upgraded, rules)
 
 
 def raised_to(package: Package, os: int) -> Package:
@@ -73,11 +69,27 @@ def raised_to(package: Package, os: int) -> Package:
     return upgraded
 
 
-def _divide(package: Package, rules: Sequence[Rule]) -> Prepared:
+def divide(package: Package, rules: Sequence[Rule]) -> Prepared:
+    """The package as it is, with its weights parted into fixed and free ones."""
     found = survey(package)
     fixed = apply_rules(found.sites, rules)
     free = tuple(site for site in found.sites if site.is_weight and site not in fixed)
+    if not free and not fixed:
+        raise InputError(
+            f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
+            f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
+        )
     return Prepared(package, found, fixed, free)
+
+
+def _warn_of_large_others(prepared: Prepared) -> None:
+    others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in prepared.fixed]
+    if sum(site.layout.size for site in others) > prepared.survey.weight_count / 10:
+        largest = max(others, key=lambda site: site.layout.size)
+        warn(
+            f"over a tenth of the model is left as it is, in constants such as '{largest.name}' "
+            "that no op uses as a weight; a rule with `role: other` quantizes them."
+        )
 
 
 def rounded(site: Site, scheme: Scheme) -> Encoded:

@@ -48,7 +48,8 @@ def step_decoder(path, write="one-hot", store="stacked", mask=None, hot=None, **
 
     def body(*values):
         given = dict(zip(inputs, values, strict=True))
-        position = mb.reshape(x=given["a"], shape=[1])
+        counted = mb.sub(x=given["a"], y=1) if options.get("from_one") else given["a"]
+        position = mb.reshape(x=counted, shape=[1])
         slot = mb.mod(x=position, y=slots)
         table = mb.const(val=EMBEDDING, name="embedding")
         x = mb.add(

@@ -250,3 +250,26 @@ def test_real_models_quantize_and_run(name, scheme, shared, quantize):
         assert np.isfinite(actual[output]).all()
         if scheme == "uint8":
             assert np.linalg.norm(actual[output] - value) < 0.25 * np.linalg.norm(value), output
+
+
+def test_one_scale_for_a_whole_weight_does_not_count_as_int8(quantize, tmp_path):
+    def body(x):
+        codes = np.random.default_rng(0).integers(-127, 128, (48, 64)).astype(np.int8)
+        weight = mb.constexpr_blockwise_shift_scale(data=codes, scale=np.float16([[0.01]]))
+        return mb.linear(x=x, weight=weight)
+
+    out, _ = quantize(build(tmp_path / "m.mlpackage", body, [((1, 64), "fp16")]), "int8")
+    assert survey(read_package(out)).sites[0].ops[0].argument("scale").type.shape == (48, 1)
+
+
+def test_a_tiled_weight_is_quantized_and_a_large_added_constant_is_reported(quantize, tmp_path):
+    def body(x):
+        weight = mb.tile(x=mb.const(val=normal(1, 64, 48), name="tiled"), reps=[2, 1, 1])
+        return mb.add(x=mb.matmul(x=x, y=weight), y=mb.const(val=normal(50, 48), name="added"))
+
+    out, errors = quantize(build(tmp_path / "m.mlpackage", body, [((2, 50, 64), "fp16")]), "int8")
+    assert {s.name: s.scheme for s in survey(read_package(out)).sites} == {
+        "tiled": "int8",
+        "added": "fp16",
+    }
+    assert "constants such as 'added'" in errors

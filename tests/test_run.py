@@ -239,3 +239,36 @@ def test_eval_names_faults_in_its_data_and_tokenizer(llama_package, texts, cli, 
     )
     assert status == 2
     assert "cannot load a tokenizer" in errors
+
+
+def test_a_copied_or_edited_resolved_recipe_replaces_nothing(recipe, cli, tmp_path):
+    out, project = quantlab.run(recipe(), tmp_path / "run").folder, tmp_path / "project"
+    project.mkdir()
+    (project / "results.csv").write_text("mine")
+    assert cli("run", shutil.copy(out / "recipe.yaml", project), "--out", project)[0] == 2
+    assert (project / "results.csv").read_text() == "mine"
+    assert cli("run", out / "recipe.yaml", "--out", out)[0] == 0
+    (out / "recipe.yaml").write_text((out / "recipe.yaml").read_text().replace("int8", "int4"))
+    assert "another quantize.scheme" in cli("run", out / "recipe.yaml", "--out", out)[2]
+    assert "is a package" in cli("run", recipe(), "--out", out / "model.mlpackage/inner")[2]
+
+
+def test_a_recipe_resumes_as_it_was_asked_but_not_with_a_key_removed(recipe, gptq, cli, tmp_path):
+    command = ["run", recipe(**gptq), "--out", tmp_path / "run", "--set", "calibration.samples=99"]
+    for _ in range(2):
+        assert cli(*command, "--set", "target.compute=gpu")[0] == 0
+    before = (tmp_path / "run/recipe.yaml").read_text()
+    assert "another target.compute" in cli(*command)[2]
+    assert (tmp_path / "run/recipe.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(("data", "overlaps"), [("calibration.txt", True), ("test.txt", False)])
+def test_overlap_is_judged_across_contexts(data, overlaps, recipe, gptq, texts, tmp_path):
+    overrides = {"calibration.context": 12, "evaluate.data": texts / data}
+    result = quantlab.run(recipe(**gptq), tmp_path / "run", overrides=overrides)
+    assert any("overlap" in warning for warning in result.warnings) == overlaps
+
+
+@pytest.mark.parametrize("data", ["~nobody-at-all/a.txt", "x" * 320])
+def test_an_unusable_path_is_a_fault_in_the_input(data, llama_package, cli):
+    assert cli("eval", llama_package, "--data", data)[0] == 2

@@ -135,3 +135,16 @@ def test_a_qwen_vision_tower_converts_and_is_quantized(tmp_path):
     assert layers["64x3x2x4x4"]["role"] == "conv"
     assert result.rows["quantized"]["cosine"] > 0.999
     assert "main" in reload_with_coremltools(result.package).functions
+
+
+def test_an_output_name_that_core_ml_forbids_is_changed_with_a_warning(tmp_path):
+    class Dotted(torch.nn.Module):
+        def forward(self, x):
+            return {"pred.logits": x + 1, "state": x * 3}
+
+    with pytest.warns(quantlab.QuantlabWarning, match="does not allow those names"):
+        out = quantlab.convert_module(Dotted(), torch.ones(2), tmp_path / "m.mlpackage")
+    assert [y.tolist() for y in quantlab.load(out).predict({"x": [2, 2]}).values()] == [
+        [3, 3],
+        [6, 6],
+    ]

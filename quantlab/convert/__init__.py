@@ -8,6 +8,7 @@ from quantlab import progress
 from quantlab.cache import cached, file_digest, fingerprint
 from quantlab.convert.source import find_source
 from quantlab.errors import InputError, unknown
+from quantlab.files import user_path
 from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.quiet import silenced
@@ -23,7 +24,7 @@ _PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
 
 
 def is_package(model: str) -> bool:
-    path = Path(model).expanduser()
+    path = user_path(model)
     markers = ("Manifest.json", "model.mil")
     return path.suffix in _PACKAGE_SUFFIXES or any((path / name).exists() for name in markers)
 
@@ -40,7 +41,7 @@ def open_model(
     if is_package(model):
         return read_package(model)
     if not has_layouts(model):
-        return _open_pt2(Path(model).expanduser(), os or DEFAULT_OS)
+        return _open_pt2(user_path(model), os or DEFAULT_OS)
     if layout not in LAYOUTS:
         raise unknown("layout", layout, LAYOUTS)
     if length < 2:

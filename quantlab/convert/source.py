@@ -7,6 +7,7 @@ from pathlib import Path
 from quantlab import progress
 from quantlab.cache import file_digest, fingerprint
 from quantlab.errors import InputError, first_line
+from quantlab.files import user_path
 from quantlab.quiet import silenced
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -30,7 +31,7 @@ class Source:
 
 
 def find_source(model: str) -> Source:
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir():
         source = Source(str(path.resolve()), path, "")
     elif path.exists():

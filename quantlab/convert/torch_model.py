@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from quantlab.errors import InputError, first_line
-from quantlab.files import staged
+from quantlab.errors import InputError, first_line, warn
+from quantlab.files import staged, user_path
 from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
 from quantlab.quiet import silenced
@@ -43,7 +43,7 @@ def convert_module(
 
     `fixed` gives arguments of `forward` that stay the same on every call and become constants.
     """
-    out, target = Path(out).expanduser(), parse_os(os)
+    out, target = user_path(out), parse_os(os)
     if out.suffix != ".mlpackage":
         raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
     if out.exists() and not force:
@@ -106,6 +106,8 @@ def _convert(
     package = write_program(
         program, outputs=outputs, parameters=module.named_parameters(), os=os, out=out, metadata={}
     )
+    if (written := list(package.functions[0].block.outputs)) != outputs:
+        warn(f"the outputs {outputs} are named {written}, as Core ML does not allow those names.")
     # A second input shows up a graph that has frozen something of the first.
     moved = [t.flatten().roll(1).view(t.shape) if t.is_floating_point() else t for t in example]
     for tensors in (example, moved):
@@ -118,7 +120,9 @@ def _check(
     package: Package, tensors: Sequence[Tensor], expected: Mapping[str, Tensor], name: str
 ) -> None:
     model = Model(package, device="cpu")
-    actual = model.predict(dict(zip(model.inputs, tensors, strict=True)))
+    results = model.predict(dict(zip(model.inputs, tensors, strict=True)))
+    # By position, as coremltools changes a name that Core ML does not allow.
+    actual = dict(zip(expected, results.values(), strict=True))
     # An index can flip on a near tie, so indices are judged only where there is nothing else.
     judged = {key: value for key, value in expected.items() if value.is_floating_point()}
     for key, tensor in (judged or expected).items():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from quantlab.errors import InputError, nearest
+from quantlab.files import user_path
 from quantlab.shipped import shipped
 
 Purpose = Literal["calibration", "evaluation"]
@@ -38,7 +39,7 @@ class DataSource:
 
     @property
     def path(self) -> Path:
-        return Path(self.data).expanduser()
+        return user_path(self.data)
 
     @property
     def kind(self) -> Literal["named", "file", "folder", "hub"]:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from ruamel.yaml import YAML
 
@@ -12,7 +11,7 @@ from quantlab.data.hub import read_rows
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.tables import column_of, read_csv, read_json_lines, read_parquet
 from quantlab.errors import InputError
-from quantlab.files import read_text_file
+from quantlab.files import read_text_file, user_path
 from quantlab.shipped import shipped
 
 ROW_SEPARATOR = "\n\n"
@@ -68,7 +67,7 @@ def _read_named(name: str, purpose: Purpose) -> str:
     if "pydoc_half" in definition:
         return _pydoc_halves()[definition["pydoc_half"]]
     root = os.environ.get("QUANTLAB_DATA")
-    if root and (file := Path(root).expanduser() / definition["local"]).is_file():
+    if root and (file := user_path(root) / definition["local"]).is_file():
         # The hub's rows are the file's lines with their newline, and empty for blank lines.
         lines = read_text_file(file).removesuffix("\n").split("\n")
         return _join(f"{line}\n" if line.strip() else "" for line in lines)

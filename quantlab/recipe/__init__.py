@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from quantlab import plan
 from quantlab.errors import InputError, nearest, unknown
+from quantlab.files import user_path
 from quantlab.recipe.document import Document, Key
 from quantlab.recipe.schema import Recipe
 from quantlab.schemes import parse_scheme
@@ -73,7 +74,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def _find(name: str | Path) -> Path:
-    path, recipes = Path(name).expanduser(), shipped("recipes")
+    path, recipes = user_path(name), shipped("recipes")
     if path.is_file():
         return path
     if str(name) in recipes:
@@ -96,7 +97,7 @@ def _resolve_path(document: Document, key: Key) -> None:
         return
     base = Path.cwd() if document.is_overridden(key) else document.path.parent
     try:
-        path = (base / Path(value).expanduser()).resolve()
+        path = (base / user_path(value)).resolve()
         exists = path.exists()
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{document.origin(key)}: {value!r} is not a usable path.") from error

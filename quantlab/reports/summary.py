@@ -18,6 +18,8 @@ def print_summary(rows: Sequence[Mapping[str, Any]]) -> None:
     for metric, style in _METRICS.items():
         if any(metric in row for row in rows):
             table.add_row(metric, *(_figure(row, metric, style) for row in rows))
+    for name in (key for key in rows[0] if key.startswith("agreement.")):
+        table.add_row(name, *(_figure(row, name, ".3f") for row in rows))
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = 200

@@ -36,6 +36,17 @@ def upstream(function: Function, names: Iterable[str], stop: Collection[str] = (
     return found
 
 
+def differentiable_ops(function: Function) -> set[Op]:
+    """The ops whose results reach a float output or a state through floats alone."""
+    floats = {name for name, declared in function.types.items() if declared.dtype.is_float}
+    found, ops = floats.intersection(function.block.outputs), set[Op]()
+    for op in reversed(function.block.ops):
+        if op.type == "write_state" or not found.isdisjoint(op.outputs):
+            found.update(floats.intersection(reads(op)))
+            ops.update(op.walk())
+    return ops
+
+
 def needed_ops(ops: Sequence[Op], outputs: Iterable[str], keep_writes: bool = False) -> list[Op]:
     """Those of `ops` that the outputs need. `keep_writes` adds the writes of state."""
     needed, kept = set(outputs), []

@@ -45,8 +45,8 @@ class Candidates:
         self.key = ""
         if runner is not None and data is not None:
             model = runner.model
-            functions = [executor.function.name for executor in model.executors]
-            options = method.name, method.version, negative_scales, model.device.type
+            functions = [model.package.functions.index(e.function) for e in model.executors]
+            options = method.name, method.version, negative_scales
             self.key = fingerprint(model.package.digest, functions, data.digest, options)
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial
 from quantlab.cache import cached, fingerprint
 from quantlab.calibrate.sensitivity import estimate_losses
 from quantlab.data.samples import Dataset
+from quantlab.errors import warn
 from quantlab.search.candidates import Candidates
 from quantlab.search.measure import Bench
 from quantlab.search.space import Space
@@ -46,6 +47,7 @@ class Search:
             study.set_user_attr("sites", [site.name for site in self.space.sites])
             self.candidates.build(self.space.candidates())
             losses = self._sensitivity()
+            self._warn_of_idle(losses)
             with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
                 samples = self.held_out.samples
                 bench = Bench(
@@ -62,6 +64,15 @@ class Search:
                     )
                 finally:
                     report(study.trials)
+
+    def _warn_of_idle(self, losses: np.ndarray) -> None:
+        by_site = zip(self.space.sites, losses.swapaxes(0, 1), strict=True)
+        if idle := [site for site, own in by_site if not own.any()]:
+            warn(
+                f"{len(idle)} weight(s), such as '{idle[0].name}', have no effect on the "
+                "calibration data, so they take the smallest scheme; fix them by a rule if "
+                "other data uses them."
+            )
 
     def _identity(self) -> dict[str, str]:
         fixed = {site.name: scheme.name for site, scheme in self.space.prepared.fixed.items()}
@@ -84,7 +95,7 @@ class Search:
 
         def alternatives(site: Site) -> Iterator[np.ndarray | None]:
             for fitted in (scheme.fitted(site.layout) for scheme in schemes):
-                is_same = fitted.name == site.scheme
+                is_same = site.is_stored_in(fitted)
                 yield None if is_same else self.candidates.codes(site, fitted).decode()
 
         def write(out: Path) -> None:

@@ -13,6 +13,10 @@ from quantlab.schemes import Scheme, parse_scheme
 from quantlab.sites import Site
 
 
+class BudgetError(InputError):
+    """No plan fits."""
+
+
 def default_schemes(os: int | None, compute: str | None) -> list[Scheme]:
     """The schemes that suit a target. Per-block weights are reported to leave the Neural Engine."""
     if os is not None and os < 18:
@@ -80,7 +84,7 @@ def make_space(
     budget = int(bits_per_weight * count / 8 if bits_per_weight else (megabytes or 0) * 1e6)
     smallest = other + int(sizes.min(axis=1).sum())
     if smallest > budget:
-        raise InputError(
+        raise BudgetError(
             f"the budget is below the smallest plan, which takes "
             f"{math.ceil(8000 * smallest / count) / 1000} bits per weight "
             f"({math.ceil(smallest / 1000) / 1000} megabytes); raise the budget, or allow smaller "

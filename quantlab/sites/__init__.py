@@ -11,6 +11,7 @@ from quantlab.mil.dtypes import DType
 from quantlab.mil.package import Package
 from quantlab.mil.program import Function, Op
 from quantlab.mil.values import Constant
+from quantlab.schemes import Scheme
 from quantlab.schemes.layout import Layout
 from quantlab.sites.roles import ROLES, Flow
 from quantlab.sites.stored import chain, describe_scheme, known_value, literal_bytes
@@ -56,6 +57,13 @@ class Site:
     @property
     def stored_bytes(self) -> int:
         return literal_bytes(c for pair in self.definitions for c in _literals(*pair))
+
+    def is_stored_in(self, scheme: Scheme) -> bool:
+        """One scale for the whole weight has a scheme's name, but is not that scheme."""
+        function, op = self.definitions[0]
+        scale = op.argument("scale")
+        scales = self.layout.rows if scale is None else np.prod(function.type_of(scale).fixed_shape)
+        return self.scheme == scheme.name and bool(scales >= self.layout.rows)
 
     def values(self) -> np.ndarray:
         return decode(*self.definitions[0])[0]

@@ -43,7 +43,7 @@ class Flow:
         return "head" if op.output in self._becomes_output else "mlp"
 
     def _elementwise_role(self, op: Op, parameter: str) -> str:
-        if op.type in ("tile", "concat"):
+        if op.type == "concat":
             roles = {self._elementwise_role(*reader) for reader in self._readers(op)}
             return roles.pop() if len(roles) == 1 else "other"
         if self._is_masking(op, parameter):

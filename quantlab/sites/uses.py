@@ -12,7 +12,7 @@ RECURRENT = ("gru", "lstm", "rnn")
 CONVOLUTIONS = ("conv", "conv_transpose")
 
 _RESHAPES = ("cast", "expand_dims", "identity", "reshape", "squeeze")
-_PARTS = ("slice_by_index", "slice_by_size", "split")
+_PARTS = ("slice_by_index", "slice_by_size", "split", "tile")
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of the stored constant that it is; None for a new one."""
@@ -22,7 +22,7 @@ Axes = tuple[int | None, ...]
 class Use:
     """An op that reads a constant, perhaps through transposes, casts, reshapes and slices.
 
-    `axes` is None if a reshape mixed them. `whole` is false if the op sees only a slice.
+    `axes` is None if a reshape mixed them. `whole` is false if the op sees slices or copies.
     """
 
     function: Function

@@ -13,7 +13,8 @@ from torch import Tensor
 from quantlab.data.samples import Dataset, Padding, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.text import read_text
-from quantlab.errors import InputError, first_line
+from quantlab.errors import InputError, first_line, warn
+from quantlab.files import user_path
 from quantlab.mil.program import Op
 from quantlab.quiet import silenced
 from quantlab.runtime.executor import Weights
@@ -21,7 +22,7 @@ from quantlab.runtime.model import Model
 from quantlab.tasks.decoder import TokensOf, decoder
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.lm_interface import Interface, find_interface
-from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner
+from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
 
@@ -31,8 +32,8 @@ _LOGITS_AT_ONCE = 2**20
 _LOGITS_MADE_AT_ONCE = 2**25
 """Logits that are made on demand come in larger blocks, as each reads the whole head."""
 
-_SHARED_RUN = 50
-"""Text overlaps where it shares this many tokens in a row, or half a window if that is less."""
+_SHARED_RUN = (8, 50)
+"""Text overlaps where it shares half a window of tokens in a row, within these bounds."""
 
 
 class _Window(OneCall):
@@ -44,7 +45,10 @@ class _Window(OneCall):
         self._tokens_of = tokens_of
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        return {"logits": super().run(self._fitted(sample), weights)[self._interface.logits]}
+        output = whole(super().run(self._fitted(sample), weights)[self._interface.logits])
+        if self._interface.is_softmax:
+            output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
+        return {"logits": output}
 
     def sweep(
         self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
@@ -77,6 +81,8 @@ class CausalLm:
                 f"{model.package.path.name} does not say which tokenizer it needs; set "
                 "`tokenizer` or --tokenizer to a hub id or a folder."
             )
+        if isinstance(self._interface, Interface) and "quantlab.task" not in model.package.metadata:
+            _warn_unless_causal(model, self._interface)
 
     def runner(self, model: Model) -> Runner:
         is_own = model.package is self._model.package
@@ -119,14 +125,15 @@ class CausalLm:
             )
 
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        run = min(_SHARED_RUN, len(self._tokens(scored[0])) // 2)
+        shortest = min(len(self._tokens(samples[0])) for samples in (seen, scored))
+        run = int(np.clip(shortest // 2, *_SHARED_RUN))
 
         def runs(samples: Sequence[Sample]) -> list[int]:
             texts = [self._tokens(sample) for sample in samples]
             return [hash(t[i : i + run].tobytes()) for t in texts for i in range(len(t) - run + 1)]
 
         known = set(runs(seen))
-        return float(np.mean([digest in known for digest in runs(scored)]))
+        return float(np.mean([digest in known for digest in runs(scored)] or [False]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         tokens = self._tokens(sample)
@@ -222,7 +229,9 @@ class CausalLm:
         try:
             from transformers import AutoTokenizer
 
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                str(user_path(str(name))), trust_remote_code=False
+            )
         except Exception as error:  # transformers and the hub's client raise many kinds.
             raise InputError(
                 f"cannot load a tokenizer from {name} ({first_line(error)}); {remedy}."
@@ -231,6 +240,24 @@ class CausalLm:
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise InputError(f"{name} has no tokenizer; {remedy}.")
         return tokenizer
+
+
+def _warn_unless_causal(model: Model, interface: Interface) -> None:
+    """A model that sees the token it is to predict gets a falsely good perplexity."""
+    tokens = np.random.default_rng(0).integers(interface.vocabulary, size=interface.length)
+    half = interface.length // 2
+    other = np.concatenate([tokens[:half], (tokens[half:] + 1) % interface.vocabulary])
+    outputs = (model.predict(interface.inputs(t), model.make_state()) for t in (tokens, other))
+    first, second = (
+        o[interface.logits].reshape(interface.length, -1)[:half].copy() for o in outputs
+    )
+    if not np.allclose(
+        first, second, rtol=1e-3, atol=1e-3 * np.median(np.abs(first)), equal_nan=True
+    ):
+        warn(
+            "the model is not causal: later tokens change what it predicts for earlier ones, so "
+            "its perplexity means nothing. Check its masks, or use the tensors task."
+        )
 
 
 def _padded(tokens: np.ndarray, length: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from quantlab.errors import InputError
 from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
 from quantlab.tasks.step_interface import Names, StepInterface, find_step_interface, table_rows
-from quantlab.tasks.step_masks import Mask, mask_kind, zero_inputs
+from quantlab.tasks.step_masks import MASKS, Mask, mask_kind, zero_inputs
 
 FLEXIBLE_LENGTH = 512
 """The window for a package that takes many lengths, as far as it allows."""
@@ -20,31 +20,23 @@ FLEXIBLE_LENGTH = 512
 class Interface:
     """The names of a package's inputs and of its logits, if it takes a whole window a call.
 
-    `shape` is that of the tokens. `mask` marks padding; `square_masks` have a row per position.
+    `shape` is that of the tokens, and `fixed` holds the masks and positions of every window.
+    `is_softmax` is true if the output holds probabilities.
     """
 
     tokens: str
     logits: str
     shape: tuple[int, ...]
     vocabulary: int
-    mask: str | None = None
-    positions: str | None = None
-    square_masks: Mapping[str, Mask] = field(default_factory=dict)
+    fixed: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_softmax: bool = False
 
     @property
     def length(self) -> int:
         return self.shape[-1]
 
     def inputs(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        inputs = {self.tokens: tokens.reshape(self.shape)}
-        if self.mask:
-            inputs[self.mask] = np.ones(self.shape, np.int32)
-        if self.positions:
-            inputs[self.positions] = np.arange(self.length, dtype=np.int32).reshape(self.shape)
-        for name, mask in self.square_masks.items():
-            rows = mask.at(torch.arange(self.length)).numpy()
-            inputs[name] = rows.reshape(*mask.shape[:-2], self.length, self.length)
-        return inputs
+        return {self.tokens: tokens.reshape(self.shape), **self.fixed}
 
 
 def find_interface(model: Model, names: Names | None = None) -> Interface | StepInterface:
@@ -55,30 +47,46 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
     integers = [name for name, kind in model.inputs.items() if not kind.dtype.is_float]
     looked_up = [names.tokens] if names.tokens else [n for n in integers if table_rows(function, n)]
     if looked_up and all(np.prod(_token_shape(model, name)) == 1 for name in looked_up):
-        return find_step_interface(model, names)
+        step = find_step_interface(model, names)
+        if _is_softmax(model, step.logits):
+            raise InputError(
+                f"the output '{step.logits}' holds probabilities; a model that takes a token a "
+                "call must return logits."
+            )
+        return step
 
-    squares = _square_masks(model, looked_up, names)
-    needed = [n for n, f in model.input_features.items() if f.default is None and n not in squares]
-    mask = next((n for n in needed if "mask" in n.lower() or n in names.masks), None)
-    positions = next((n for n in needed if "position" in n.lower() or n in names.positions), None)
-    others = [name for name in needed if name not in (mask, positions)]
+    masks = [
+        name
+        for name, declared in model.inputs.items()
+        if name in names.masks or "mask" in name.lower() or len(declared.shape or ()) == 4
+    ]
+    counters = {name: 0 for name in model.inputs if "position" in name.lower()}
+    counters |= dict.fromkeys(names.positions, 0) | dict.fromkeys(names.lengths, 1)
+    needed = [name for name, feature in model.input_features.items() if feature.default is None]
+    others = [name for name in needed if name not in (*masks, *counters)]
     logits_name = names.logits or "logits"
     outputs = [logits_name] if logits_name in model.outputs else list(model.outputs)
-    if len(others) == 1 and len(outputs) == 1:
-        shape = _token_shape(model, others[0])
-        logits = model.outputs[outputs[0]].shape or ()
-        is_window = len(shape) in (1, 2) and shape[-1] > 1 and shape[-1] == np.prod(shape)
-        is_scored = len(logits) >= 2 and logits[-2] in (None, *shape[-1:])
-        alike = all(model.inputs[name].shape == model.inputs[others[0]].shape for name in needed)
-        if is_window and is_scored and alike and logits[-1] is not None:
-            masks = {
-                name: Mask(kind, (*[1] * (len(model.inputs[name].shape or ()) - 1), shape[-1]))
-                for name, kind in squares.items()
-            }
-            return Interface(others[0], outputs[0], shape, logits[-1], mask, positions, masks)
+    if len(others) != 1 or len(outputs) != 1:
+        raise _unfit(model)
+    tokens, shape = others[0], _token_shape(model, others[0])
+    logits = model.outputs[outputs[0]].shape or ()
+    is_window = len(shape) in (1, 2) and shape[-1] > 1 and shape[-1] == np.prod(shape)
+    if not is_window or len(logits) < 2 or logits[-2] not in (None, shape[-1]) or not logits[-1]:
+        raise _unfit(model)
+
+    fixed = {name: _mask(model, name, tokens, shape[-1], names) for name in masks}
+    for name, first in counters.items():
+        own = _window_shape(model, name, shape[-1], 1)
+        if np.prod(own) != shape[-1]:
+            raise _unfit(model)
+        fixed[name] = np.arange(first, first + shape[-1], dtype=np.int32).reshape(own)
+    return Interface(tokens, outputs[0], shape, logits[-1], fixed, _is_softmax(model, outputs[0]))
+
+
+def _unfit(model: Model) -> InputError:
     signature = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
     results = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
-    raise InputError(
+    return InputError(
         "the causal-lm task needs a model from tokens [1, length] to logits [1, length, "
         "vocabulary], or one that takes a token a call and has a cache, but "
         f"{model.package.path.name} maps ({signature}) to ({results}). Name its inputs under "
@@ -86,16 +94,41 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
     )
 
 
-def _square_masks(model: Model, tokens: list[str], names: Names) -> dict[str, str]:
-    """The kind of each input that says which positions each position attends to."""
-    plain, kinds = model.executors[0], {}
-    for name, declared in model.inputs.items():
-        if tokens and len(declared.shape or ()) == 4:
-            data = downstream(plain.function, [*tokens, *model.states], stop=("shape",))
-            kind = names.masks.get(name) or mask_kind(plain, name, zero_inputs(model), data, ())
-            if kind:
-                kinds[name] = kind
-    return kinds
+def _mask(model: Model, name: str, tokens: str, length: int, names: Names) -> np.ndarray:
+    """A causal mask if the input has a row per position, else one that marks no padding."""
+    plain, rank = model.executors[0], len(model.inputs[name].shape or ())
+    shape = _window_shape(model, name, length, 2 if rank > 2 else 1)
+    kind = names.masks.get(name)
+    if kind is None and (name, rank) == ("attention_mask", 2):
+        kind = "visible"  # transformers' own, from which a graph may also derive its positions.
+    elif kind is None and name in plain.function.inputs:
+        data = downstream(plain.function, [tokens, *model.states], stop=("shape",))
+        kind = mask_kind(plain, name, zero_inputs(model), data, ())
+    if kind is None:
+        raise InputError(
+            f"cannot tell from the graph what the input '{name}' holds; if it is a mask, give its "
+            "kind under `interface.masks`."
+        )
+    if shape[-2:] == (length, length):
+        return np.broadcast_to(Mask(kind, (length,)).at(torch.arange(length)).numpy(), shape)
+    return np.full(shape, MASKS[kind][0], np.float32)
+
+
+def _window_shape(model: Model, name: str, length: int, last: int) -> tuple[int, ...]:
+    """An input's shape, in which any of the `last` axes that are flexible span the window."""
+    declared = model.inputs[name].shape or ()
+    return tuple(
+        size or (length if axis >= len(declared) - last else 1)
+        for axis, size in enumerate(declared)
+    )
+
+
+def _is_softmax(model: Model, output: str) -> bool:
+    producers = model.executors[-1].function.producers
+    op = producers.get(output)
+    while op is not None and op.type in ("cast", "expand_dims", "identity", "reshape", "squeeze"):
+        op = producers.get(str(op.argument("x")))
+    return op is not None and op.type == "softmax"
 
 
 def _token_shape(model: Model, name: str) -> tuple[int, ...]:

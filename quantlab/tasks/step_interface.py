@@ -91,7 +91,10 @@ def find_step_interface(model: Model, names: Names) -> StepInterface:
     for name in scalars:
         if name != tokens and model.inputs[name].dtype.name == "int32":
             counters[name] = 0
-            if "len" in name.lower() or "count" in name.lower():
+            # A lone counter that is used as it is picks the slot, whatever it is called.
+            is_lone = len(scalars) == 2 and not (names.positions or names.lengths)
+            is_shifted = any(op.type == "sub" for op, _ in function.consumers(name))
+            if ("len" in name.lower() or "count" in name.lower()) and (is_shifted or not is_lone):
                 warn(
                     f"the input '{name}' is fed the position, counting from 0; say which it is by "
                     "naming it under `interface.positions`, or `interface.lengths` to count from 1."

@@ -34,7 +34,12 @@ class Tensors:
         self._functions = function_names(model.package)
 
     def runner(self, model: Model) -> Runner:
-        return EachFunction(model) if self._functions and not model.function else OneCall(model)
+        is_whole = self._functions and not self._model.function
+        if is_whole and function_names(model.package) != self._functions:
+            raise InputError(
+                "the reference has other functions than the model; choose one with --function."
+            )
+        return EachFunction(model) if is_whole else OneCall(model)
 
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
         if context is not None:
@@ -90,6 +95,14 @@ class Tensors:
             norms = (signal * b.square().sum().item()) ** 0.5
             cosine = min((a @ b).item() / norms, 1.0) if norms else float(noise == 0)
             measures |= {f"signal.{name}": signal, f"noise.{name}": noise, f"cosine.{name}": cosine}
+        for name, output in reference.items():
+            expected, actual = whole(output), whole(outputs[name])
+            if not expected.is_floating_point():
+                is_alike = actual.shape == expected.shape
+                differing = (
+                    (actual != expected).sum().item() / max(expected.numel(), 1) if is_alike else 1
+                )
+                measures[f"agreement.{name}"] = 1 - differing
         return measures
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
@@ -108,6 +121,9 @@ class Tensors:
         for name in names:
             for key, value in (sqnr[name] | cosine[name]).items():
                 metrics[f"{key}.{name}"] = value
+        for key in dict.fromkeys(k for m in measures for k in m if k.startswith("agreement.")):
+            shares = with_interval("agreement", [m[key] for m in measures if key in m])
+            metrics |= {k + key.removeprefix("agreement"): value for k, value in shares.items()}
         return metrics | {"unit": "sample"}
 
     def loss(self, measures: Measures) -> float:

@@ -122,8 +122,12 @@ def test_a_study_is_not_resumed_on_other_data(recipe, texts, tmp_path):
     data.write_text((texts / "calibration.txt").read_text())
     quantlab.run(recipe, tmp_path / "run", overrides={"calibration.data": data})
     data.write_text(data.read_text()[::-1])
-    with pytest.raises(quantlab.InputError, match="this has changed: the data"):
+    with pytest.raises(quantlab.InputError, match="another calibration data"):
         quantlab.run(recipe, tmp_path / "run", overrides={"calibration.data": data})
+    quantlab.run(recipe, tmp_path / "other", overrides={"calibration.data": data})
+    (tmp_path / "run/study.db").replace(tmp_path / "other/study.db")
+    with pytest.raises(quantlab.InputError, match="this has changed: the data"):
+        quantlab.run(recipe, tmp_path / "other", overrides={"calibration.data": data})
 
 
 def test_a_trial_that_gives_nan_fails_alone(recipe, tmp_path, monkeypatch):

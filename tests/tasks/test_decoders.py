@@ -132,7 +132,7 @@ def test_names_go_before_what_is_worked_out(tmp_path):
 
 
 def test_a_counter_that_may_be_a_length_gets_a_warning_until_it_is_named(tmp_path):
-    path = step_decoder(tmp_path / "m.mlpackage")
+    path = step_decoder(tmp_path / "m.mlpackage", from_one=True)
     package = ct.models.MLModel(str(path), skip_model_load=True)
     spec = package.get_spec()
     ct.utils.rename_feature(spec, "a", "seq_len")

@@ -199,3 +199,30 @@ def test_a_compiled_model_is_calibrated_and_written_as_a_package(shared, tmp_pat
         for m in ("rtn", "gptq")
     )
     assert fitted.rows["quantized"]["sqnr_db"] > plain.rows["quantized"]["sqnr_db"]
+
+
+def test_a_search_spares_weights_behind_an_integer_output_and_keeps_an_old_os(tmp_path):
+    def body(x):
+        hidden = mb.linear(x=x, weight=mb.const(val=normal(64, 64), name="body"), name="hidden")
+        scores = mb.linear(x=hidden, weight=mb.const(val=normal(40, 64, seed=1), name="head"))
+        return hidden, mb.reduce_argmax(x=scores, name="label")
+
+    keys = {
+        "model": build(tmp_path / "m.mlpackage", body, [((50, 64), "fp16")], os=17),
+        "calibration": {"data": save_samples(tmp_path / "calibration", 4, 0, {"x": (50, 64)})},
+        "evaluate": {"data": save_samples(tmp_path / "test", 4, 100, {"x": (50, 64)})},
+    }
+    roomy, tight = (
+        run(tmp_path, str(bits), **keys, search={"budget": {"bits_per_weight": bits}, "trials": 1})
+        for bits in (10, 8)
+    )
+    assert [result.rows["quantized"]["os"] for result in (roomy, tight)] == ["ios17", "ios18"]
+    layers = read_csv(tight.folder / "layers.csv", "name")
+    assert (layers["body"]["scheme"][:4], layers["head"]["scheme"]) == ("int4", "int8")
+    assert any("cannot judge the 1 weight" in warning for warning in tight.warnings)
+
+    models = [quantlab.load(path) for path in (keys["model"], tight.package)]
+    files = list(keys["evaluate"]["data"].iterdir())
+    before, after = (np.stack([m.predict(np.load(f))["label"] for f in files]) for m in models)
+    assert tight.rows["quantized"]["agreement.label"] == pytest.approx((before == after).mean())
+    assert tight.rows["quantized"]["agreement.label"] < 1

@@ -1,0 +1,89 @@
+"""Language models from elsewhere that take a whole window: one model, fed in many ways."""
+
+import json
+
+import coremltools as ct
+import numpy as np
+import pytest
+from builders import build, mb, normal
+from language_models import LENGTH, VOCABULARY, windows_of
+
+TABLE = normal(VOCABULARY, 16, scale=0.7, dtype=np.float32)
+PLACES = normal(LENGTH, 16, seed=1, scale=0.7, dtype=np.float32)
+CAUSAL = np.triu(np.full((LENGTH, LENGTH), -3e4, np.float32), 1)
+
+
+def logits(ids, mask=CAUSAL, positions=None):
+    places = PLACES if positions is None else mb.gather(x=PLACES, indices=positions)
+    x = mb.add(x=mb.gather(x=TABLE, indices=ids), y=places)
+    scores = mb.add(x=mb.matmul(x=x, y=x, transpose_y=True), y=mask)
+    return mb.matmul(x=mb.matmul(x=mb.softmax(x=scores), y=x), y=TABLE, transpose_y=True)
+
+
+def hiding(flags):
+    hidden = mb.reshape(x=mb.cast(x=flags, dtype="fp32"), shape=[1, 1, LENGTH])
+    return mb.add(x=mb.mul(x=hidden, y=-3e4), y=CAUSAL)
+
+
+ROW = ((1, LENGTH), "int32")
+STYLES = {
+    "probabilities": (lambda ids: mb.softmax(x=logits(ids)), []),
+    "ones mean padding": (lambda ids, padding_mask: logits(ids, hiding(padding_mask)), [ROW]),
+    "ones mean text": (
+        lambda ids, mask: logits(ids, hiding(mb.sub(x=1, y=mask))),
+        [((1, 1, 1, LENGTH), "int32")],
+    ),
+    "square mask": (
+        lambda ids, causal_mask: logits(ids, causal_mask),
+        [((1, LENGTH, LENGTH), "fp32")],
+    ),
+    "flat positions": (
+        lambda ids, cache_position: logits(ids, positions=cache_position),
+        [((LENGTH,), "int32")],
+    ),
+    "optional positions": (lambda ids, position_ids: logits(ids, positions=position_ids), [ROW]),
+}
+
+
+def true_perplexity(text):
+    windows = windows_of(text).numpy()
+    x = (TABLE[windows] + PLACES).astype(np.float64)
+    weights = np.tril(np.exp(x @ x.swapaxes(1, 2)))
+    scores = (weights / weights.sum(-1, keepdims=True) @ x @ TABLE.T)[:, :-1]
+    chosen = np.take_along_axis(scores, windows[:, 1:, None], -1)[..., 0]
+    return np.exp((np.log(np.exp(scores).sum(-1)) - chosen).mean())
+
+
+@pytest.fixture
+def score(cli, llama, texts):
+    def call(path, *options):
+        status, output, errors = cli(
+            "eval", path, "--data", texts / "test.txt", "--tokenizer", llama, "--json", *options
+        )
+        assert status == 0, errors
+        return json.loads(output)
+
+    return call
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_every_style_gets_the_true_perplexity(style, score, texts, tmp_path):
+    body, inputs = STYLES[style]
+    path = build(tmp_path / "m.mlpackage", body, [ROW, *inputs])
+    if style == "optional positions":
+        file = path / "Data/com.apple.CoreML/model.mlmodel"
+        spec = ct.proto.Model_pb2.Model.FromString(file.read_bytes())
+        spec.description.input[1].type.isOptional = True
+        spec.description.input[1].type.multiArrayType.intDefaultValue = 0
+        file.write_bytes(spec.SerializeToString())
+    plain = build(tmp_path / "plain.mlpackage", lambda tokens: logits(tokens), [ROW])
+    row = score(path, "--reference", plain)
+    assert row["perplexity"] == pytest.approx(
+        true_perplexity((texts / "test.txt").read_text()), rel=1e-4
+    )
+    assert (row["kl"], row["warnings"]) == (pytest.approx(0, abs=1e-6), [])
+
+
+def test_a_model_that_sees_ahead_gets_a_warning(score, tmp_path):
+    path = build(tmp_path / "m.mlpackage", lambda ids: logits(ids, 0 * CAUSAL), [ROW])
+    assert "not causal" in score(path)["warnings"][0]
