@@ -48,7 +48,7 @@ def main() -> None:
     print(f"KL from transformers: {sum(divergences[1:]) / WINDOWS:.1e}")
 
     half = quantlab.load(path, precision="fp16", device="cpu")
-    row = score(task, {"fp16": half}, model, data)["fp16"]
+    row = score(task, {"fp16": task.runner(half)}, task.runner(model), data)["fp16"]
     print(f"fp16: perplexity {row['perplexity']:.3f}, {row['perplexity_ratio']:.5f} times fp32's")
 
 

@@ -87,7 +87,10 @@ class Executor:
                 raise KeyError(f"'{argument}' is not live at this point of the execution")
             # A tensor made in inference mode could not be used for gradients later.
             with torch.inference_mode(False):
-                self._constants[argument] = to_value(array, self.device)
+                value = to_value(array, self.device)
+                # A CPU multiplies about 7% faster by a matrix that is held column by column.
+                is_weight = self.device.type == "cpu" and self._is_linear_weight(argument)
+                self._constants[argument] = value.T.contiguous().T if is_weight else value
         return self._constants[argument]
 
     @property
@@ -97,6 +100,10 @@ class Executor:
     def release_constants(self) -> None:
         """Free the decoded constants. Any that is needed again is decoded again."""
         self._constants.clear()
+
+    def _is_linear_weight(self, argument: Argument) -> bool:
+        uses = self.function.consumers(argument) if isinstance(argument, str) else []
+        return {(op.type, parameter) for op, parameter in uses} == {("linear", "weight")}
 
     def _prepare(self, block: Block) -> None:
         ops = [op for op in block.ops if not op.is_constant]
