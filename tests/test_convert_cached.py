@@ -7,7 +7,7 @@ import pytest
 import torch
 from builders import reload_with_coremltools
 from language_models import CONFIGS, LENGTH, VOCABULARY, load_source, save_model
-from runs import write_recipe
+from run_files import write_recipe
 
 import quantlab
 from quantlab.convert import open_model

@@ -9,7 +9,7 @@ import torch
 from builders import decoded_by_coremltools
 from filelock import FileLock
 from language_models import LENGTH, load_source, windows_of
-from runs import read_csv, weight_file, write_recipe
+from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
 from quantlab.mil.read import read_package

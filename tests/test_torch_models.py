@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from builders import reload_with_coremltools
-from runs import read_csv, write_recipe
+from run_files import read_csv, write_recipe
 from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl, modeling_qwen2_5_vl
 
 import quantlab

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from builders import decoded_by_coremltools, normal
 from dumps import shrunk
-from runs import read_csv
+from run_files import read_csv
 
 import quantlab
 from quantlab.mil.read import read_package

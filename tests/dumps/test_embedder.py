@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from dumps import shrunk
-from runs import read_csv
+from run_files import read_csv
 
 import quantlab
 from quantlab.mil.constexpr import constant_value

@@ -5,7 +5,7 @@ import pytest
 from builders import reload_with_coremltools
 from dumps import shrunk
 from language_models import byte_tokenizer, windows_of
-from runs import read_csv
+from run_files import read_csv
 
 import quantlab
 from quantlab.mil.constexpr import constant_value

@@ -5,7 +5,7 @@ import sys
 
 import optuna
 import pytest
-from runs import read_csv, weight_file, write_recipe
+from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
 from quantlab.search.measure import Bench

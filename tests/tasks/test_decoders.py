@@ -9,7 +9,7 @@ import torch
 from builders import DTYPES, build, mb
 from coremltools.converters.mil.mil import get_new_symbol
 from language_models import LENGTH, byte_tokenizer
-from runs import read_csv, write_recipe
+from run_files import read_csv, write_recipe
 from step_decoders import EMBEDDING, SLOTS, VOCABULARY, WIDTH, expected_logits, step_decoder
 
 import quantlab

@@ -6,7 +6,7 @@ import coremltools as ct
 import numpy as np
 import pytest
 from builders import build, mb, normal
-from runs import read_csv, write_recipe
+from run_files import read_csv, write_recipe
 
 import quantlab
 
