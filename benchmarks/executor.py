@@ -1,6 +1,6 @@
 """The executor on SmolLM2-135M beside transformers in fp32: speed, KL, and fp16 perplexity."""
 
-from statistics import median
+from statistics import mean, median, quantiles
 
 import torch
 from measuring import SMOLLM2, cost_of_call, wikitext
@@ -13,6 +13,7 @@ from quantlab.tasks import TASKS
 from quantlab.tasks.score import score
 
 WINDOWS = 16
+ROUNDS = 3
 
 
 @torch.inference_mode()
@@ -30,7 +31,7 @@ def main() -> None:
     }
     seconds = {name: [] for name in runners}
     divergences = []
-    for index, sample in enumerate([data.samples[0], *data.samples]):
+    for index, sample in enumerate([data.samples[0], *data.samples * ROUNDS]):
         inputs = sample.load()
         tokens = torch.tensor(inputs["input_ids"], dtype=torch.long)
         for name in sorted(runners, reverse=index % 2 == 1):
@@ -40,12 +41,14 @@ def main() -> None:
         )
         divergences.append((log_p.exp() * (log_p - log_q)).sum(-1).mean().item())
 
-    # The first round only warms both up.
+    # The first pair only warms both up.
     ours, theirs = (times[1:] for times in seconds.values())
-    speed = median(b / a for a, b in zip(ours, theirs, strict=True))
+    low, speed, high = quantiles(b / a for a, b in zip(ours, theirs, strict=True))
     print(f"seconds a window: quantlab {median(ours):.3f}, transformers {median(theirs):.3f}")
-    print(f"quantlab runs at {speed:.2f} times transformers' speed (median of {WINDOWS} pairs)")
-    print(f"KL from transformers: {sum(divergences[1:]) / WINDOWS:.1e}")
+    print(
+        f"quantlab runs at {speed:.2f} times transformers' speed (quartiles {low:.2f}, {high:.2f})"
+    )
+    print(f"KL from transformers: {mean(divergences[1:]):.1e}")
 
     half = quantlab.load(path, precision="fp16", device="cpu")
     row = score(task, {"fp16": task.runner(half)}, task.runner(model), data)["fp16"]

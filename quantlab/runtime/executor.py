@@ -88,7 +88,7 @@ class Executor:
             # A tensor made in inference mode could not be used for gradients later.
             with torch.inference_mode(False):
                 value = to_value(array, self.device)
-                # A CPU multiplies about 7% faster by a matrix that is held column by column.
+                # A CPU multiplies a few percent faster by a matrix that is held column by column.
                 is_weight = self.device.type == "cpu" and self._is_linear_weight(argument)
                 self._constants[argument] = value.T.contiguous().T if is_weight else value
         return self._constants[argument]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,9 +22,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _linear_in_strips(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a window of logits. Strips that fit the processor's cache multiply a third faster, and
-    NumPy, unlike torch, asks the system for huge pages, which spares thousands of page faults."""
-    out = torch.from_numpy(np.empty((*x.shape[:-1], len(weight)), np.float32))
+    """For a window of logits. Strips that fit the processor's cache multiply faster."""
+    out = x.new_empty(*x.shape[:-1], len(weight))
     for start in range(0, len(weight), _STRIP):
         strip = slice(start, start + _STRIP)
         out[..., strip] = F.linear(x, weight[strip], None if bias is None else bias[strip])
