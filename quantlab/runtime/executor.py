@@ -77,7 +77,7 @@ class Executor:
         watchers: Watchers | None = None,
     ) -> "Execution":
         """An execution that stands before the first op."""
-        return Execution(self, inputs, weights or {}, watchers or {})
+        return Execution(self, inputs, {} if weights is None else weights, watchers or {})
 
     def constant(self, argument: Argument) -> Any:
         """A constant's value, decoded on first use and then kept."""

@@ -20,6 +20,7 @@ from quantlab.quiet import silenced
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.tasks.decoder import TokensOf, decoder
+from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.lm_interface import Interface, find_interface
 from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
@@ -51,9 +52,13 @@ class _Window(OneCall):
         return {"logits": output}
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
-        return super().sweep([self._fitted(sample) for sample in samples], ops, record)
+        return super().sweep([self._fitted(sample) for sample in samples], ops, record, weights)
 
     def _fitted(self, sample: Sample) -> Sample:
         """The sample may have been cut for a model of another layout."""
@@ -179,16 +184,12 @@ class CausalLm:
     def loss(self, measures: Measures) -> float:
         return measures["kl"]
 
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        scored = slice(len(self._tokens(sample)) - 1)
+        return mean_kl(self._logits(outputs)[scored], self._logits(reference)[scored])
+
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        """KL's gradient is zero at the float model, but its curvature is the Fisher information:
-        the squared gradient of the log-likelihood of labels drawn from the model itself."""
-        logits = self._logits(outputs)[: len(self._tokens(sample)) - 1]
-        with torch.no_grad():
-            cumulative = logits.softmax(-1).cumsum_(-1)
-            draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-            labels = torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
-        total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return total / (2 * len(logits)) ** 0.5
+        return fisher_probe(self._logits(outputs)[: len(self._tokens(sample)) - 1], generator)
 
     def _sample(self, index: int, tokens: np.ndarray) -> Sample:
         padding, length = None, self._interface.length

@@ -47,13 +47,17 @@ class Stepped:
         return Rows(len(rows), lambda part: torch.stack(rows[part]))
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         """Each step needs all layers of the one before, so no op is done with until the end."""
         for sample in samples:
             tokens = self._tokens_of(sample)
             watchers = {op: partial(record, op, sample) for op in ops}
-            for _ in self._steps(tokens, range(len(tokens)), None, watchers):
+            for _ in self._steps(tokens, range(len(tokens)), weights, watchers):
                 pass
         self.model.release_constants()
         yield set(ops)
@@ -130,11 +134,15 @@ class Batched(Stepped):
         return Rows(len(tokens), compute)
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         texts = map(self._tokens_of, samples)
         values = [self._first_values() | self._by_position(t, range(len(t))) for t in texts]
-        return sweep_together([self._body, self._tail], values, samples, ops, record)
+        return sweep_together([self._body, self._tail], values, samples, ops, record, weights)
 
 
 def decoder(model: Model, interface: StepInterface, tokens_of: TokensOf) -> Stepped:

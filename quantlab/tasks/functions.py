@@ -45,11 +45,15 @@ class EachFunction:
         }
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         for function in function_names(self.model.package):
             if parts := [s.parts[function] for s in samples if function in s.parts]:
-                yield from self.runner(function).sweep(parts, ops, record)
+                yield from self.runner(function).sweep(parts, ops, record, weights)
 
     def runner(self, function: str) -> OneCall:
         if function not in self._ready:

@@ -49,11 +49,16 @@ class Runner(Protocol):
         """The outputs, differentiable in `weights`."""
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         """Record `ops` on all samples, and yield them as soon as they are done with.
 
-        Ops that the samples cannot reach may be left out.
+        Ops that the samples cannot reach may be left out. `weights` is read as the samples
+        advance, so a caller may add the weight of an op that has just been yielded.
         """
 
 
@@ -77,10 +82,14 @@ class OneCall:
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
     def sweep(
-        self, samples: Sequence[Sample], ops: Collection[Op], record: Recorder
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         values = [prepare_sample(self.model, sample) for sample in samples]
-        return sweep_together(self.executors, values, samples, ops, record)
+        return sweep_together(self.executors, values, samples, ops, record, weights)
 
 
 def as_runner(model: Model | Runner) -> Runner:
@@ -113,6 +122,7 @@ def sweep_together(
     samples: Sequence[Sample],
     ops: Collection[Op],
     record: Recorder,
+    weights: Weights | None = None,
 ) -> Iterator[set[Op]]:
     """Advance all samples from one of `ops` to the next, keeping only their live values."""
     wanted = set(ops)
@@ -121,7 +131,7 @@ def sweep_together(
         # An op inside a branch or loop may run any number of times, so it is watched instead.
         nested = wanted.intersection(executor.function.ops).difference(top)
         executions = [
-            executor.start(inputs, watchers={op: partial(record, op, sample) for op in nested})
+            executor.start(inputs, weights, {op: partial(record, op, sample) for op in nested})
             for inputs, sample in zip(values, samples, strict=True)
         ]
         # A state that is held here would keep a whole cache for each sample until the end.

@@ -52,6 +52,9 @@ class Task(Protocol):
     def loss(self, measures: Measures) -> float:
         """How far one sample's outputs are from the float model's."""
 
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        """What `loss` gives, as a scalar that is differentiable in `outputs`."""
+
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """A random scalar whose gradient g has E[(g . d)^2] = `loss`, for a small change d."""
 

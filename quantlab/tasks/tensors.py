@@ -132,6 +132,13 @@ class Tensors:
         ]
         return float(np.mean(ratios))
 
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        ratios = []
+        for name, expected in _scored(reference).items():
+            a, b = (t[~expected.isinf()].float() for t in (expected, whole(outputs[name])))
+            ratios.append((a - b).square().sum() / (a.square().sum().item() or 1.0))
+        return torch.stack(ratios).mean()
+
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """The outputs along a random direction, whose mean square is their squared length."""
         scored = _scored(outputs)
