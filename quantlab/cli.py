@@ -32,6 +32,10 @@ PackageOut = Annotated[Path, typer.Option("--out", help="The .mlpackage to write
 OsOption = Annotated[
     str | None, typer.Option("--os", help="The oldest OS to run on, such as ios18.")
 ]
+TaskOption = Annotated[
+    str | None,
+    typer.Option("--task", help="causal-lm, speech, embedding, image or tensors; else inferred."),
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is at --out.")]
 
 
@@ -55,7 +59,7 @@ def run_command(
     from quantlab.reports.summary import print_summary
 
     result = run(recipe, out, overrides=dict(map(parse_setting, settings or [])), force=force)
-    print_summary(list(result.rows.values()))
+    print_summary(list(result.rows.values()), result.samples)
     print(f"Wrote {result.package} and {result.folder / 'results.csv'}")
 
 
@@ -99,9 +103,7 @@ def eval_command(
         int | None, typer.Option(min=2, help="A window shorter than the model's.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    task: Annotated[
-        str | None, typer.Option(help="causal-lm or tensors; inferred by default.")
-    ] = None,
+    task: TaskOption = None,
     function: Annotated[str | None, typer.Option(help="A function or a pipeline's stage.")] = None,
     precision: Annotated[
         str, typer.Option(help="fp32, or fp16 to round as a device would.")
@@ -187,24 +189,26 @@ def convert_command(
             "cache as inputs and outputs) or stateful (the cache as iOS 18 state)."
         ),
     ] = None,
-    length: Annotated[int | None, typer.Option(help="Tokens in a window; 512 by default.")] = None,
+    length: Annotated[
+        int | None, typer.Option(help="The input's length; 512 tokens for a language model.")
+    ] = None,
+    task: TaskOption = None,
     os: OsOption = None,
     force: Force = False,
 ) -> None:
-    """Convert a language model or a .pt2 file to a float package, or unpack a compiled model."""
-    from quantlab.convert import DEFAULT_LENGTH, has_layouts, open_model
+    """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
+    from quantlab.convert import is_hugging_face, open_model
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
     from quantlab.quantize import raised_to
 
     out = _checked_output(out, model, force)
-    if not has_layouts(model) and (layout is not None or length is not None):
+    if not is_hugging_face(model) and (layout is not None or length is not None):
         raise InputError(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
     target = None if os is None else parse_os(os)
-    length = DEFAULT_LENGTH if length is None else length
-    package = open_model(model, layout=layout or "prefill", length=length, os=target)
+    package = open_model(model, layout=layout, length=length, os=target, task=task)
     written = write_package(raised_to(package, target or package.os), out)
     print(f"Wrote {out} for iOS {written.os}")
 

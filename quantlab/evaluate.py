@@ -1,12 +1,13 @@
 """Scoring one package, alone or against a reference."""
 
-from quantlab.convert import DEFAULT_LENGTH, has_layouts, open_model
+from quantlab.convert import is_hugging_face, open_model
+from quantlab.convert.source import find_source
 from quantlab.data.source import DataSource
 from quantlab.errors import InputError, unknown
 from quantlab.reports.tables import Row, size_columns
 from quantlab.runtime.model import Model
 from quantlab.sites import survey
-from quantlab.tasks import TASKS, infer_task
+from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.lm_interface import find_interface
 from quantlab.tasks.score import is_rebuilt, score
 
@@ -25,25 +26,32 @@ def evaluate(
     device: str = "auto",
 ) -> Row:
     """A row of results for a package, a model folder or a hub id."""
-    inferred = infer_task(source)
-    if (task := task or inferred) not in TASKS:
+    if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
+    implied = implied_task(source)
 
     def opened(name: str, precision: str, like: Model | None = None) -> Model:
         """A language model that has yet to be converted takes the other model's length."""
-        length = find_interface(like).length if like and has_layouts(name) else DEFAULT_LENGTH
-        package = open_model(name, length=length)
+        length = None
+        if (
+            like
+            and is_hugging_face(name)
+            and find_source(name, task or implied).kind == "causal-lm"
+        ):
+            length = find_interface(like).length
+        package = open_model(name, length=length, task=task or implied)
         # A reference with one function stands for whichever of the model's is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
         return Model(
             package, None if is_plain else function, precision, device, leading_programs=True
         )
 
-    against = None if reference is None or has_layouts(reference) else opened(reference, "fp32")
+    against = None if reference is None or is_hugging_face(reference) else opened(reference, "fp32")
     scored = opened(model, precision, against)
+    task = task or infer_task(source, scored.package)
     if reference is not None:
         against = against or opened(reference, "fp32", scored)
-        if task != "causal-lm":
+        if task == "tensors":
             _check_alike(scored, against)
         tokenizer = tokenizer or against.package.metadata.get("quantlab.source")
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from quantlab.convert import has_layouts, open_model
+from quantlab.convert import CONVERTERS, is_hugging_face, open_model
 from quantlab.data.samples import Dataset
 from quantlab.errors import InputError, warn
 from quantlab.methods import METHODS
@@ -16,7 +16,7 @@ from quantlab.runtime.graph import differentiable_ops
 from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
 from quantlab.search.space import BudgetError, Space, default_schemes, make_space
-from quantlab.tasks import TASKS, infer_task
+from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
@@ -57,35 +57,76 @@ def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
 
 def set_up(loaded: Loaded) -> Experiment:
     recipe = loaded.recipe
-    convert = recipe.convert or Convert()
-    if not has_layouts(recipe.model) and recipe.convert is not None:
-        warn("`convert` is ignored, as it applies only to Hugging Face models.")
-    os = recipe.target.os_number
-    source = open_model(recipe.model, layout=convert.layout, length=convert.length, os=os)
+    source, convert = _open(recipe)
     schemes = _schemes(loaded, source)
-    prepared = prepare(source, schemes, loaded.rules, os)
-    space = (
-        make_space(prepared, schemes, **recipe.search.budget.model_dump())
-        if recipe.search
-        else None
-    )
+    prepared = prepare(source, schemes, loaded.rules, recipe.target.os_number)
+    search = recipe.search
+    space = make_space(prepared, schemes, **search.budget.model_dump()) if search else None
     recipe = recipe.model_copy(
         update={
-            "convert": convert if has_layouts(recipe.model) else None,
+            "convert": convert,
             "target": recipe.target.model_copy(update={"os": f"ios{prepared.package.os}"}),
-            "search": recipe.search
-            and recipe.search.model_copy(update={"schemes": [s.name for s in schemes]}),
+            "search": search and search.model_copy(update={"schemes": [s.name for s in schemes]}),
         }
     )
-    data = recipe.calibration or recipe.evaluate
-    if data is None:
-        if recipe.function:
-            warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
-        return Experiment(recipe, source, prepared, space)
+    experiment = Experiment(recipe, source, prepared, space)
+    if data := recipe.calibration or recipe.evaluate:
+        return _with_data(experiment, recipe.task or infer_task(data.source, source))
+    if recipe.function:
+        warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
+    return experiment
 
+
+def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
+    """The float package, and the options that it was converted with."""
+    if not is_hugging_face(recipe.model):
+        if recipe.convert is not None:
+            warn("`convert` is ignored, as it applies only to Hugging Face models.")
+        return open_model(recipe.model, os=recipe.target.os_number), None
+    data = recipe.calibration or recipe.evaluate
+    task = recipe.task or (data and implied_task(data.source))
+    given = (recipe.convert or Convert()).model_dump(exclude_none=True)
+    source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
+    if source.metadata.get("quantlab.task") == "causal-lm":
+        return source, Convert(**{**CONVERTERS["causal-lm"].options, **given})
+    return source, recipe.convert
+
+
+def _with_data(experiment: Experiment, task_name: str) -> Experiment:
+    recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
     model = runnable(prepared.package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
-    task = TASKS[recipe.task or infer_task(data.source)](model, recipe.tokenizer, names)
+    task = TASKS[task_name](model, recipe.tokenizer, names)
+    calibration, held_out, evaluation = _read_data(task, recipe)
+    if recipe.search and space and calibration and held_out:
+        if unjudged := _called(calibration) - _called(held_out):
+            warn(
+                f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
+                "only estimates guard it; give it as many files as the others."
+            )
+        prepared = _without_unjudged(prepared, model, calibration, recipe)
+        space = make_space(prepared, space.schemes, **recipe.search.budget.model_dump())
+    counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
+    update = {
+        key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
+        for key, dataset in counted.items()
+        if dataset
+    }
+    return replace(
+        experiment,
+        recipe=recipe.model_copy(update=update | {"task": task.name}),
+        prepared=prepared,
+        space=space,
+        reference=task.runner(model),
+        task=task,
+        calibration=calibration,
+        held_out=held_out,
+        evaluation=evaluation,
+    )
+
+
+def _read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
+    """The samples to calibrate on, to score trials on, and to score the result on."""
     calibration = held_out = evaluation = None
     if recipe.calibration and (recipe.search or METHODS[recipe.quantize.method].needs_calibration):
         calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
@@ -103,24 +144,7 @@ def set_up(loaded: Loaded) -> Experiment:
                 f"calibration and evaluation data overlap: {share:.0%} of what is scored was also "
                 "calibrated or searched on, so the scores are too good; use separate data."
             )
-    if recipe.search and calibration and held_out:
-        if unjudged := _called(calibration) - _called(held_out):
-            warn(
-                f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
-                "only estimates guard it; give it as many files as the others."
-            )
-        prepared = _without_unjudged(prepared, model, calibration, recipe)
-        space = make_space(prepared, schemes, **recipe.search.budget.model_dump())
-    counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
-    update = {
-        key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
-        for key, dataset in counted.items()
-        if dataset
-    }
-    recipe = recipe.model_copy(update=update | {"task": task.name})
-    return Experiment(
-        recipe, source, prepared, space, task.runner(model), task, calibration, held_out, evaluation
-    )
+    return calibration, held_out, evaluation
 
 
 def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
@@ -179,16 +203,16 @@ def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, 
     """The samples to calibrate on and, for a search, others to score its trials on."""
     everything = task.read(data.source, "calibration", data.context)
     total = len(everything.samples)
+    to_fit = getattr(task, "calibration_samples", CALIBRATION_SAMPLES)
+    to_search = getattr(task, "search_samples", SEARCH_SAMPLES)
     if recipe.search is None:
-        return everything.take(data.samples or min(CALIBRATION_SAMPLES, total)), None
-    reserved = recipe.search.samples or min(SEARCH_SAMPLES, max(1, total // 4))
-    calibration = everything.take(
-        data.samples or max(1, min(CALIBRATION_SAMPLES, total - reserved))
-    )
+        return everything.take(data.samples or min(to_fit, total)), None
+    reserved = recipe.search.samples or min(to_search, max(1, total // 4))
+    calibration = everything.take(data.samples or max(1, min(to_fit, total - reserved)))
     rest = everything.without(calibration)
     if not rest.samples:
         raise InputError(
             f"the search scores on samples that it did not calibrate on, but calibration takes all "
             f"{total} of {everything.name}; lower `calibration.samples`, or give more data."
         )
-    return calibration, rest.take(recipe.search.samples or min(SEARCH_SAMPLES, len(rest.samples)))
+    return calibration, rest.take(recipe.search.samples or min(to_search, len(rest.samples)))

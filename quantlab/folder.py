@@ -18,11 +18,12 @@ from quantlab.recipe.schema import Recipe
 PACKAGE = "model.mlpackage"
 RECIPE = "recipe.yaml"
 RESULTS = "results.csv"
+SAMPLES = "samples.csv"
 LAYERS = "layers.csv"
 TRIALS = "trials.csv"
 STUDY = "study.db"
 
-_PRODUCTS = (RESULTS, LAYERS, PACKAGE, TRIALS, STUDY)
+_PRODUCTS = (RESULTS, SAMPLES, LAYERS, PACKAGE, TRIALS, STUDY)
 _HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
 
 _RECORD = ".run.json"

@@ -1,7 +1,7 @@
 """Running a recipe: calibrate, search, write the package, score it as written, and report."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,13 @@ from quantlab.tasks.task import Metrics
 
 @dataclass(frozen=True)
 class Result:
-    """`rows` are those of `results.csv`, by variant."""
+    """`rows` are those of `results.csv`, by variant, and `samples` those of `samples.csv`."""
 
     folder: Path
     package: Path
     rows: Mapping[str, Mapping[str, Any]]
     warnings: tuple[str, ...]
+    samples: Sequence[Mapping[str, Any]] = ()
 
 
 def run(
@@ -53,14 +54,20 @@ def run(
         folder.check_folder(out, loaded.recipe, source, force)
         experiment = set_up(loaded)
         with folder.claimed(out, experiment.recipe, experiment.digests, force):
-            rows = _carry_out(experiment, out)
+            samples: list[tables.Row] = []
+            rows = _carry_out(experiment, out, samples)
+            if samples:
+                tables.write_csv(out / folder.SAMPLES, samples)
             for row in rows.values():
                 row |= tables.version_columns() | {"warnings": " | ".join(warnings)}
             tables.write_csv(out / folder.RESULTS, list(rows.values()))
-    return Result(out, out / folder.PACKAGE, rows, tuple(warnings))
+    return Result(out, out / folder.PACKAGE, rows, tuple(warnings), samples)
 
 
-def _carry_out(experiment: Experiment, out: Path) -> dict[str, tables.Row]:
+def _carry_out(
+    experiment: Experiment, out: Path, samples: list[tables.Row]
+) -> dict[str, tables.Row]:
+    """The rows of the results. Each sample's are added to `samples`."""
     recipe, prepared = experiment.recipe, experiment.prepared
     candidates = Candidates(
         METHODS[recipe.quantize.method],
@@ -77,7 +84,8 @@ def _carry_out(experiment: Experiment, out: Path) -> dict[str, tables.Row]:
         warn_of_surprises(plans["quantized"], recipe.target.compute)
 
     # Results never stand beside a package that they do not describe.
-    (out / folder.RESULTS).unlink(missing_ok=True)
+    for name in (folder.RESULTS, folder.SAMPLES):
+        (out / name).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
         packages = {"float": experiment.source}
         for variant, plan in plans.items():
@@ -95,7 +103,7 @@ def _carry_out(experiment: Experiment, out: Path) -> dict[str, tables.Row]:
             recipe.quantize.method,
         )
         tables.write_csv(out / folder.LAYERS, layers)
-        scores = _score(experiment, packages)
+        scores = _score(experiment, packages, samples)
         return {
             variant: {"variant": variant}
             | tables.size_columns(package, prepared.survey.weight_count)
@@ -131,7 +139,9 @@ def _search(experiment: Experiment, candidates: Candidates, out: Path) -> dict[s
     return plans if outcome.uniform is None else plans | {"uniform": space.plan(outcome.uniform)}
 
 
-def _score(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str, Metrics]:
+def _score(
+    experiment: Experiment, packages: Mapping[str, Package], samples: list[tables.Row]
+) -> dict[str, Metrics]:
     recipe, task, reference = experiment.recipe, experiment.task, experiment.reference
     data = experiment.evaluation or experiment.calibration
     if task is None or reference is None or data is None:
@@ -148,7 +158,13 @@ def _score(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str,
         else task.runner(runnable(package, recipe, recipe.precision))
         for variant, package in packages.items()
     }
-    return score(task, models, reference, experiment.evaluation)
+    return score(
+        task,
+        models,
+        reference,
+        experiment.evaluation,
+        lambda *scored: samples.append(tables.sample_row(*scored)),
+    )
 
 
 def _provenance(experiment: Experiment, variant: str, package: Package) -> tables.Row:

@@ -1,8 +1,10 @@
 """From a Hugging Face model or a `.pt2` file to a float package, checked and cached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 
 from quantlab import progress
 from quantlab.cache import cached, file_digest, fingerprint
@@ -20,45 +22,86 @@ DEFAULT_OS = 18
 _VERSION = 1
 """Part of the cache key: raise it when the same source would convert differently."""
 
-_PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
+PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`place` is a function of `(source, *options, os, out)`, imported on use. `options` holds
+    their defaults. Raise `version` when the same source would convert differently."""
+
+    place: str
+    options: Mapping[str, str | int | None]
+    version: int = 1
+
+
+CONVERTERS = {
+    "causal-lm": Converter(
+        "causal_lm:convert_causal_lm", {"layout": LAYOUTS[0], "length": DEFAULT_LENGTH}
+    ),
+    "whisper": Converter("whisper:convert_whisper", {}),
+    "ctc": Converter("ctc:convert_ctc", {"length": None}),
+    "embedding": Converter("embedding:convert_embedding", {"length": None}),
+    "image": Converter("image:convert_image", {}),
+}
 
 
 def is_package(model: str) -> bool:
     path = user_path(model)
     markers = ("Manifest.json", "model.mil")
-    return path.suffix in _PACKAGE_SUFFIXES or any((path / name).exists() for name in markers)
+    return path.suffix in PACKAGE_SUFFIXES or any((path / name).exists() for name in markers)
 
 
-def has_layouts(model: str) -> bool:
-    """Whether it is a Hugging Face model, whose layout and length are for us to choose."""
+def is_hugging_face(model: str) -> bool:
+    """Whether it is a hub id or a model folder, whose conversion is for us to choose."""
     return not is_package(model) and Path(model).suffix != ".pt2"
 
 
 def open_model(
-    model: str, *, layout: str = "prefill", length: int = DEFAULT_LENGTH, os: int | None = None
+    model: str,
+    *,
+    layout: str | None = None,
+    length: int | None = None,
+    os: int | None = None,
+    task: str | None = None,
 ) -> Package:
     """A package as it is, or the conversion of a hub id, a model folder or a `.pt2` file."""
     if is_package(model):
         return read_package(model)
-    if not has_layouts(model):
+    if not is_hugging_face(model):
         return _open_pt2(user_path(model), os or DEFAULT_OS)
-    if layout not in LAYOUTS:
+    _check_options(layout, length, os)
+    source, os = find_source(model, task), os or DEFAULT_OS
+    converter = CONVERTERS[source.kind]
+    given = {"layout": layout, "length": length}
+    for key in given.keys() - converter.options.keys():
+        if given[key] is not None:
+            raise InputError(
+                f"{model} is converted as a model of the kind '{source.kind}', which has no "
+                f"{key} to choose; remove `convert.{key}` or --{key}."
+            )
+    options = [given[key] or default for key, default in converter.options.items()]
+
+    def convert(out: Path) -> None:
+        with silenced():
+            function = resolve_name(f"{__name__}.{converter.place}")
+        function(source, *options, os, out)
+
+    # A language model's layout already tells it from the other kinds.
+    kind = () if source.kind == "causal-lm" else (source.kind, converter.version)
+    return _converted(source.name, convert, source.name, source.digest, *options, os, *kind)
+
+
+def _check_options(layout: str | None, length: int | None, os: int | None) -> None:
+    if layout is not None and layout not in LAYOUTS:
         raise unknown("layout", layout, LAYOUTS)
-    if length < 2:
+    if length is not None and length < 2:
         raise InputError(f"a length of {length} leaves no token to predict; use 2 or more.")
     if layout == "stateful" and os is not None and os < 18:
         raise InputError(
             f"the stateful layout needs iOS 18, which brought state, but the target is iOS {os}; "
             "raise the target OS, or use the step layout."
         )
-    source, os = find_source(model), os or DEFAULT_OS
-
-    def convert(out: Path) -> None:
-        with silenced():
-            from quantlab.convert.causal_lm import convert_causal_lm
-        convert_causal_lm(source, layout, length, os, out)
-
-    return _converted(source.name, convert, source.name, source.digest, layout, length, os)
 
 
 def _open_pt2(path: Path, os: int) -> Package:

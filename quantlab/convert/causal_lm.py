@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from quantlab.convert.export import export, write_program
+from quantlab.convert.pretrained import load_pretrained, source_metadata
 from quantlab.convert.source import Source
 from quantlab.convert.step_layouts import Stateful, Step, rotary_tables
 from quantlab.data.samples import Sample
-from quantlab.errors import InputError, first_line, warn
+from quantlab.errors import InputError, warn
 from quantlab.mil.package import Package
 from quantlab.quiet import silenced
 from quantlab.runtime.half import HalfPrecisionError
@@ -74,7 +75,7 @@ def _step_masks(window: int | None, mixes_windows: bool, distance: Tensor) -> An
 
 
 def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Path) -> None:
-    lm = _load(source)
+    lm = load_pretrained(AutoModelForCausalLM, source, "causal language model")
     config = lm.config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if limit is not None and length > limit:
@@ -86,11 +87,6 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
         lm.set_attn_implementation("eager")  # The fused attention would ignore the cap.
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (1, length), generator=generator, dtype=torch.int32)
-    metadata = {
-        "quantlab.source": source.name,
-        "quantlab.revision": source.digest,
-        "quantlab.task": "causal-lm",
-    }
     with nullcontext() if layout == "prefill" else rotary_tables(lm, length):
         module: torch.nn.Module
         example: tuple[Tensor, ...]
@@ -107,32 +103,9 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
             parameters=lm.named_parameters(),
             os=os,
             out=out,
-            metadata=metadata,
+            metadata=source_metadata(source, "causal-lm"),
         )
     _check(package, lm, tokens, source.name)
-
-
-def _load(source: Source) -> Any:
-    try:
-        with silenced():
-            lm, report = AutoModelForCausalLM.from_pretrained(
-                source.folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-    except Exception as error:  # transformers and safetensors raise many kinds.
-        raise InputError(
-            f"transformers cannot load {source.name} as a causal language model "
-            f"({first_line(error)}). For another kind of model, give a Core ML package."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{source.name} is not a whole causal language model: it has no weights for "
-            f"'{missing[0]}'. For another kind of model, give a Core ML package."
-        )
-    return lm.eval()
 
 
 def _check(package: Package, lm: Any, tokens: Tensor, name: str) -> None:

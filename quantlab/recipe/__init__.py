@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from quantlab import plan
+from quantlab.convert import PACKAGE_SUFFIXES
 from quantlab.errors import InputError, nearest, unknown
 from quantlab.files import user_path
 from quantlab.recipe.document import Document, Key
@@ -24,7 +25,6 @@ _PATH_KEYS: tuple[Key, ...] = (
     ("calibration", "data"),
     ("evaluate", "data"),
 )
-_LOCAL_ONLY_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".pt2")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _resolve_path(document: Document, key: Key) -> None:
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{document.origin(key)}: {value!r} is not a usable path.") from error
     # A name that is missing here must not be found in the working folder by accident.
-    is_path = value.startswith((".", "~")) or path.suffix in _LOCAL_ONLY_SUFFIXES
+    is_path = value.startswith((".", "~")) or path.suffix in (*PACKAGE_SUFFIXES, ".pt2")
     if exists or is_path or Path(value).exists():
         parent[key[-1]] = str(path)
 

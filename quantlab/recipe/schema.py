@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from quantlab.convert import DEFAULT_LENGTH, LAYOUTS
+from quantlab.convert import LAYOUTS
 from quantlab.data.source import DataSource
 from quantlab.errors import unknown
 from quantlab.methods import METHODS
@@ -56,8 +56,8 @@ class Section(BaseModel):
 
 
 class Convert(Section):
-    layout: Annotated[str, _one_of("layout", LAYOUTS)] = "prefill"
-    length: Annotated[Count, Field(ge=2)] = DEFAULT_LENGTH
+    layout: Annotated[str, _one_of("layout", LAYOUTS)] | None = None
+    length: Annotated[Count, Field(ge=2)] | None = None
 
 
 class Interface(Section):

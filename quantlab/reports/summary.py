@@ -7,10 +7,23 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_METRICS = {"perplexity": ".2f", "kl": ".4f", "top1": ".3f", "sqnr_db": ".1f", "cosine": ".5f"}
+_METRICS = {
+    "perplexity": ".2f",
+    "wer": ".2f",
+    "cer": ".2f",
+    "spearman": ".4f",
+    "recall": ".3f",
+    "accuracy": ".3f",
+    "kl": ".4f",
+    "top1": ".3f",
+    "sqnr_db": ".1f",
+    "cosine": ".5f",
+}
 
 
-def print_summary(rows: Sequence[Mapping[str, Any]]) -> None:
+def print_summary(
+    rows: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str, Any]] = ()
+) -> None:
     """A column per variant and a line per figure, which fits a narrow terminal."""
     table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
     table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quantlab.data.samples import Sample
 from quantlab.files import staged
 from quantlab.mil.package import Package
 from quantlab.plan import Plan, changes, note, site_bytes
@@ -17,6 +18,9 @@ from quantlab.sites import Site
 from quantlab.sites.stored import weight_bytes
 
 FORMAT_VERSION = 1
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+"""A spreadsheet would run text that starts so, unless an apostrophe comes first."""
 
 Row = dict[str, Any]
 
@@ -102,10 +106,21 @@ def trial_rows(trials: Sequence[Any], objective: str) -> list[Row]:
     ]
 
 
+def sample_row(variant: str, sample: Sample, measures: Mapping[str, Any]) -> Row:
+    cells = {key: value for key, value in measures.items() if np.isscalar(value)}
+    return {"variant": variant, "sample": sample.name} | cells
+
+
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     columns = dict.fromkeys(column for row in rows for column in row)
     with staged(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writeheader()
         for row in rows:
-            writer.writerow({k: f"{v:.9g}" if isinstance(v, float) else v for k, v in row.items()})
+            writer.writerow({column: _cell(value) for column, value in row.items()})
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return f"{value:.9g}" if isinstance(value, float | np.floating) else value

@@ -1,25 +1,59 @@
 """How each kind of model is fed and scored."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from pkgutil import resolve_name
 
 from quantlab.data.source import DataSource
 from quantlab.data.tensors import npz_files
+from quantlab.errors import InputError
+from quantlab.mil.package import Package
 from quantlab.runtime.model import Model
-from quantlab.tasks.causal_lm import CausalLm
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Task
-from quantlab.tasks.tensors import Tensors
 
 
-class TaskMaker(Protocol):
-    def __call__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> Task: ...
+@dataclass(frozen=True)
+class TaskMaker:
+    """`place` is the task's class, imported on use. `reads` are the kinds of data that it takes."""
+
+    place: str
+    reads: tuple[str, ...]
+
+    def __call__(
+        self, model: Model, tokenizer: str | None, names: Names | None = None, **options: object
+    ) -> Task:
+        return resolve_name(f"{__name__}.{self.place}")(model, tokenizer, names, **options)
 
 
-TASKS: dict[str, TaskMaker] = {
-    "causal-lm": CausalLm,
-    "tensors": Tensors,
+TASKS = {
+    "causal-lm": TaskMaker("causal_lm:CausalLm", ("text", "pairs")),
+    "tensors": TaskMaker("tensors:Tensors", ("tensors",)),
+    "speech": TaskMaker("speech:Speech", ("audio",)),
+    "embedding": TaskMaker("embedding:Embedding", ("pairs", "text")),
+    "image": TaskMaker("image:Image", ("images",)),
 }
 
 
-def infer_task(source: DataSource) -> str:
-    return "tensors" if npz_files(source) else "causal-lm"
+def holds(source: DataSource) -> str:
+    return "tensors" if npz_files(source) else "text"
+
+
+def infer_task(source: DataSource, package: Package | None = None) -> str:
+    """The task that the package was converted for, or else the first that is made for the data."""
+    kind = holds(source)
+    declared = package.metadata.get("quantlab.task", "") if package else ""
+    if package is None or declared not in TASKS or kind == "tensors":
+        return next(name for name, maker in TASKS.items() if maker.reads[0] == kind)
+    if kind not in TASKS[declared].reads:
+        raise InputError(
+            f"the model is for the {declared} task, which reads {TASKS[declared].reads[0]}, but "
+            f"the data {source.data} holds {kind}; give other data, or set `task` or --task."
+        )
+    return declared
+
+
+def implied_task(source: DataSource) -> str | None:
+    """The task to convert a model for, if no other takes this data."""
+    kind = holds(source)
+    takers = [name for name, maker in TASKS.items() if kind in maker.reads]
+    return takers[0] if len(takers) == 1 else None

@@ -13,8 +13,7 @@ from torch import Tensor
 from quantlab.data.samples import Dataset, Padding, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.text import read_text
-from quantlab.errors import InputError, first_line, warn
-from quantlab.files import user_path
+from quantlab.errors import InputError, warn
 from quantlab.mil.program import Op
 from quantlab.quiet import silenced
 from quantlab.runtime.executor import Weights
@@ -26,6 +25,7 @@ from quantlab.tasks.lm_interface import Interface, find_interface
 from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
+from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _LOGITS_AT_ONCE = 2**20
 """Scoring makes several copies of the logits that it works on, so it takes a few rows at a time."""
@@ -80,12 +80,7 @@ class CausalLm:
         self._model = model
         self._names = names
         self._interface = find_interface(model, names)
-        self._tokenizer_name = tokenizer or model.package.metadata.get("quantlab.source")
-        if not self._tokenizer_name:
-            raise InputError(
-                f"{model.package.path.name} does not say which tokenizer it needs; set "
-                "`tokenizer` or --tokenizer to a hub id or a folder."
-            )
+        self._tokenizer_name = tokenizer_name(model.package, tokenizer)
         if isinstance(self._interface, Interface) and "quantlab.task" not in model.package.metadata:
             _warn_unless_causal(model, self._interface)
 
@@ -225,22 +220,7 @@ class CausalLm:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        name = self._tokenizer_name
-        remedy = "set `tokenizer` or --tokenizer to a hub id, or a folder with a tokenizer.json"
-        try:
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(
-                str(user_path(str(name))), trust_remote_code=False
-            )
-        except Exception as error:  # transformers and the hub's client raise many kinds.
-            raise InputError(
-                f"cannot load a tokenizer from {name} ({first_line(error)}); {remedy}."
-            ) from error
-        # For a folder with no tokenizer files, transformers makes one that knows no words.
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise InputError(f"{name} has no tokenizer; {remedy}.")
-        return tokenizer
+        return load_tokenizer(self._tokenizer_name)
 
 
 def _warn_unless_causal(model: Model, interface: Interface) -> None:

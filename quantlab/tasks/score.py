@@ -1,6 +1,6 @@
 """Scoring models on a data set, one sample at a time, so that only measures are ever kept."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -19,9 +19,16 @@ _KEPT_BYTES = 2**31
 
 
 def score(
-    task: Task, models: Mapping[str, Runner], reference: Runner | None, data: Dataset
+    task: Task,
+    models: Mapping[str, Runner],
+    reference: Runner | None,
+    data: Dataset,
+    report: Callable[[str, Sample, Measures], None] | None = None,
 ) -> dict[str, Metrics]:
-    """Each model's metrics and protocol. The reference runs once a sample, for all of them."""
+    """Each model's metrics and protocol. The reference runs once a sample, for all of them.
+
+    `report` is shown each model's name and measures on each sample.
+    """
     if any(is_rebuilt(runner.model.package) for runner in models.values()):
         warn(
             "the model was rebuilt from a dump and has stand-in weights, so its scores test "
@@ -43,6 +50,8 @@ def score(
                 reuse = expected if model is reference else None
                 outputs = reuse or model.run(sample)
                 measures[name].append(task.measure(sample, outputs, expected))
+                if report is not None:
+                    report(name, sample, measures[name][-1])
                 free_if_crowded(model)
     return {
         name: task.summarize(measures[name])

@@ -1,7 +1,7 @@
 """What the rest of quantlab needs to know about a kind of model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.tasks.runner import Outputs, Runner, as_runner
 
-Measures = Mapping[str, float]
-"""A few numbers about one sample, from which a task's metrics are computed."""
+Measures = Mapping[str, Any]
+"""What is kept of one sample for a task's metrics: numbers and strings, which are also the columns
+of `samples.csv`, and small arrays."""
 
 Metrics = dict[str, float | int | str | None]
 
@@ -25,7 +26,11 @@ class NonFiniteOutputError(InputError):
 
 class Task(Protocol):
     """Made from the float `Model`, a tokenizer's name and a recipe's names for the model's inputs
-    and outputs. `objective` names what `loss` gives."""
+    and outputs. `objective` names what `loss` gives.
+
+    A task whose samples are small may set `calibration_samples` and `search_samples`, the counts
+    to take where a recipe gives none.
+    """
 
     name: str
     objective: str
