@@ -11,6 +11,8 @@ from quantlab.mil.blobs import ALIGNMENT
 from quantlab.mil.package import Package
 from quantlab.mil.write import superseded
 from quantlab.schemes import Scheme
+from quantlab.schemes.half import Half
+from quantlab.schemes.targets import why_unsuited
 from quantlab.sites import Site
 from quantlab.sites.stored import literal_bytes
 
@@ -100,7 +102,8 @@ def note(site: Site, plan: Plan) -> str:
     asked, fitted = plan[site], plan[site].fitted(site.layout)
     notes = []
     if fitted != asked:
-        notes.append(f"{asked.name} does not divide {site.layout.inputs} inputs")
+        channels = f"{site.layout.inputs} inputs" if asked.block else _outputs(site)
+        notes.append(f"{asked.name} does not divide {channels}")
     if site.is_compressed:
         notes.append("kept as stored" if site.is_stored_in(fitted) else f"was {site.scheme}")
     return "; ".join(notes)
@@ -127,13 +130,7 @@ def check_values(site: Site, scheme: Scheme) -> None:
 
 def warn_of_surprises(plan: Plan, compute: str | None) -> None:
     changed = changes(plan)
-    if refitted := [site for site, asked in plan.items() if asked.fitted(site.layout) != asked]:
-        site = refitted[0]
-        warn(
-            f"the block size does not divide the inputs of {len(refitted)} site(s), which get a "
-            f"smaller block or one scale per channel: '{site.name}' has {site.layout.inputs} "
-            f"inputs and gets {plan[site].fitted(site.layout).name}."
-        )
+    _warn_of_fallbacks(plan)
     if again := [site for site in changed if site.is_compressed]:
         warn(
             f"{len(again)} site(s) are already quantized ('{again[0].name}' is {again[0].scheme}) "
@@ -141,8 +138,38 @@ def warn_of_surprises(plan: Plan, compute: str | None) -> None:
         )
     if plan and not changed:
         warn("every weight is already stored in the scheme asked for, so none was changed.")
-    if compute == "ane" and any(scheme.block for scheme in changed.values()):
+    if bloated := [site for site, scheme in changed.items() if _outgrows_half(site, scheme)]:
         warn(
-            "per-block weights are reported to leave the Neural Engine; use a per-channel scheme "
-            "or `compute: gpu`."
+            f"{len(bloated)} site(s) take more bytes than they would in fp16 ('{bloated[0].name}' "
+            f"under {changed[bloated[0]].name}); give them a larger group or block, or int8."
         )
+    for reason in dict.fromkeys(why_unsuited(scheme, compute) for scheme in changed.values()):
+        if reason:
+            warn(reason)
+
+
+def _warn_of_fallbacks(plan: Plan) -> None:
+    refitted = [site for site, asked in plan.items() if asked.fitted(site.layout) != asked]
+    if sites := [site for site in refitted if plan[site].block]:
+        site = sites[0]
+        warn(
+            f"the block size does not divide the inputs of {len(sites)} site(s), which get a "
+            f"smaller block or one scale per channel: '{site.name}' has {site.layout.inputs} "
+            f"inputs and gets {plan[site].fitted(site.layout).name}."
+        )
+    if sites := [site for site in refitted if not plan[site].block]:
+        site = sites[0]
+        warn(
+            f"the group size does not divide the outputs of {len(sites)} site(s), which get "
+            f"another group size or one table: '{site.name}' has {_outputs(site)} and gets "
+            f"{plan[site].fitted(site.layout).name}."
+        )
+
+
+def _outputs(site: Site) -> str:
+    rows, groups = site.layout.rows, site.layout.groups
+    return f"{rows} outputs" + (f" in {groups} groups" if groups > 1 else "")
+
+
+def _outgrows_half(site: Site, scheme: Scheme) -> bool:
+    return site_bytes(site, scheme) > Half().stored_bytes(site.layout, site.dtype, site.os)

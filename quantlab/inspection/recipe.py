@@ -69,17 +69,12 @@ def _writable(name: str) -> Scheme:
         pass
     if name.endswith("-sparse"):
         return _writable(name.removesuffix("-sparse"))
-    if match := re.fullmatch(r"int([48])-offset(-b\d+)?", name):
+    if match := re.fullmatch(r"int([48])-offset(-.+)?", name):
         return parse_scheme(f"uint{match[1]}{match[2] or ''}")
     if name.startswith("fp"):
         return parse_scheme("fp16")
-    return parse_scheme("int4" if re.match(r"lut[1-4]\b", name) else "int8")
-
-
-def _stored_as(site: Site, scheme: Scheme) -> str:
-    """What a site becomes under a scheme. One block that spans a row is no block."""
-    fitted = scheme.fitted(site.layout)
-    return fitted.name.removesuffix(f"-b{site.layout.inputs}")
+    palette = re.match(r"lut[123468]\b(-g[1-9]\d*)?", name)
+    return parse_scheme(palette[0] if palette else "int8")
 
 
 def _is_untouched(site: Site, scheme: Scheme) -> bool:
@@ -89,7 +84,7 @@ def _is_untouched(site: Site, scheme: Scheme) -> bool:
 def _is_met(site: Site, given: Scheme | None, wanted: Wanted) -> bool:
     if given is None:
         return _is_untouched(site, wanted[site])
-    return _stored_as(site, given) == _stored_as(site, wanted[site])
+    return site.name_under(given) == site.name_under(wanted[site])
 
 
 def _commonest(sites: Sequence[Site], wanted: Wanted) -> Scheme:
@@ -138,7 +133,7 @@ def _caveats(report: Report, weights: Sequence[Weight], rules: Sequence[Rule]) -
     changed = [w for s, w in sites.items() if s.is_weight or w.scheme != s.dtype.name]
     for name, count in Counter(weight.scheme for weight in changed).items():
         if (nearest := _writable(name).name) != name:
-            kind = " (palettes)" if "lut" in name else " (pruning)" if "sparse" in name else ""
+            kind = " (pruning)" if "sparse" in name else ""
             yield (
                 f"NOT EXACT: quantlab cannot write {name}{kind} yet, the scheme of "
                 f"{counted(count, 'weight')}; {nearest} stands in for it."

@@ -82,7 +82,7 @@ def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
     weight = Weight(
         site.name,
         site.layout.shape,
-        _with_groups(site, scheme),
+        scheme,
         site.roles,
         site.stored_bytes,
         tuple(dict.fromkeys(use.op.type for use in site.uses)),
@@ -104,19 +104,6 @@ def _part(site: Site, parameter: str) -> ValueType | None:
     function, op = site.definitions[0]
     given = (link.argument(parameter) for link in chain(function, op))
     return next((function.type_of(argument) for argument in given if argument), None)
-
-
-def _with_groups(site: Site, scheme: str) -> str:
-    """`lut4` made `lut4-g16`, if the weight has a table for every 16 output channels."""
-    table = _part(site, "lut")
-    tables = math.prod(table.fixed_shape[:-2]) if table else 1
-    if not scheme.startswith("lut") or tables <= 1:
-        return scheme
-    shape = site.layout.shape
-    counts = zip(shape, table.fixed_shape if table else (), strict=False)
-    group = next((size // count for size, count in counts if count > 1), 0)
-    family, dash, rest = scheme.partition("-")
-    return f"{family}-g{group}{dash}{rest}"
 
 
 def _with_scales(weight: Weight, site: Site) -> Weight:

@@ -6,6 +6,8 @@ Per group, with codes in [lo, hi] and values in [a, b]:
 
 coremltools rounds every intermediate to the weight's dtype. In fp16 that makes `s` zero for a
 tiny group and overflows `s` or `z` for a large one. Those groups alone are worked in float64.
+
+A float offset, which coremltools' quantizer does not write, puts the end codes on a and b.
 """
 
 import numpy as np
@@ -21,22 +23,42 @@ def round_to_nearest(weight: np.ndarray, scheme: Affine, blocks: int) -> AffineC
     rows, columns = weight.shape
     codes = np.empty(weight.shape, scheme.dtype.numpy)
     scale = np.empty((rows, blocks), weight.dtype)
-    zero_point = np.empty((rows, blocks), scheme.dtype.numpy)
+    zero_point = np.empty((rows, blocks), weight.dtype if scheme.float_offset else codes.dtype)
     lowest, highest = _used_codes(scheme)
     step = max(1, _CHUNK // columns)
     for start in range(0, rows, step):
         part = slice(start, start + step)
-        values = _widen(weight[part]).reshape(-1, blocks, columns // blocks)
-        low, high = np.minimum(values.min(axis=2), 0), np.maximum(values.max(axis=2), 0)
-        scale[part], zero_point[part] = _parameters(low, high, scheme, weight.dtype)
+        values = widen(weight[part]).reshape(-1, blocks, columns // blocks)
+        low, high = values.min(axis=2), values.max(axis=2)
+        choose = float_parameters if scheme.float_offset else _parameters
+        scale[part], zero_point[part] = choose(low, high, scheme, weight.dtype)
         values /= scale[part].astype(np.float32)[..., None]
-        if weight.dtype == np.float16:
-            _round_quotients_to_half(values)
-        np.rint(values, out=values)
+        if not scheme.float_offset:
+            if weight.dtype == np.float16:
+                _round_quotients_to_half(values)
+            np.rint(values, out=values)
         if not scheme.signed:
-            values += zero_point[part][..., None]
+            values += zero_point[part].astype(np.float32)[..., None]
+        if scheme.float_offset:
+            np.rint(values, out=values)
         codes[part] = values.clip(lowest, highest, out=values).reshape(-1, columns)
     return AffineCodes(codes, scale, zero_point).kept_finite()
+
+
+def float_parameters(
+    low: np.ndarray, high: np.ndarray, scheme: Affine, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scales and float offsets, in `dtype`, whose codes span `low` to `high`."""
+    limits, (lo, hi) = np.finfo(dtype), scheme.code_range
+    low, high = low.astype(np.float64), high.astype(np.float64)
+    peak = np.maximum(np.abs(low), np.abs(high))
+    # A step finer than the values' own spacing gains nothing, and its offset could overflow.
+    step = np.maximum((high - low) / (hi - lo), peak * float(limits.eps))
+    step = np.where(low == high, np.where(peak > 0, peak, limits.tiny), step)
+    # Subnormal scales are coarse, so they are rounded up, or the codes would fall short.
+    unit = float(limits.smallest_subnormal)
+    scale = np.where(step < limits.tiny, np.ceil(step / unit) * unit, step).astype(dtype)
+    return scale, (lo - low / scale).astype(dtype)
 
 
 def _used_codes(scheme: Affine) -> tuple[int, int]:
@@ -50,6 +72,7 @@ def _parameters(
     low: np.ndarray, high: np.ndarray, scheme: Affine, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     lo, hi = _used_codes(scheme)
+    low, high = np.minimum(low, 0), np.maximum(high, 0)
     if scheme.symmetric:
         high = np.maximum(high, -low)
         low = -high
@@ -70,7 +93,7 @@ def _parameters(
     return scale, zero_point.clip(lo, hi)
 
 
-def _widen(values: np.ndarray) -> np.ndarray:
+def widen(values: np.ndarray) -> np.ndarray:
     """A float32 copy. NumPy converts fp16 in software; a table of all its values is faster."""
     if values.dtype == np.float16:
         return _HALF_VALUES.take(values.view(np.uint16), mode="wrap")

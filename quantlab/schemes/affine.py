@@ -15,7 +15,7 @@ MIN_FALLBACK_BLOCK = 8
 @dataclass(frozen=True)
 class AffineCodes:
     """`codes` is [rows, columns]. `scale`, in the weight's dtype, and `zero_point` are
-    [rows, blocks]."""
+    [rows, blocks]. A zero point has the codes' type or, as a float offset, the weight's."""
 
     codes: np.ndarray
     scale: np.ndarray
@@ -27,28 +27,36 @@ class AffineCodes:
         values = codes.reshape(*scale.shape, -1).astype(np.float32)
         if zero_point.any():
             values -= zero_point[..., None]
+            if zero_point.dtype == np.float16:  # The op rounds this difference too.
+                values[...] = values.astype(np.float16)
         values *= scale.astype(np.float32)[..., None]
         return values.reshape(codes.shape)
 
     def kept_finite(self) -> "AffineCodes":
         """With any code whose value would overflow the weight's dtype moved towards zero."""
-        scale = np.abs(self.scale.astype(np.float64))
-        reach = np.floor(float(np.finfo(self.scale.dtype).max) / scale)[..., None]
-        if reach.min() > 255:
+        scale = np.abs(self.scale.astype(np.float64))[..., None]
+        zero = self.zero_point.astype(np.float64)[..., None]
+        reach = float(np.finfo(self.scale.dtype).max) / scale
+        if (reach > 1.01 * (np.abs(zero) + 255)).all():
             return self
-        zero = self.zero_point[..., None]
-        codes = np.clip(self.codes.reshape(*scale.shape, -1), zero - reach, zero + reach)
+        codes = self.codes.reshape(*self.scale.shape, -1)
+        codes = np.clip(codes, np.ceil(zero - reach), np.floor(zero + reach))
+        # The difference from a float offset is rounded, which can take it out of reach again.
+        steps = (codes - zero).astype(self.scale.dtype)
+        codes -= np.sign(steps) * (np.abs(steps) > reach)
         return replace(self, codes=codes.astype(self.codes.dtype).reshape(self.codes.shape))
 
 
 @dataclass(frozen=True)
 class Affine:
-    """A `symmetric` scheme has one fixed zero point. `block` counts input channels."""
+    """A `symmetric` scheme has one fixed zero point. `block` counts input channels. With
+    `float_offset`, the zero point is any float, so a block's range need not hold zero."""
 
     bits: int
     signed: bool
     symmetric: bool
     block: int | None = None
+    float_offset: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -57,7 +65,8 @@ class Affine:
     @property
     def name(self) -> str:
         symmetry = "-sym" if self.symmetric and not self.signed else ""
-        return f"{self.dtype.name}{symmetry}{f'-b{self.block}' if self.block else ''}"
+        block = f"-b{self.block}" if self.block else ""
+        return f"{self.dtype.name}{symmetry}{block}{'-float' if self.float_offset else ''}"
 
     @property
     def code_range(self) -> tuple[int, int]:
@@ -69,7 +78,7 @@ class Affine:
         return 0 if self.signed else 2 ** (self.bits - 1) - 1
 
     def min_os(self, weight_dtype: DType) -> int:
-        return 16 if self.bits == 8 and self.block is None else 18
+        return 16 if self.bits == 8 and self.block is None and not self.float_offset else 18
 
     def fitted(self, layout: Layout) -> "Affine":
         """This scheme or, if its block does not divide the inputs, the largest smaller block
@@ -87,7 +96,8 @@ class Affine:
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
         """The most that a weight adds to the file. Equal zero points are shared, and cost less."""
         scales = layout.rows * self.blocks(layout)
-        zero_points = stored_size(self.dtype, scales) if self._stores_zero_point(os) else 0
+        offset_dtype = self._offset_dtype(weight_dtype)
+        zero_points = stored_size(offset_dtype, scales) if self._stores_zero_point(os) else 0
         return (
             stored_size(self.dtype, layout.size) + stored_size(weight_dtype, scales) + zero_points
         )
@@ -106,8 +116,12 @@ class Affine:
             )
         parameters = {"data": codes, "scale": (layout.from_blocks(encoded.scale), weight_dtype)}
         if self._stores_zero_point(os):
-            parameters["offset"] = layout.from_blocks(encoded.zero_point), self.dtype
+            offset = layout.from_blocks(encoded.zero_point)
+            parameters["offset"] = offset, self._offset_dtype(weight_dtype)
         return Stored("constexpr_blockwise_shift_scale", parameters)
+
+    def _offset_dtype(self, weight_dtype: DType) -> DType:
+        return weight_dtype if self.float_offset else self.dtype
 
     def _stores_zero_point(self, os: int) -> bool:
         # Before iOS 18 the op requires one, even if it is all zeros.

@@ -36,6 +36,16 @@ class Layout:
         """The input channels of one row."""
         return self.shape[self.order[1]] // self.groups
 
+    def table_counts(self, group: int) -> tuple[int, ...] | None:
+        """How many tables lie along each axis if `group` consecutive rows share one. None if
+        such runs of rows are not equal boxes of the weight, as MIL needs."""
+        channels = self.shape[self.order[0]]
+        if self.rows % group or (channels % group and group % channels):
+            return None
+        outputs = max(1, channels // group)
+        counts = {self.order[0]: outputs, self.order[1]: self.rows // group // outputs}
+        return tuple(counts.get(axis, 1) for axis in range(len(self.shape)))
+
     def to_matrix(self, weight: np.ndarray) -> np.ndarray:
         grouped = weight.transpose(self.order).reshape(-1, self.groups, self.columns)
         return grouped.swapaxes(0, 1).reshape(self.rows, self.columns)

@@ -58,12 +58,19 @@ class Site:
     def stored_bytes(self) -> int:
         return literal_bytes(c for pair in self.definitions for c in _literals(*pair))
 
+    def name_under(self, scheme: Scheme) -> str:
+        """What `self.scheme` would be. A block that spans a row is no block, and a group of
+        all the rows no group."""
+        whole = f"b{self.layout.inputs}", f"g{self.layout.rows}"
+        parts = scheme.fitted(self.layout).name.split("-")
+        return "-".join(part for part in parts if part not in whole)
+
     def is_stored_in(self, scheme: Scheme) -> bool:
         """One scale for the whole weight has a scheme's name, but is not that scheme."""
         function, op = self.definitions[0]
         scale = op.argument("scale")
         scales = self.layout.rows if scale is None else np.prod(function.type_of(scale).fixed_shape)
-        return self.scheme == scheme.name and bool(scales >= self.layout.rows)
+        return self.scheme == self.name_under(scheme) and bool(scales >= self.layout.rows)
 
     def values(self) -> np.ndarray:
         return decode(*self.definitions[0])[0]

@@ -64,8 +64,7 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
     if op.type in ("const", "constexpr_cast"):
         return type_of("val", "source_val").dtype.name
     if op.type == "constexpr_lut_to_dense":
-        shape = type_of("lut").fixed_shape
-        return f"lut{int(math.log2(shape[-2] if len(shape) > 1 else shape[0]))}"
+        return _describe_palette(type_of("lut").fixed_shape, layout)
     if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
         return "sparse"
     data = op.argument("data")
@@ -74,7 +73,10 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
         return f"{describe_scheme(function, source, layout)}-scaled"
     codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape
     name, is_unsigned = codes.name, codes.name.startswith("uint")
-    if zero_point := op.argument("zero_point") or op.argument("offset"):
+    zero_point, offset = op.argument("zero_point") or op.argument("offset"), ""
+    if zero_point and function.type_of(zero_point).dtype.is_float and not codes.is_float:
+        name, offset = name if is_unsigned else f"{name}-offset", "-float"
+    elif zero_point:
         if (values := known_value(function, zero_point)) is not None:
             symmetric = bool((values == (2 ** (codes.bits - 1) - 1 if is_unsigned else 0)).all())
         if is_unsigned and symmetric:
@@ -82,4 +84,18 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
         elif not is_unsigned and not symmetric:
             name += "-offset"
     blocks = scale[layout.order[1]] // layout.groups if len(scale) == len(layout.shape) else 1
-    return f"{name}-b{layout.inputs // blocks}" if blocks > 1 else name
+    return f"{name}-b{layout.inputs // blocks}{offset}" if blocks > 1 else name + offset
+
+
+def _describe_palette(lut: tuple[int, ...], layout: Layout) -> str:
+    """Tables that do not follow the output channels, and tables of vectors, are named as such."""
+    *counts, entries, width = lut if len(lut) > 1 else (*lut, 1)
+    name = f"lut{int(math.log2(entries))}"
+    if (tables := math.prod(counts)) > 1:
+        group = layout.rows // tables
+        if group and layout.table_counts(group) == tuple(counts):
+            name += f"-g{group}"
+        else:
+            cut = zip(layout.shape, counts, strict=False)
+            name += f"-g{next((size // count for size, count in cut if count > 1), 0)}-across"
+    return f"{name}-v{width}" if width > 1 else name
