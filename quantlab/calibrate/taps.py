@@ -15,7 +15,7 @@ from quantlab.sites import Site
 from quantlab.sites.uses import CONVOLUTIONS, Use
 
 MAX_INPUTS = 2**14
-"""A wider layer's Hessian would take more than a gigabyte, so it is rounded instead."""
+"""A layer whose Hessians hold more than this squared, a gigabyte, is rounded instead."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def find_taps(site: Site) -> list[Tap]:
         if is_product and use.whole and use.layout(site.layout.shape) == site.layout:
             tap = _tap(use, site)
             inputs = site.layout.columns // (1 if tap.split == "rows" else tap.problems)
-            if inputs <= MAX_INPUTS:
+            if tap.problems * inputs**2 <= MAX_INPUTS**2:
                 taps.setdefault(tap.key, tap)
     found = list(taps.values())
     return [

@@ -6,11 +6,13 @@ from importlib import import_module
 
 import numpy as np
 
+from quantlab.methods.kmeans import cluster
 from quantlab.methods.rtn import round_to_nearest
 from quantlab.schemes import Encoded, Scheme
 from quantlab.schemes.affine import Affine, AffineCodes
 from quantlab.schemes.half import HalfValues
 from quantlab.schemes.layout import Layout
+from quantlab.schemes.palette import Palette
 
 Encoder = Callable[[np.ndarray, Affine, int], AffineCodes]
 """From a matrix, a scheme and the number of scales per row to codes."""
@@ -50,4 +52,6 @@ def encode(
 ) -> Encoded:
     if isinstance(scheme, Affine):
         return encoder(matrix, scheme, scheme.blocks(layout))
+    if isinstance(scheme, Palette):
+        return cluster(matrix, scheme, scheme.tables(layout))
     return HalfValues(matrix.astype(np.float16, copy=False))
