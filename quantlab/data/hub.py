@@ -1,10 +1,13 @@
 """Rows of a Hugging Face data set, on the hub or in a local folder."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from quantlab import progress
+from quantlab.data.columns import Roles, Row, keyed_rows
 from quantlab.data.source import DataSource, Purpose
 from quantlab.errors import InputError, first_line, unknown, warn
 from quantlab.quiet import silenced
@@ -15,19 +18,73 @@ STREAMED_ROWS = 10_000
 _SPLITS = {"calibration": ("train", "validation"), "evaluation": ("test", "validation")}
 
 
-def read_rows(source: DataSource, purpose: Purpose) -> tuple[str, list[Mapping[str, Any]]]:
-    """The split that was read, and its rows."""
-    limit = source.rows or (STREAMED_ROWS if source.streaming else None)
-    try:
-        with progress.stage(f"Reading {source.data}"), silenced():
-            from datasets import load_dataset
+@dataclass(frozen=True)
+class Split:
+    """`records` is a `datasets` data set whose audio and images are left encoded."""
 
-            path = str(source.path) if source.kind == "folder" else source.data
-            splits = load_dataset(path, source.config, streaming=source.streaming)
-            split = _choose_split(list(splits), source, purpose)
-            stream: Iterator[Mapping[str, Any]] = iter(splits[split])
-            rows = list(islice(stream, limit))
-            is_cut = source.rows is None and next(stream, None) is not None
+    source: DataSource
+    name: str
+    records: Any
+
+    def rows(self, roles: Roles) -> Iterator[Row]:
+        """One at a time, so that a stream is never in memory. A class label comes as its name."""
+        return keyed_rows(self._numbered(), roles.given(self.source), self.source.data)
+
+    def _numbered(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        source = self.source
+        limit = source.rows or (STREAMED_ROWS if source.streaming else None)
+        features = (self.records.features or {}).items()
+        classes = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
+        with _loading(source):
+            stream = iter(self.records)
+        for number in count(1):
+            if source.rows is not None and number > source.rows:
+                return
+            with _loading(source):
+                record = next(stream, None)
+            if record is None:
+                return
+            if limit is not None and number > limit:
+                warn(
+                    f"only the first {limit:,} rows of {source.data} are read; set `rows` to "
+                    "change that."
+                )
+                return
+            for column, names in classes.items():
+                # Test splits mark a label that is withheld with -1.
+                is_known = record[column] is not None and record[column] >= 0
+                record[column] = names[record[column]] if is_known else None
+            yield number, record
+
+
+def open_split(source: DataSource, purpose: Purpose | None) -> Split:
+    """With no purpose, any split will do."""
+    with progress.stage(f"Opening {source.data}"), _loading(source):
+        from datasets import load_dataset
+
+        path = str(source.path) if source.kind == "folder" else source.data
+        splits = load_dataset(path, source.config, streaming=source.streaming)
+        split = _choose_split(list(splits), source, purpose)
+        records = _encoded(splits[split])
+    name = ":".join(part for part in (source.name, source.config, split) if part)
+    return Split(source, name, records)
+
+
+def _encoded(records: Any) -> Any:
+    """Decoding audio would need torchcodec."""
+    from datasets import Audio, Image
+
+    for column, feature in dict(records.features or {}).items():
+        if isinstance(feature, Audio | Image):
+            records = records.cast_column(column, type(feature)(decode=False))
+    return records
+
+
+@contextmanager
+def _loading(source: DataSource) -> Iterator[None]:
+    try:
+        with silenced():
+            yield
     except InputError:
         raise
     except Exception as error:  # datasets raises many kinds, its HTTP library's included.
@@ -39,16 +96,15 @@ def read_rows(source: DataSource, purpose: Purpose) -> tuple[str, list[Mapping[s
         raise InputError(
             f"cannot load the data set {source.data} ({first_line(error)}).{where}"
         ) from error
-    if is_cut:
-        warn(f"only the first {limit:,} rows of {source.data} are read; set `rows` to change that.")
-    return split, rows
 
 
-def _choose_split(splits: list[str], source: DataSource, purpose: Purpose) -> str:
+def _choose_split(splits: list[str], source: DataSource, purpose: Purpose | None) -> str:
     if source.split is not None:
         if source.split not in splits:
             raise unknown("split", source.split, splits)
         return source.split
+    if purpose is None:
+        return splits[0]
     usual = [name for name in _SPLITS[purpose] if name in splits]
     if not usual and len(splits) != 1:
         raise InputError(f"{source.data} has the splits {splits}; set `split` to one of them.")

@@ -1,7 +1,8 @@
 """What a `data` value names: a path, a set in `evals/`, or a Hugging Face data set."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -23,12 +24,20 @@ _FILE_SUFFIXES = (
     ".tsv",
     ".parquet",
     ".npz",
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".jpg",
+    ".jpeg",
+    ".png",
 )
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """`column` is a name, or a position from 0 in a file with no header. `rows` caps those read."""
+    """`columns` says which column plays which role, by name, or by position from 0 in a file with
+    no header. `column` is short for the role `text`. `rows` caps those read."""
 
     data: str
     split: str | None = None
@@ -36,6 +45,7 @@ class DataSource:
     column: str | int | None = None
     streaming: bool = False
     rows: int | None = None
+    columns: Mapping[str, str | int] | None = field(default=None, hash=False)
 
     @property
     def path(self) -> Path:
@@ -57,7 +67,12 @@ class DataSource:
             f"'{nearest(self.data, names)}'? A Hugging Face data set is written as owner/name."
         )
 
+    @property
+    def name(self) -> str:
+        """What results call it: no folder's path."""
+        return self.path.resolve().name if self.kind in ("file", "folder") else self.data
+
     def refuse_options(self, *options: str) -> None:
         for option in options:
-            if getattr(self, option) != getattr(DataSource, option):
+            if getattr(self, option) not in (getattr(DataSource, option), {}):
                 raise InputError(f"`{option}` does not apply to the data {self.data}; remove it.")

@@ -1,6 +1,5 @@
 """Samples from `.npz` files, one sample a file, with an array per input."""
 
-import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantlab.cache import file_digest
+from quantlab.data.folders import in_order, is_hidden
 from quantlab.data.samples import Dataset, Sample
 from quantlab.data.source import DataSource
 from quantlab.errors import InputError, first_line
@@ -27,7 +27,7 @@ def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Datase
     files = npz_files(source)
     if not files:
         raise InputError(f"the data {source.data} is not a folder of .npz files, one per sample.")
-    source.refuse_options("split", "config", "column", "streaming", "rows")
+    source.refuse_options("split", "config", "column", "columns", "streaming", "rows")
     root = source.path if source.kind == "folder" else source.path.parent
     if files[0].parent != root and not subfolders:
         raise InputError(
@@ -51,10 +51,7 @@ def _in_subfolders(folder: Path) -> list[Path]:
 
 
 def _in_order(files: Iterable[Path]) -> list[Path]:
-    """Those that are `.npz` files, with `2.npz` before `10.npz`."""
-    # macOS leaves a hidden `._` twin of each file on other file systems.
-    found = (f for f in files if f.suffix.lower() == ".npz" and not f.name.startswith("."))
-    return sorted(found, key=lambda f: (re.sub(r"\d+", lambda n: n[0].zfill(20), f.name), f))
+    return in_order(f for f in files if f.suffix.lower() == ".npz" and not is_hidden(f.name))
 
 
 def _load(file: Path) -> dict[str, np.ndarray]:

@@ -1,30 +1,28 @@
 """One string of text from any source."""
 
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from typing import Any
 
-from ruamel.yaml import YAML
-
-from quantlab.data.hub import read_rows
+from quantlab.data.columns import Roles, Row
+from quantlab.data.hub import open_split
+from quantlab.data.named import from_hub, local_copy, open_named
 from quantlab.data.source import DataSource, Purpose
-from quantlab.data.tables import column_of, read_csv, read_json_lines, read_parquet
+from quantlab.data.tables import is_table, read_table
 from quantlab.errors import InputError
-from quantlab.files import read_text_file, user_path
-from quantlab.shipped import shipped
+from quantlab.files import read_text_file
 
 ROW_SEPARATOR = "\n\n"
 """What joins rows. Published WikiText perplexities use the same."""
 
-_TABLE_READERS = {
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".json": read_json_lines,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".parquet": read_parquet,
-}
+
+def _only_string(row: Mapping[Any, Any]) -> dict[str, Any]:
+    # Every cell of a CSV file is a string, and the first may be a header, so positions never count.
+    strings = [key for key, value in row.items() if isinstance(key, str) and isinstance(value, str)]
+    return {"text": strings[0]} if len(strings) == 1 else {}
+
+
+TEXT = Roles({"text": ("text", "content", "document", "sentence")}, ["text"], _only_string)
 
 
 @dataclass(frozen=True)
@@ -35,49 +33,34 @@ class Text:
 
 def read_text(source: DataSource, purpose: Purpose) -> Text:
     if source.kind == "named":
-        source.refuse_options("split", "config", "column", "streaming", "rows")
-        text = Text(source.data, _read_named(source.data, purpose))
-    elif source.kind == "file":
-        text = Text(source.path.name, _read_file(source))
+        text = Text(source.name, _read_named(source, purpose))
+    elif source.kind != "file":
+        split = open_split(source, purpose)
+        text = Text(split.name, _join(split.rows(TEXT)))
+    elif is_table(source.path):
+        text = Text(source.path.name, _join(read_table(source, TEXT)))
     else:
-        split, rows = read_rows(source, purpose)
-        owner = source.path.resolve().name if source.kind == "folder" else source.data
-        name = ":".join(part for part in (owner, source.config, split) if part)
-        text = Text(name, _join(column_of(enumerate(rows, 1), source.column, source.data)))
+        source.refuse_options("split", "config", "streaming", "column", "columns", "rows")
+        text = Text(source.path.name, read_text_file(source.path))
     if not text.content.strip():
         raise InputError(f"the data {source.data} holds no text.")
     return text
 
 
-def _join(rows: Iterable[str]) -> str:
-    return ROW_SEPARATOR.join(rows)
+def _join(rows: Iterable[Row]) -> str:
+    """A null is a row with no text, and is skipped."""
+    return ROW_SEPARATOR.join(text for row in rows if (text := row.text("text")) is not None)
 
 
-def _read_file(source: DataSource) -> str:
-    source.refuse_options("split", "config", "streaming")
-    reader = _TABLE_READERS.get(source.path.suffix.lower())
-    if reader is not None:
-        return _join(islice(reader(source.path, source.column), source.rows))
-    source.refuse_options("column", "rows")
-    return read_text_file(source.path)
-
-
-def _read_named(name: str, purpose: Purpose) -> str:
-    definition = YAML(typ="safe").load(shipped("evals")[name])
+def _read_named(source: DataSource, purpose: Purpose) -> str:
+    definition = open_named(source, "text")
     if "pydoc_half" in definition:
         return _pydoc_halves()[definition["pydoc_half"]]
-    root = os.environ.get("QUANTLAB_DATA")
-    if root and (file := user_path(root) / definition["local"]).is_file():
+    if file := local_copy(definition):
         # The hub's rows are the file's lines with their newline, and empty for blank lines.
         lines = read_text_file(file).removesuffix("\n").split("\n")
-        return _join(f"{line}\n" if line.strip() else "" for line in lines)
-    try:
-        return read_text(DataSource(**definition["hub"]), purpose).content
-    except InputError as error:
-        raise InputError(
-            f"{error} To do without the hub, set QUANTLAB_DATA to a folder that holds "
-            f"{definition['local']}."
-        ) from error
+        return ROW_SEPARATOR.join(f"{line}\n" if line.strip() else "" for line in lines)
+    return from_hub(definition, lambda hub: read_text(hub, purpose).content)
 
 
 def _pydoc_halves() -> tuple[str, str]:

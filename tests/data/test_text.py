@@ -4,6 +4,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+from data_files import fake_hub, write_csv
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,12 +19,6 @@ JOINED = "\n\n".join(ROWS)
 
 def read(path, purpose="evaluation", **options):
     return text.read_text(DataSource(str(path), **options), purpose).content
-
-
-def write_csv(path, rows, encoding="utf-8", **dialect):
-    with path.open("w", newline="", encoding=encoding) as file:
-        csv.writer(file, **dialect).writerows(rows)
-    return path
 
 
 def write_parquet(path, rows):
@@ -125,13 +120,10 @@ def test_a_long_stream_is_cut_with_a_warning(repository, monkeypatch):
 def test_a_named_set_is_the_same_from_a_local_file_and_from_the_hub(tmp_path, monkeypatch):
     hub_rows = ["", " = Title = \n", "", " A line . \n", ""]
 
-    def from_hub(source, purpose):
-        assert (source.data, source.config) == ("Salesforce/wikitext", "wikitext-2-raw-v1")
-        return source.split, [{"text": row} for row in hub_rows]
-
-    monkeypatch.setattr(text, "read_rows", from_hub)
+    asked = fake_hub(monkeypatch, {"test": {"text": hub_rows}})
     assert read("wikitext2-test") == "\n\n".join(hub_rows)
-    monkeypatch.delattr(text, "read_rows")
+    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1")]
+    monkeypatch.delattr("datasets.load_dataset")
     (tmp_path / "wikitext2").mkdir()
     (tmp_path / "wikitext2/wiki.test.raw").write_text(" \n = Title = \n \n A line . \n \n")
     monkeypatch.setenv("QUANTLAB_DATA", str(tmp_path))

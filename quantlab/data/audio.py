@@ -1,0 +1,220 @@
+"""Utterances from folders, manifests and Hugging Face data sets."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantlab.cache import fingerprint
+from quantlab.data.columns import Roles, Row
+from quantlab.data.folders import files_under, in_order
+from quantlab.data.hub import open_split
+from quantlab.data.media import (
+    Media,
+    MediaError,
+    Spool,
+    beside,
+    checked,
+    from_cell,
+    from_file,
+    is_repository,
+)
+from quantlab.data.named import local_or_hub, open_named
+from quantlab.data.sound import AUDIO_SUFFIXES, decode
+from quantlab.data.source import DataSource, Purpose
+from quantlab.data.tables import is_table, read_table
+from quantlab.errors import InputError
+from quantlab.files import read_text_file
+
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_CLIP_FOLDERS = ("", "clips", "wavs")
+"""Where a manifest's files are: beside it, or as Common Voice and LJSpeech keep them."""
+_LIBRISPEECH_ID = re.compile(r"(\d+)-\d+-\d+")
+_AUDIO_COLUMNS = ("audio", "audio_filepath", "file_name", "path", "audio_path", "file", "wav")
+_TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text")
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """`load(rate)` gives all of it as mono float32. `digest` stands for the decoded sound."""
+
+    name: str
+    digest: str
+    transcript: str | None
+    speaker: str | None
+    seconds: float
+    load: Callable[[int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    utterances: Sequence[Utterance]
+
+
+def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
+    """Every file is decoded once here, so that none fails in the middle of a run."""
+    if source.kind == "named":
+        return _read_named(source, purpose)
+    roles = manifest_roles(source.path if source.kind == "folder" else source.path.parent)
+    if purpose == "evaluation":
+        roles = replace(roles, required=["audio", "text"])
+    if manifest := find_manifest(source):
+        rows = list(read_table(source, roles, manifest))
+        return Corpus(source.name, _from_rows(source, rows, manifest.parent, purpose))
+    if is_repository(source):
+        split = open_split(source, purpose)
+        return Corpus(split.name, _from_rows(source, split.rows(roles), source.path, purpose))
+    return Corpus(source.name, _from_files(source, purpose))
+
+
+def find_manifest(source: DataSource) -> Path | None:
+    if source.kind == "file":
+        return source.path if is_table(source.path) else None
+    if source.kind != "folder" or source.split or source.config or source.streaming:
+        return None
+    return next((source.path / name for name in _METADATA if (source.path / name).is_file()), None)
+
+
+def manifest_roles(root: Path) -> Roles:
+    """Of a manifest in the folder `root`."""
+
+    def guess(row: Mapping[Any, Any]) -> dict[str, Any]:
+        files = [key for key, cell in row.items() if is_recording(cell, root)]
+        if len(files) != 1:
+            return {}
+        others = [key for key, cell in row.items() if key != files[0] and cell != ""]
+        if len(others) == 1 and isinstance(row[others[0]], str):
+            return {"audio": files[0], "text": others[0]}
+        # LJSpeech has an id with no suffix, the text, and the text as it is spoken.
+        if files == [0] and others == [1, 2] and not row[0].lower().endswith(AUDIO_SUFFIXES):
+            return {"audio": 0, "text": 2}
+        return {"audio": files[0]}
+
+    usual = {
+        "audio": (*_AUDIO_COLUMNS, "file_path", "audio_file", "wav_filename"),
+        "text": _TEXT_COLUMNS,
+        "speaker": ("speaker", "speaker_id", "client_id"),
+        "offset": ("offset",),
+        "duration": ("duration",),
+    }
+    return Roles(usual, ["audio"], guess)
+
+
+def is_recording(cell: object, root: Path) -> bool:
+    if isinstance(cell, Mapping):
+        return "bytes" in cell
+    if not isinstance(cell, str):
+        return False
+    return cell.strip().lower().endswith(AUDIO_SUFFIXES) or _find(root, cell.strip()) is not None
+
+
+def _find(root: Path, written: str) -> Path | None:
+    files = (root / folder / f"{written}{end}" for folder in _CLIP_FOLDERS for end in ("", ".wav"))
+    with suppress(OSError):  # A transcript, taken for a name, may be too long for one.
+        return next((f for f in files if f.suffix.lower() in AUDIO_SUFFIXES and f.is_file()), None)
+    return None
+
+
+def _from_rows(
+    source: DataSource, rows: Iterable[Row], root: Path, purpose: Purpose
+) -> list[Utterance]:
+    spool = Spool()
+
+    def locate(written: str) -> Media:
+        return from_file(file, root) if (file := _find(root, written)) else beside(root, written)
+
+    def check(row: Row) -> Utterance:
+        media = from_cell(row, "audio", spool, locate)
+        # Without an offset, a duration only describes the file, and often roughly.
+        offset = row.number("offset")
+        duration = None if offset is None else row.number("duration")
+        if offset is not None:
+            if offset < 0 or (duration is not None and duration <= 0):
+                raise MediaError(f"{media.where} has an offset below 0 or no duration above it")
+            media = replace(media, name=f"{media.name}@{offset:g}")
+        speaker = "" if row.cells.get("speaker") is None else str(row.cells["speaker"]).strip()
+        return _utterance(media, row.text("text"), speaker or None, purpose, offset or 0, duration)
+
+    return checked(source, rows, check, "utterances")
+
+
+def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
+    source.refuse_options("split", "config", "streaming", "column", "columns")
+    is_folder = source.kind == "folder"
+    root = source.path if is_folder else source.path.parent
+    files = files_under(root, AUDIO_SUFFIXES) if is_folder else [source.path]
+    listings = files_under(root, (".txt",)) if is_folder else list(root.glob("*.trans.txt"))
+    transcripts = _librispeech_transcripts(f for f in listings if f.name.endswith(".trans.txt"))
+    if is_folder:
+        absent = transcripts.keys() - {file.with_suffix("") for file in files}
+        files = in_order([*files, *(stem.with_name(f"{stem.name}.flac") for stem in absent)])
+    if files and not transcripts and purpose == "evaluation":
+        raise InputError(
+            f"the data {source.data} has no transcripts, which scoring needs; give a manifest or "
+            "a folder with a metadata.csv, with the columns file_name and text."
+        )
+
+    def check(file: Path) -> Utterance:
+        media, match = from_file(file, root), _LIBRISPEECH_ID.fullmatch(file.stem)
+        media = replace(media, name=file.name) if match else media
+        return _utterance(media, transcripts.get(file.with_suffix("")), match and match[1], purpose)
+
+    return checked(source, files[: source.rows], check, "utterances")
+
+
+def _librispeech_transcripts(listings: Iterable[Path]) -> dict[Path, str]:
+    """By the recording's path without its suffix."""
+    return {
+        listing.parent / words[0]: " ".join(words[1:])
+        for listing in listings
+        for words in map(str.split, read_text_file(listing).split("\n"))
+        if words
+    }
+
+
+def _utterance(
+    media: Media,
+    transcript: str | None,
+    speaker: str | None,
+    purpose: Purpose,
+    offset: float = 0.0,
+    duration: float | None = None,
+) -> Utterance:
+    sound = decode(media, offset, duration)
+    transcript = None if transcript is None else transcript.strip()
+    # An empty cell is right only for silence.
+    if not transcript and (transcript is None or sound.samples.any()):
+        if purpose == "evaluation":
+            raise MediaError(f"{media.where} has no transcript")
+        transcript = None
+    return Utterance(
+        media.name,
+        fingerprint(hashlib.sha256(sound.samples.tobytes()).hexdigest(), sound.rate),
+        transcript,
+        speaker,
+        len(sound.samples) / sound.rate,
+        lambda rate: decode(media, offset, duration).at(rate),
+    )
+
+
+def _read_named(source: DataSource, purpose: Purpose) -> Corpus:
+    definition = open_named(source, "audio")
+    whole = local_or_hub(definition, partial(read_utterances, purpose=purpose)).utterances
+    by_name = {Path(utterance.name): utterance for utterance in whole}
+    only, but = definition.get("speakers"), definition.get("without_speakers", [])
+    chosen = [
+        utterance
+        for utterance in map(by_name.__getitem__, in_order(by_name))
+        if (only is None or utterance.speaker in map(str, only))
+        and utterance.speaker not in map(str, but)
+    ]
+    if not chosen:
+        raise InputError(f"{definition['local']} in QUANTLAB_DATA has no speaker of {source.data}.")
+    return Corpus(source.name, chosen)

@@ -1,0 +1,159 @@
+"""Rows of a CSV or TSV file, as spreadsheets and scripts save them."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from quantlab.data.columns import ColumnError, Roles, Row, option_for
+from quantlab.errors import InputError, nearest
+from quantlab.files import read_text_file
+
+_DELIMITERS = (",", ";", "\t", "|")
+_OPENING_ROWS = 20
+"""How many rows down a header may be, under a title or notes."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The rows after line `start` hold data, in `width` cells."""
+
+    delimiter: str
+    columns: Mapping[str, int]
+    start: int
+    width: int
+
+
+def read_delimited(path: Path, roles: Roles) -> Iterator[Row]:
+    text = read_text_file(path)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiters = ("\t",) if path.suffix.lower() == ".tsv" else _DELIMITERS
+    openings = {delimiter: _opening(text, delimiter) for delimiter in delimiters}
+    if not any(openings.values()):
+        return
+    shape = None if roles.is_positional else _with_header(openings, roles)
+    shape = shape or _without_header(openings, roles)
+    if shape is None:
+        raise _no_columns(path, openings, roles)
+    delimiter = shape.delimiter
+    # Spaces after the header's delimiters show that those in the rows are padding too.
+    is_padded = shape.start > 0 and f"{delimiter} " in text.split("\n", shape.start)[-2:][0]
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=is_padded,
+        quoting=_quoting(text, delimiter),
+    )
+    needed = 1 + max(shape.columns[role] for role in roles.required)
+    try:
+        for cells in reader:
+            if reader.line_num <= shape.start or not _filled(cells):
+                continue
+            where = f"{path}, line {reader.line_num}"
+            if len(cells) < needed or _filled(cells[shape.width :]):
+                remedy = (
+                    "fill it in or remove it"
+                    if len(cells) < needed
+                    else f"put quotes around text that holds {delimiter!r}"
+                )
+                raise InputError(
+                    f"{where}: the row has {len(cells)} cells, not {max(shape.width, needed)}; "
+                    f"{remedy}."
+                )
+            cells += [""] * shape.width
+            yield Row(where, {role: cells[index] for role, index in shape.columns.items()})
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: bad quoting ({error}).") from error
+
+
+_Opening = list[tuple[int, list[str]]]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _quoting(text: str, delimiter: str) -> int:
+    """Files cut by tabs or bars, such as Common Voice's and LJSpeech's, often use no quoting, and
+    then a quotation mark is part of the text."""
+    if delimiter in ",;" or '"' not in text:
+        return csv.QUOTE_MINIMAL
+    widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
+    if len(widths) != 1 or widths == {0}:
+        return csv.QUOTE_MINIMAL
+    try:
+        rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
+    except csv.Error:
+        return csv.QUOTE_NONE
+    # Where every line is a whole row, a quoted cell that spans lines has swallowed rows.
+    spans_lines = any("\n" in cell for row in rows for cell in row)
+    return csv.QUOTE_NONE if spans_lines else csv.QUOTE_MINIMAL
+
+
+def _opening(text: str, delimiter: str) -> _Opening:
+    """The first rows that are not blank, each with the line on which it ends."""
+    quoting = _quoting(text, delimiter)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, quoting=quoting
+    )
+    rows = ((reader.line_num, cells) for cells in reader if _filled(cells))
+    return list(islice(rows, _OPENING_ROWS))
+
+
+def _with_header(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | None:
+    shapes = [
+        _Shape(delimiter, columns, line, len(cells))
+        for delimiter, rows in openings.items()
+        for line, cells in rows
+        if not roles.missing(columns := roles.by_name(dict(enumerate(cells))))
+    ]
+    return min(shapes, key=lambda shape: (shape.start, -shape.width), default=None)
+
+
+def _without_header(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | None:
+    if roles.is_positional:
+        columns = {role: int(column) for role, column in roles.chosen.items()}
+        if roles.missing(columns):
+            return None
+        for delimiter, rows in openings.items():
+            widths = {len(cells) for _, cells in rows}
+            if len(widths) == 1 and widths != {1}:
+                return _Shape(delimiter, columns, 0, widths.pop())
+        delimiter, rows = next(iter(openings.items()))
+        return _Shape(delimiter, columns, 0, len(rows[0][1]))
+    if roles.chosen:
+        return None
+    # The rarer delimiters go first: a comma may be a decimal one, or part of a sentence.
+    for delimiter, rows in reversed(list(openings.items())):
+        titles = next((n for n, (_, cells) in enumerate(rows) if _filled(cells) > 1), 0)
+        if not (body := rows[titles:]) or titles > len(body):
+            continue
+        guesses = [roles.guess(dict(enumerate(cells))) for _, cells in body]
+        # The first row must be data too, or it is a header with names that nobody knows.
+        if not roles.missing(guesses[0]) and 2 * guesses.count(guesses[0]) > len(guesses):
+            return _Shape(
+                delimiter, guesses[0], rows[titles - 1][0] if titles else 0, len(body[0][1])
+            )
+    return None
+
+
+def _no_columns(path: Path, openings: Mapping[str, _Opening], roles: Roles) -> InputError:
+    """Names the first role that the likeliest header lacks."""
+    if roles.is_positional:
+        role = roles.missing(roles.chosen)[0]
+        return ColumnError(f"set {option_for(role)} to a position in {path} too.")
+    rows = [cells for rows in openings.values() for _, cells in rows]
+    header = max(rows, key=lambda cells: len(roles.by_name(dict(enumerate(cells)))))
+    role = roles.missing(roles.by_name(dict(enumerate(header))))[0]
+    if role in roles.chosen:
+        name = str(roles.chosen[role])
+        similar = nearest(name, (cell.strip() for cells in rows for cell in cells))
+        return InputError(f"{path} has no column '{name}'; did you mean '{similar[:40]}'?")
+    return ColumnError(
+        f"{path} has no header with a column {' or '.join(roles.usual[role][:4])}; set "
+        f"{option_for(role)} to the name of the {role} column, or to its position from 0 if "
+        "there is no header."
+    )

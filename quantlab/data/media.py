@@ -1,0 +1,154 @@
+"""Encoded audio and images, which stay on disk until they are needed."""
+
+import io
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, TypeVar
+
+from quantlab import progress
+from quantlab.data.columns import Row, option_for
+from quantlab.data.folders import walk
+from quantlab.data.source import DataSource
+from quantlab.errors import InputError, first_line
+from quantlab.files import user_path
+
+Entry = TypeVar("Entry")
+Item = TypeVar("Item")
+
+_FAULTS_SHOWN = 20
+_SHARD_SUFFIXES = (".parquet", ".arrow")
+
+
+class MediaError(InputError):
+    """One file cannot be used. The message is a clause that names it."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """`name` goes into results, and `where` into messages."""
+
+    name: str
+    where: str
+    read: Callable[[], bytes]
+
+    def open(self) -> IO[bytes]:
+        try:
+            content = self.read()
+        except FileNotFoundError as error:
+            raise MediaError(f"{self.where} does not exist") from error
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise MediaError(f"{self.where} cannot be read ({reason})") from error
+        if not content:
+            raise MediaError(f"{self.where} is empty")
+        if content.startswith(b"version https://git-lfs"):
+            raise MediaError(f"{self.where} is a Git LFS pointer (run `git lfs pull`)")
+        return io.BytesIO(content)
+
+
+class Spool:
+    """Holds the bytes that come inside rows in a temporary file, for as long as any is in use."""
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def keep(self, content: bytes) -> Callable[[], bytes]:
+        try:
+            offset = self._file.tell()
+            self._file.write(content)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the data in a temporary file ({error.strerror}); set `rows` to "
+                "read less, or TMPDIR to a larger disk."
+            ) from error
+        return partial(self._read, offset, len(content))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, offset)
+
+
+def is_repository(source: DataSource) -> bool:
+    """Whether `datasets` reads it: it is on the hub, or a folder of shards."""
+    if source.kind != "folder":
+        return source.kind == "hub"
+    if source.split is not None or source.config is not None or source.streaming:
+        return True
+    return any(file.suffix.lower() in _SHARD_SUFFIXES for file in walk(source.path))
+
+
+def from_file(file: Path, root: Path) -> Media:
+    name = file.relative_to(root).as_posix() if file.is_relative_to(root) else file.name
+    return Media(name, str(file), file.absolute().read_bytes)
+
+
+def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media]) -> Media:
+    """A cell holds a path, bytes, or both as `datasets` stores them."""
+    cell = row.cells[role]
+    if isinstance(cell, Mapping):
+        path, content = cell.get("path"), cell.get("bytes")
+    else:
+        path, content = (None, cell) if isinstance(cell, bytes) else (cell, None)
+    if isinstance(content, bytes):
+        name = Path(path).name if path else row.where.rpartition(", ")[2]
+        return Media(name, f"{row.where} ({name})" if path else row.where, spool.keep(content))
+    if not isinstance(path, str) or not path.strip():
+        raise MediaError(f"{row.where} has no {role} file (check {option_for(role)})")
+    if "://" in path:
+        return Media(Path(path).name, f"{path} ({row.where})", spool.keep(_fetch(path, row)))
+    media = locate(path.strip())
+    return Media(media.name, f"{media.where} ({row.where})", media.read)
+
+
+def beside(root: Path, written: str) -> Media:
+    """The file that a table in the folder `root` names."""
+    file = root / user_path(written)
+    if not os.path.exists(file):  # noqa: PTH110  Unlike Path.exists, it takes an overlong name.
+        file = root / written.replace("\\", "/")
+    return from_file(file, root)
+
+
+def checked(
+    source: DataSource, entries: Iterable[Entry], check: Callable[[Entry], Item], kind: str
+) -> list[Item]:
+    """What `check` makes of each entry, or one error that names all the faulty ones."""
+    items, faults = [], []
+    total = len(entries) if isinstance(entries, Sequence) else None
+    with progress.stage(f"Checking {source.name}", total) as advance:
+        for entry in entries:
+            try:
+                items.append(check(entry))
+            except MediaError as error:
+                faults.append(str(error))
+            advance()
+        if faults:
+            listing = "".join(f"\n  {fault}" for fault in faults[:_FAULTS_SHOWN])
+            if len(faults) > _FAULTS_SHOWN:
+                listing += f"\n  and {len(faults) - _FAULTS_SHOWN} more"
+            raise InputError(
+                f"{len(faults)} of the {len(faults) + len(items)} {kind} in {source.data} cannot "
+                f"be used; repair or remove each:{listing}"
+            )
+    if not items:
+        raise InputError(f"the data {source.data} holds no {kind}.")
+    return items
+
+
+def _fetch(address: str, row: Row) -> bytes:
+    """A streamed repository of loose files gives their addresses on the hub."""
+    if not address.startswith("hf://"):
+        raise MediaError(f"{address} ({row.where}) is not a local file (download it first)")
+    from huggingface_hub import HfFileSystem
+
+    try:
+        return HfFileSystem().read_bytes(address)
+    except Exception as error:  # Its HTTP library's, among others.
+        raise MediaError(f"{address} cannot be read ({first_line(error)})") from error

@@ -1,0 +1,41 @@
+"""Small tables and Hugging Face repositories for the readers' tests."""
+
+import csv
+import json
+
+import pyarrow
+import pyarrow.parquet
+
+
+def write_csv(path, rows, encoding="utf-8", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def write_json_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_repository(folder, split, columns, **features):
+    """A split as the hub stores it. `features` types the columns, in the form that `datasets` does."""
+    description = json.dumps({"info": {"features": features}})
+    table = pyarrow.table(columns, metadata={"huggingface": description} if features else None)
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(table, folder / f"data/{split}-00000-of-00001.parquet")
+    return folder
+
+
+def fake_hub(monkeypatch, splits):
+    """Every data set has these splits of columns. Returns the list of those that were asked for."""
+    import datasets
+
+    asked = []
+
+    def load_dataset(path, config, streaming):
+        asked.append((path, config))
+        return {name: datasets.Dataset.from_dict(columns) for name, columns in splits.items()}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    return asked
