@@ -1,0 +1,70 @@
+"""Samples that take several independent calls: the chunks of a recording, or a few sentences."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from quantlab.data.samples import Sample
+from quantlab.errors import InputError
+from quantlab.mil.program import Op
+from quantlab.runtime.executor import Weights
+from quantlab.runtime.features import Shape, Shapes
+from quantlab.runtime.model import Model
+from quantlab.tasks.runner import OneCall, Outputs, Recorder
+
+_MOVES = ("cast", "dequantize", "expand_dims", "identity", "quantize", "reshape", "squeeze")
+
+
+class SeveralCalls(OneCall):
+    def calls(self, sample: Sample) -> list[Sample]:
+        """The model's inputs for each call."""
+        raise NotImplementedError
+
+    def each(self, calls: Sequence[Sample], weights: Weights | None) -> list[Outputs]:
+        return [OneCall.run(self, call, weights) for call in calls]
+
+    def sweep(
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
+    ) -> Iterator[set[Op]]:
+        calls = [call for sample in samples for call in self.calls(sample)]
+        return super().sweep(calls, ops, record, weights)
+
+
+def longest(shapes: Shapes) -> int | None:
+    """The greatest size of an input's last axis; None if there is no limit."""
+    return shapes.ranges[-1][1] if shapes.ranges else None
+
+
+def fitting_shape(shapes: Shapes, length: int) -> Shape:
+    """The smallest shape that an input allows whose last axis holds `length` values."""
+    if shapes.enumerated:
+        fitting = (shape for shape in shapes.enumerated if shape[-1] >= length)
+        return min(fitting, key=lambda shape: int(np.prod(shape)))
+    *batch, (shortest, _) = shapes.ranges or ((1, 1), (1, None))
+    return (*(max(least, 1) for least, _ in batch), max(shortest, length))
+
+
+def needed_inputs(model: Model) -> list[str]:
+    return [name for name, feature in model.input_features.items() if feature.default is None]
+
+
+def unfit(model: Model, task: str, wanted: str) -> InputError:
+    inputs = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
+    outputs = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
+    return InputError(
+        f"the {task} task needs a model from {wanted}, but {model.package.path.name} maps "
+        f"({inputs}) to ({outputs}). For any other model, give a folder of .npz files as the data."
+    )
+
+
+def last_op(model: Model, output: str) -> str | None:
+    """The type of the op that computes an output, looking through those that only move it."""
+    producers = model.executors[-1].function.producers
+    op = producers.get(output)
+    while op is not None and op.type in _MOVES:
+        op = producers.get(str(op.argument("input" if "input" in op.inputs else "x")))
+    return None if op is None else op.type

@@ -1,0 +1,8 @@
+# A CTC speech model at 5 bits per weight, calibrated on other speakers than it is scored on.
+model: facebook/wav2vec2-base-960h
+task: speech
+target: {os: ios18, compute: gpu}
+calibration: {data: librispeech-calibration, samples: 16}
+quantize: {method: gptq}
+search: {budget: {bits_per_weight: 5}, trials: 10, samples: 8}
+evaluate: {data: librispeech-test}
