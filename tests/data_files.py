@@ -19,7 +19,7 @@ def write_json_lines(path, rows):
 
 
 def write_repository(folder, split, columns, **features):
-    """A split as the hub stores it. `features` types the columns, in the form that `datasets` does."""
+    """A split as the hub stores it. `features` types columns as `datasets` does."""
     description = json.dumps({"info": {"features": features}})
     table = pyarrow.table(columns, metadata={"huggingface": description} if features else None)
     (folder / "data").mkdir(parents=True, exist_ok=True)
@@ -32,10 +32,11 @@ def fake_hub(monkeypatch, splits):
     import datasets
 
     asked = []
+    loaded = {name: datasets.Dataset.from_dict(columns) for name, columns in splits.items()}
 
     def load_dataset(path, config, streaming):
         asked.append((path, config))
-        return {name: datasets.Dataset.from_dict(columns) for name, columns in splits.items()}
+        return loaded
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     return asked

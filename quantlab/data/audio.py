@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantlab.cache import fingerprint
-from quantlab.data.columns import Roles, Row
+from quantlab.data.columns import Roles, Row, as_number
 from quantlab.data.folders import files_under, in_order
 from quantlab.data.hub import open_split
 from quantlab.data.media import (
@@ -21,18 +21,19 @@ from quantlab.data.media import (
     Spool,
     beside,
     checked,
+    find_manifest,
     from_cell,
     from_file,
     is_repository,
+    refuse_splits,
 )
 from quantlab.data.named import local_or_hub, open_named
 from quantlab.data.sound import AUDIO_SUFFIXES, decode
 from quantlab.data.source import DataSource, Purpose
-from quantlab.data.tables import is_table, read_table
-from quantlab.errors import InputError
+from quantlab.data.tables import read_table
+from quantlab.errors import InputError, warn
 from quantlab.files import read_text_file
 
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 _CLIP_FOLDERS = ("", "clips", "wavs")
 """Where a manifest's files are: beside it, or as Common Voice and LJSpeech keep them."""
 _LIBRISPEECH_ID = re.compile(r"(\d+)-\d+-\d+")
@@ -66,7 +67,7 @@ def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
     if purpose == "evaluation":
         roles = replace(roles, required=["audio", "text"])
     if manifest := find_manifest(source):
-        rows = list(read_table(source, roles, manifest))
+        rows = read_table(source, roles, manifest)
         return Corpus(source.name, _from_rows(source, rows, manifest.parent, purpose))
     if is_repository(source):
         split = open_split(source, purpose)
@@ -74,26 +75,20 @@ def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
     return Corpus(source.name, _from_files(source, purpose))
 
 
-def find_manifest(source: DataSource) -> Path | None:
-    if source.kind == "file":
-        return source.path if is_table(source.path) else None
-    if source.kind != "folder" or source.split or source.config or source.streaming:
-        return None
-    return next((source.path / name for name in _METADATA if (source.path / name).is_file()), None)
-
-
 def manifest_roles(root: Path) -> Roles:
     """Of a manifest in the folder `root`."""
 
     def guess(row: Mapping[Any, Any]) -> dict[str, Any]:
-        files = [key for key, cell in row.items() if is_recording(cell, root)]
+        files = [key for key, cell in row.items() if _is_recording(cell, root)]
         if len(files) != 1:
             return {}
+        # Only in a file with no header: a column with an unknown name may hold anything.
         others = [key for key, cell in row.items() if key != files[0] and cell != ""]
-        if len(others) == 1 and isinstance(row[others[0]], str):
+        if isinstance(files[0], int) and len(others) == 1:
             return {"audio": files[0], "text": others[0]}
-        # LJSpeech has an id with no suffix, the text, and the text as it is spoken.
-        if files == [0] and others == [1, 2] and not row[0].lower().endswith(AUDIO_SUFFIXES):
+        # LJSpeech has an id, the text, and the text as it is spoken, which is about as long.
+        is_id = files == [0] and not row[0].lower().endswith(AUDIO_SUFFIXES)
+        if is_id and others == [1, 2] and 0.7 * len(row[1]) <= len(row[2]):
             return {"audio": 0, "text": 2}
         return {"audio": files[0]}
 
@@ -107,15 +102,19 @@ def manifest_roles(root: Path) -> Roles:
     return Roles(usual, ["audio"], guess)
 
 
-def is_recording(cell: object, root: Path) -> bool:
+def _is_recording(cell: object, root: Path) -> bool:
     if isinstance(cell, Mapping):
         return "bytes" in cell
     if not isinstance(cell, str):
         return False
-    return cell.strip().lower().endswith(AUDIO_SUFFIXES) or _find(root, cell.strip()) is not None
+    return (
+        cell.strip().lower().endswith(AUDIO_SUFFIXES)
+        or find_recording(root, cell.strip()) is not None
+    )
 
 
-def _find(root: Path, written: str) -> Path | None:
+def find_recording(root: Path, written: str) -> Path | None:
+    """The file that a manifest in the folder `root` means."""
     files = (root / folder / f"{written}{end}" for folder in _CLIP_FOLDERS for end in ("", ".wav"))
     with suppress(OSError):  # A transcript, taken for a name, may be too long for one.
         return next((f for f in files if f.suffix.lower() in AUDIO_SUFFIXES and f.is_file()), None)
@@ -126,27 +125,42 @@ def _from_rows(
     source: DataSource, rows: Iterable[Row], root: Path, purpose: Purpose
 ) -> list[Utterance]:
     spool = Spool()
+    longer: list[str] = []
 
     def locate(written: str) -> Media:
-        return from_file(file, root) if (file := _find(root, written)) else beside(root, written)
+        return (
+            from_file(file, root)
+            if (file := find_recording(root, written))
+            else beside(root, written)
+        )
 
     def check(row: Row) -> Utterance:
         media = from_cell(row, "audio", spool, locate)
-        # Without an offset, a duration only describes the file, and often roughly.
         offset = row.number("offset")
-        duration = None if offset is None else row.number("duration")
+        # Without an offset, a duration only describes the file, and often roughly.
+        duration = None if offset is None else row.number("duration") or None
         if offset is not None:
-            if offset < 0 or (duration is not None and duration <= 0):
-                raise MediaError(f"{media.where} has an offset below 0 or no duration above it")
+            if min(offset, duration or 0) < 0:
+                raise MediaError(f"{media.where} has a negative offset or duration")
             media = replace(media, name=f"{media.name}@{offset:g}")
         speaker = "" if row.cells.get("speaker") is None else str(row.cells["speaker"]).strip()
-        return _utterance(media, row.text("text"), speaker or None, purpose, offset or 0, duration)
+        found = _utterance(media, row.text("text"), speaker or None, purpose, offset or 0, duration)
+        if (as_number(row.cells.get("duration")) or found.seconds) < found.seconds - 1:
+            longer.append(media.where)
+        return found
 
-    return checked(source, rows, check, "utterances")
+    utterances = checked(source, rows, check, "utterances")
+    if longer:
+        warn(
+            f"{len(longer)} of the recordings, such as {longer[0]}, are longer than their "
+            "`duration` and are read whole; give an `offset` of 0 to cut them."
+        )
+    return utterances
 
 
 def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
     source.refuse_options("split", "config", "streaming", "column", "columns")
+    refuse_splits(source)
     is_folder = source.kind == "folder"
     root = source.path if is_folder else source.path.parent
     files = files_under(root, AUDIO_SUFFIXES) if is_folder else [source.path]
@@ -188,7 +202,9 @@ def _utterance(
     duration: float | None = None,
 ) -> Utterance:
     sound = decode(media, offset, duration)
-    transcript = None if transcript is None else transcript.strip()
+    if transcript is not None:
+        # Whisper's normalizer knows contractions only by the straight apostrophe.
+        transcript = " ".join(transcript.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
     # An empty cell is right only for silence.
     if not transcript and (transcript is None or sound.samples.any()):
         if purpose == "evaluation":

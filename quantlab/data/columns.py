@@ -20,10 +20,12 @@ class ColumnError(InputError):
 
 @dataclass(frozen=True)
 class Row:
-    """Cells by role, without the roles that have no column. `where` names the row in a message."""
+    """Cells by role, without the roles that have no column. `where` names the row in a message,
+    and `columns` has each role's column, if they have names."""
 
     where: str
     cells: Mapping[str, Any]
+    columns: Mapping[str, str] = field(default_factory=dict)
 
     def text(self, role: str) -> str | None:
         value = self.cells.get(role)
@@ -151,7 +153,7 @@ def keyed_rows(
             # In JSON, a key such as `offset` may be on some lines only.
             later = roles.by_name({name: name for name in record}).items()
             columns = {role: name for role, name in later if name not in columns.values()} | columns
-        yield Row(place, {role: record.get(name) for role, name in columns.items()})
+        yield Row(place, {role: record.get(name) for role, name in columns.items()}, columns)
 
 
 def _plain(name: str) -> str:

@@ -26,12 +26,16 @@ class _Shape:
     width: int
 
 
+def opening_cells(path: Path) -> set[str]:
+    """Those of the first rows, under every delimiter."""
+    openings = _openings(path, read_text_file(path)).values()
+    return {cell.strip() for rows in openings for _, cells in rows for cell in cells}
+
+
 def read_delimited(path: Path, roles: Roles) -> Iterator[Row]:
     text = read_text_file(path)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiters = ("\t",) if path.suffix.lower() == ".tsv" else _DELIMITERS
-    openings = {delimiter: _opening(text, delimiter) for delimiter in delimiters}
-    if not any(openings.values()):
+    openings = _openings(path, text)
+    if not openings:
         return
     shape = None if roles.is_positional else _with_header(openings, roles)
     shape = shape or _without_header(openings, roles)
@@ -47,7 +51,7 @@ def read_delimited(path: Path, roles: Roles) -> Iterator[Row]:
         skipinitialspace=is_padded,
         quoting=_quoting(text, delimiter),
     )
-    needed = 1 + max(shape.columns[role] for role in roles.required)
+    needed = 1 + max(shape.columns[role] for role in (*roles.required, *roles.chosen))
     try:
         for cells in reader:
             if reader.line_num <= shape.start or not _filled(cells):
@@ -93,6 +97,13 @@ def _quoting(text: str, delimiter: str) -> int:
     return csv.QUOTE_NONE if spans_lines else csv.QUOTE_MINIMAL
 
 
+def _openings(path: Path, text: str) -> dict[str, _Opening]:
+    """By each delimiter that finds any."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    delimiters = ("\t",) if path.suffix.lower() == ".tsv" else _DELIMITERS
+    return {delimiter: rows for delimiter in delimiters if (rows := _opening(text, delimiter))}
+
+
 def _opening(text: str, delimiter: str) -> _Opening:
     """The first rows that are not blank, each with the line on which it ends."""
     quoting = _quoting(text, delimiter)
@@ -115,15 +126,7 @@ def _with_header(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | Non
 
 def _without_header(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | None:
     if roles.is_positional:
-        columns = {role: int(column) for role, column in roles.chosen.items()}
-        if roles.missing(columns):
-            return None
-        for delimiter, rows in openings.items():
-            widths = {len(cells) for _, cells in rows}
-            if len(widths) == 1 and widths != {1}:
-                return _Shape(delimiter, columns, 0, widths.pop())
-        delimiter, rows = next(iter(openings.items()))
-        return _Shape(delimiter, columns, 0, len(rows[0][1]))
+        return _by_position(openings, roles)
     if roles.chosen:
         return None
     # The rarer delimiters go first: a comma may be a decimal one, or part of a sentence.
@@ -138,6 +141,20 @@ def _without_header(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | 
                 delimiter, guesses[0], rows[titles - 1][0] if titles else 0, len(body[0][1])
             )
     return None
+
+
+def _by_position(openings: Mapping[str, _Opening], roles: Roles) -> _Shape | None:
+    """Cut by a delimiter that gives the opening rows equally many cells, and enough of them."""
+    columns = {role: int(column) for role, column in roles.chosen.items()}
+    widths = {key: {len(cells) for _, cells in rows} for key, rows in openings.items()}
+    even = [d for d in widths if len(widths[d]) == 1 and min(widths[d]) > max(1, *columns.values())]
+    delimiter = (even or list(openings))[0]
+    first = openings[delimiter][0][1]
+    if roles.missing(columns):
+        guessed = roles.guess(dict(enumerate(first))).items()
+        columns = {role: at for role, at in guessed if at not in columns.values()} | columns
+    width = max(len(first), 1 + max(columns.values()))
+    return None if roles.missing(columns) else _Shape(delimiter, columns, 0, width)
 
 
 def _no_columns(path: Path, openings: Mapping[str, _Opening], roles: Roles) -> InputError:

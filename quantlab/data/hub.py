@@ -1,9 +1,9 @@
 """Rows of a Hugging Face data set, on the hub or in a local folder."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import count
+from itertools import islice
 from typing import Any
 
 from quantlab import progress
@@ -15,6 +15,7 @@ from quantlab.quiet import silenced
 STREAMED_ROWS = 10_000
 """How many rows are read from a stream, which may have no end, unless `rows` says."""
 
+_CHUNK = 16
 _SPLITS = {"calibration": ("train", "validation"), "evaluation": ("test", "validation")}
 
 
@@ -27,39 +28,38 @@ class Split:
     records: Any
 
     def rows(self, roles: Roles) -> Iterator[Row]:
-        """One at a time, so that a stream is never in memory. A class label comes as its name."""
-        return keyed_rows(self._numbered(), roles.given(self.source), self.source.data)
+        """A few at a time, so that a stream is never in memory."""
+        return keyed_rows(enumerate(self._read(), 1), roles.given(self.source), self.source.data)
 
-    def _numbered(self) -> Iterator[tuple[int, Mapping[str, Any]]]:
-        source = self.source
-        limit = source.rows or (STREAMED_ROWS if source.streaming else None)
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """The names of the classes in each column of class numbers."""
         features = (self.records.features or {}).items()
-        classes = {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
-        with _loading(source):
-            stream = iter(self.records)
-        for number in count(1):
-            if source.rows is not None and number > source.rows:
-                return
+        return {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
+
+    def _read(self) -> Iterator[Mapping[str, Any]]:
+        source = self.source
+        left = source.rows or (STREAMED_ROWS if source.streaming else len(self.records))
+        stream = iter(self.records)
+        while left:
             with _loading(source):
-                record = next(stream, None)
-            if record is None:
+                chunk = list(islice(stream, min(left, _CHUNK)))
+            if not chunk:
                 return
-            if limit is not None and number > limit:
-                warn(
-                    f"only the first {limit:,} rows of {source.data} are read; set `rows` to "
-                    "change that."
-                )
-                return
-            for column, names in classes.items():
-                # Test splits mark a label that is withheld with -1.
-                is_known = record[column] is not None and record[column] >= 0
-                record[column] = names[record[column]] if is_known else None
-            yield number, record
+            left -= len(chunk)
+            yield from chunk
+        with _loading(source):
+            is_cut = source.rows is None and next(stream, None) is not None
+        if is_cut:
+            warn(
+                f"only the first {STREAMED_ROWS:,} rows of {source.data} are read; set `rows` to "
+                "change that."
+            )
 
 
 def open_split(source: DataSource, purpose: Purpose | None) -> Split:
     """With no purpose, any split will do."""
-    with progress.stage(f"Opening {source.data}"), _loading(source):
+    with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
         from datasets import load_dataset
 
         path = str(source.path) if source.kind == "folder" else source.data

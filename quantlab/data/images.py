@@ -22,13 +22,15 @@ from quantlab.data.media import (
     Spool,
     beside,
     checked,
+    find_manifest,
     from_cell,
     from_file,
     is_repository,
+    refuse_splits,
 )
 from quantlab.data.named import open_named
 from quantlab.data.source import DataSource, Purpose
-from quantlab.data.tables import is_table, read_table
+from quantlab.data.tables import read_table
 from quantlab.errors import InputError, first_line, warn
 
 IMAGE_SUFFIXES = (
@@ -78,15 +80,18 @@ def read_images(source: DataSource, purpose: Purpose) -> Pictures:
     """Every file is decoded once here, so that none fails in the middle of a run."""
     if source.kind == "named":
         return Pictures(source.name, _from_scikit_image(source))
-    if source.kind == "file" and is_table(source.path):
-        rows = read_table(source, IMAGES)
-        return Pictures(source.name, _from_rows(source, rows, source.path.parent))
+    if manifest := find_manifest(source):
+        rows = read_table(source, IMAGES, manifest)
+        return Pictures(source.name, _from_rows(source, rows, manifest.parent, {}))
     if is_repository(source):
         split = open_split(source, purpose)
-        return Pictures(split.name, _from_rows(source, split.rows(IMAGES), source.path))
+        return Pictures(
+            split.name, _from_rows(source, split.rows(IMAGES), source.path, split.classes)
+        )
     source.refuse_options("split", "config", "streaming", "column", "columns")
     if source.kind == "file":
         return Pictures(source.name, _from_files(source, [source.path], source.path.parent))
+    refuse_splits(source)
     files = files_under(source.path, IMAGE_SUFFIXES)[: source.rows]
     return Pictures(source.name, _from_files(source, files, source.path))
 
@@ -103,11 +108,16 @@ def _from_files(source: DataSource, files: Sequence[Path], root: Path) -> list[P
     return checked(source, files, check, "images")
 
 
-def _from_rows(source: DataSource, rows: Iterable[Row], root: Path) -> list[Picture]:
+def _from_rows(
+    source: DataSource, rows: Iterable[Row], root: Path, classes: Mapping[str, Sequence[str]]
+) -> list[Picture]:
     spool = Spool()
 
     def check(row: Row) -> Picture:
         label = row.cells.get("label")
+        if label is not None and (names := classes.get(row.columns.get("label", ""))):
+            # Test splits mark a label that is withheld with -1.
+            label = names[label] if label >= 0 else None
         media = from_cell(row, "image", spool, partial(beside, root))
         return _picture(media, None if label in (None, "") else str(label).strip())
 
@@ -132,11 +142,12 @@ def _picture(media: Media, label: str | None) -> Picture:
 
 
 def _decode(media: Media) -> Image.Image:
-    stream = media.open()
     try:
         # Pillow warns of faults in metadata, which do not touch the pixels.
-        with warnings.catch_warnings(action="ignore"), Image.open(stream) as image:
-            return _as_rgb(ImageOps.exif_transpose(image))
+        with media.open() as stream, warnings.catch_warnings(action="ignore"):
+            return _as_rgb(ImageOps.exif_transpose(Image.open(stream)))
+    except MediaError:
+        raise
     except UnidentifiedImageError as error:
         raise MediaError(f"{media.where} is in no format that Pillow reads") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:

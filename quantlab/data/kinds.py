@@ -1,23 +1,28 @@
 """What a source holds, judged by its file names or its first row."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
-from quantlab.data.audio import find_manifest, is_recording, manifest_roles
+from PIL import Image
+
+from quantlab.data.audio import find_recording, manifest_roles
 from quantlab.data.columns import Roles, Row
+from quantlab.data.delimited import opening_cells
 from quantlab.data.folders import walk
 from quantlab.data.hub import open_split
 from quantlab.data.images import IMAGE_SUFFIXES, IMAGES
-from quantlab.data.media import is_repository
+from quantlab.data.media import find_manifest, is_repository
 from quantlab.data.named import definition_of
 from quantlab.data.pairs import PAIRS
 from quantlab.data.sound import AUDIO_SUFFIXES
 from quantlab.data.source import DataSource
-from quantlab.data.tables import is_table, read_table
+from quantlab.data.tables import read_table
 from quantlab.data.tensors import npz_files
 from quantlab.errors import InputError
 
@@ -40,16 +45,13 @@ def holds(source: DataSource) -> Kind:
     for role in source.columns or {}:
         if role in _BY_ROLE:
             return _BY_ROLE[role]
+    if manifest := find_manifest(source):
+        kind = _of_table(partial(read_table, source, path=manifest), manifest.parent)
+        return "audio" if kind == "text" and _lists_recordings(manifest) else kind
     if source.kind == "file":
-        if is_table(source.path):
-            return _of_table(source, partial(read_table, source))
         return _BY_SUFFIX.get(source.path.suffix.lower(), "text")
     if is_repository(source):
         return _of_repository(source)
-    if (manifest := find_manifest(source)) and _of_table(
-        source, partial(read_table, source, path=manifest)
-    ) == "audio":
-        return "audio"
     suffixes = [file.suffix.lower() for file in walk(source.path)]
     media = Counter(_BY_SUFFIX[suffix] for suffix in suffixes if suffix in _BY_SUFFIX)
     if "audio" in media and 2 * media["audio"] >= media["images"]:
@@ -69,25 +71,36 @@ def _of_repository(source: DataSource) -> Kind:
     for feature in (split.records.features or {}).values():
         if kind := _BY_FEATURE.get(type(feature).__name__):
             return kind
-    return _of_table(source, split.rows)
+    return _of_table(split.rows, source.path)
 
 
-def _of_table(source: DataSource, rows: Callable[[Roles], Iterator[Row]]) -> Kind:
-    root = source.path if source.kind == "folder" else source.path.parent
-    with suppress(InputError, StopIteration):
-        cell = next(rows(manifest_roles(root))).cells["audio"]
-        if is_recording(cell, root) and _suffix_kind(cell) != "images":
-            return "audio"
-    with suppress(InputError, StopIteration):
-        if _suffix_kind(next(rows(IMAGES)).cells["image"]) == "images":
-            return "images"
+def _of_table(rows: Callable[[Roles], Iterator[Row]], root: Path) -> Kind:
+    for roles in (manifest_roles(root), IMAGES):
+        with suppress(InputError, StopIteration):
+            if kind := _of_cell(next(rows(roles)).cells[roles.required[0]], root):
+                return kind
     with suppress(InputError, StopIteration):
         next(rows(PAIRS))
         return "pairs"
     return "text"
 
 
-def _suffix_kind(cell: object) -> Kind | None:
-    """A column named `path` or `file` may hold anything; the file's name tells."""
-    path = cell.get("path") if isinstance(cell, Mapping) else cell
-    return _BY_SUFFIX.get("." + str(path).strip().lower().rpartition(".")[2])
+def _of_cell(cell: object, root: Path) -> Kind | None:
+    """A column named `path` or `file` may hold anything."""
+    if isinstance(cell, Mapping):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        with suppress(OSError), Image.open(io.BytesIO(cell)):
+            return "images"
+        return "audio"
+    if not isinstance(cell, str):
+        return None
+    suffix = Path(cell.strip()).suffix.lower()
+    return "audio" if find_recording(root, cell.strip()) else _BY_SUFFIX.get(suffix)
+
+
+def _lists_recordings(table: Path) -> bool:
+    """A manifest with unknown column names goes to the reader that can say which key it needs."""
+    if table.suffix.lower() not in (".csv", ".tsv"):
+        return False
+    return any(find_recording(table.parent, cell) for cell in opening_cells(table))

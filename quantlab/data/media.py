@@ -4,7 +4,8 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from quantlab import progress
 from quantlab.data.columns import Row, option_for
 from quantlab.data.folders import walk
 from quantlab.data.source import DataSource
+from quantlab.data.tables import is_table
 from quantlab.errors import InputError, first_line
 from quantlab.files import user_path
 
@@ -21,6 +23,8 @@ Entry = TypeVar("Entry")
 Item = TypeVar("Item")
 
 _FAULTS_SHOWN = 20
+_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_SPLIT_FOLDERS = ("train", "val", "valid", "validation", "dev", "test")
 _SHARD_SUFFIXES = (".parquet", ".arrow")
 
 
@@ -34,21 +38,24 @@ class Media:
 
     name: str
     where: str
-    read: Callable[[], bytes]
+    stream: Callable[[], IO[bytes]]
 
-    def open(self) -> IO[bytes]:
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
         try:
-            content = self.read()
+            stream = self.stream()
         except FileNotFoundError as error:
             raise MediaError(f"{self.where} does not exist") from error
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or first_line(error)
             raise MediaError(f"{self.where} cannot be read ({reason})") from error
-        if not content:
-            raise MediaError(f"{self.where} is empty")
-        if content.startswith(b"version https://git-lfs"):
-            raise MediaError(f"{self.where} is a Git LFS pointer (run `git lfs pull`)")
-        return io.BytesIO(content)
+        with stream:
+            if not (opening := stream.read(64)):
+                raise MediaError(f"{self.where} is empty")
+            if opening.startswith(b"version https://git-lfs"):
+                raise MediaError(f"{self.where} is a Git LFS pointer (run `git lfs pull`)")
+            stream.seek(0)
+            yield stream
 
 
 class Spool:
@@ -60,7 +67,7 @@ class Spool:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, content: bytes) -> Callable[[], bytes]:
+    def keep(self, content: bytes) -> Callable[[], IO[bytes]]:
         try:
             offset = self._file.tell()
             self._file.write(content)
@@ -72,8 +79,8 @@ class Spool:
             ) from error
         return partial(self._read, offset, len(content))
 
-    def _read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._file.fileno(), size, offset)
+    def _read(self, offset: int, size: int) -> IO[bytes]:
+        return io.BytesIO(os.pread(self._file.fileno(), size, offset))
 
 
 def is_repository(source: DataSource) -> bool:
@@ -85,9 +92,29 @@ def is_repository(source: DataSource) -> bool:
     return any(file.suffix.lower() in _SHARD_SUFFIXES for file in walk(source.path))
 
 
+def find_manifest(source: DataSource) -> Path | None:
+    """The table that lists a source's files."""
+    if source.kind == "file":
+        return source.path if is_table(source.path) else None
+    if source.kind != "folder" or source.split or source.config or source.streaming:
+        return None
+    return next((source.path / name for name in _METADATA if (source.path / name).is_file()), None)
+
+
+def refuse_splits(source: DataSource) -> None:
+    """Reading `train` and `test` as one would score on what was calibrated on."""
+    splits = [name for name in _SPLIT_FOLDERS if (source.path / name).is_dir()]
+    if len(splits) > 1:
+        raise InputError(
+            f"the data {source.data} holds the splits {', '.join(splits)}; give one of them, "
+            f"such as {source.path / splits[-1]}."
+        )
+
+
 def from_file(file: Path, root: Path) -> Media:
     name = file.relative_to(root).as_posix() if file.is_relative_to(root) else file.name
-    return Media(name, str(file), file.absolute().read_bytes)
+    absolute = file.absolute()
+    return Media(name, str(file), lambda: absolute.open("rb"))
 
 
 def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media]) -> Media:
@@ -105,7 +132,7 @@ def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media])
     if "://" in path:
         return Media(Path(path).name, f"{path} ({row.where})", spool.keep(_fetch(path, row)))
     media = locate(path.strip())
-    return Media(media.name, f"{media.where} ({row.where})", media.read)
+    return Media(media.name, f"{media.where} ({row.where})", media.stream)
 
 
 def beside(root: Path, written: str) -> Media:

@@ -1,6 +1,7 @@
 """Sentences for an embedding model: scored pairs, or plain text."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,25 +13,23 @@ from quantlab.data.named import local_or_hub, open_named
 from quantlab.data.source import DataSource, Purpose
 from quantlab.data.tables import is_table, read_table
 from quantlab.data.text import TEXT, read_text
-from quantlab.errors import InputError
+from quantlab.errors import InputError, warn
 
 
 def _two_sentences_and_a_score(row: Mapping[Any, Any]) -> dict[str, Any]:
-    filled = {key: value for key, value in row.items() if value not in (None, "")}
-    numbers = [key for key, value in filled.items() if as_number(value) is not None]
-    texts = [key for key, value in filled.items() if isinstance(value, str) and key not in numbers]
-    # A leading number may be the row's own, and a named one may be anything: only a last cell
-    # without a name is safely a score.
-    if len(filled) != 3 or len(texts) != 2 or numbers != [2]:
-        return {}
-    return {"first": texts[0], "second": texts[1], "score": numbers[0]}
+    """Only in a file with no header: a number under an unknown name may be anything."""
+    is_text = {key: as_number(cell) is None for key, cell in row.items() if cell != ""}
+    return {"first": 0, "second": 1, "score": 2} if is_text == {0: True, 1: True, 2: False} else {}
 
+
+_HOW_TO_PAIR = "For scored pairs, set `columns` to {first: ..., second: ..., score: ...}."
+_SCORE_COLUMNS = ("score", "similarity_score", "similarity", "relatedness_score")
 
 PAIRS = Roles(
     {
         "first": ("sentence1", "text1", "sentence_a", "text_a", "sent1", "first", "question1"),
         "second": ("sentence2", "text2", "sentence_b", "text_b", "sent2", "second", "question2"),
-        "score": ("score", "similarity_score", "similarity", "relatedness_score", "label"),
+        "score": (*_SCORE_COLUMNS, "label"),
     },
     ["first", "second"],
     _two_sentences_and_a_score,
@@ -75,11 +74,14 @@ def _from_table(
             if source.columns:
                 raise
     try:
-        return Sentences(name, list(_stripped(row.text("text") or "" for row in rows(TEXT))))
+        sentences = list(_stripped(row.text("text") or "" for row in rows(TEXT)))
     except ColumnError as error:
-        raise ColumnError(
-            f"{error} For scored pairs, set `columns` to {{first: ..., second: ..., score: ...}}."
-        ) from error
+        raise ColumnError(f"{error} {_HOW_TO_PAIR}") from error
+    if not wants_text:
+        with suppress(ColumnError, StopIteration):
+            next(rows(Roles({"score": _SCORE_COLUMNS}, ["score"])))
+            warn(f"{source.data} has scores, but is read as plain sentences. {_HOW_TO_PAIR}")
+    return Sentences(name, sentences)
 
 
 def _pairs(name: str, rows: list[Row], purpose: Purpose) -> Sentences:

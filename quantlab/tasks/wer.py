@@ -111,11 +111,12 @@ def _errors(output: jiwer.WordOutput | jiwer.CharacterOutput) -> int:
 
 def _rate(name: str, errors: np.ndarray, units: np.ndarray) -> dict[str, float | None]:
     # A resample may draw only empty references; it then counts as one word.
-    return with_interval(
+    interval = with_interval(
         name,
         np.stack([errors, units], axis=1).tolist(),
         lambda mean: 100 * mean[..., 0] / np.maximum(mean[..., 1], 1 / len(units)),
     )
+    return interval | {name: float(100 * errors.sum() / units.sum())}
 
 
 def _standard_spellings() -> Mapping[str, str]:
