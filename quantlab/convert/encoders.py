@@ -10,7 +10,6 @@ from torch import Tensor, fx
 from transformers import masking_utils
 
 from quantlab.convert.export import conversion_errors, write_program
-from quantlab.convert.source import Source
 from quantlab.errors import InputError, warn
 from quantlab.mil.package import Package
 from quantlab.runtime.half import HalfPrecisionError

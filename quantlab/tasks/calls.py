@@ -39,6 +39,11 @@ def longest(shapes: Shapes) -> int | None:
     return shapes.ranges[-1][1] if shapes.ranges else None
 
 
+def is_flexible(shapes: Shapes) -> bool:
+    """Whether an input's last axis takes a range of sizes, so that it needs little padding."""
+    return not shapes.enumerated and (not shapes.ranges or shapes.ranges[-1][0] != longest(shapes))
+
+
 def fitting_shape(shapes: Shapes, length: int) -> Shape:
     """The smallest shape that an input allows whose last axis holds `length` values."""
     if shapes.enumerated:

@@ -10,12 +10,19 @@ import torch
 
 from quantlab.data.audio import Utterance
 from quantlab.data.samples import Padding, Sample
-from quantlab.errors import InputError
+from quantlab.errors import InputError, warn
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
-from quantlab.tasks.calls import SeveralCalls, fitting_shape, longest, needed_inputs, unfit
+from quantlab.tasks.calls import (
+    SeveralCalls,
+    fitting_shape,
+    is_flexible,
+    longest,
+    needed_inputs,
+    unfit,
+)
 from quantlab.tasks.preprocessors import load_feature_extractor
 from quantlab.tasks.runner import Outputs, Recorder, Runner, whole
 from quantlab.tasks.task import NonFiniteOutputError
@@ -127,7 +134,12 @@ class Ctc:
             )
         self.rate: int = self._extractor.sampling_rate
         self._hop = _hop(model)
-        _find_interface(model, len(self._tokenizer))
+        interface = _find_interface(model, len(self._tokenizer))
+        if interface.mask is None and not is_flexible(model.input_shapes(interface.audio)):
+            warn(
+                "the model has a fixed length and no mask, so it hears the padding after short "
+                "audio, which can raise the WER; a flexible length avoids that."
+            )
 
     def sample(self, utterance: Utterance) -> Sample:
         return Sample(

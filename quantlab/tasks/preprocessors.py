@@ -21,7 +21,7 @@ def load_image_processor(name: str) -> Any:
 
 
 def class_names(name: str) -> list[str]:
-    """A classifier's labels. Any other model has none, and nor has a folder with only a processor."""
+    """A classifier's labels. Other models have none, and nor has a processor on its own."""
     from transformers import PreTrainedConfig
 
     with silenced():
