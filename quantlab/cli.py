@@ -6,15 +6,19 @@ import os as operating_system
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from quantlab import progress
 from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
-from quantlab.files import check_apart, user_path
+from quantlab.files import check_apart, check_package_out, user_path
+
+if TYPE_CHECKING:
+    from quantlab.mil.package import Package
 
 _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
+_HOW_TO_FORCE = "replace it with --force"
 
 app = typer.Typer(
     help="Calibrate, search, quantize and score Core ML packages on any machine.",
@@ -26,9 +30,14 @@ app = typer.Typer(
 
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A .mlpackage, a .mlmodelc, a model folder or a hub id."),
+    typer.Argument(
+        metavar="MODEL",
+        help="A .mlpackage, a .mlmodelc, a folder of them, a model folder or a hub id.",
+    ),
 ]
-PackageOut = Annotated[Path, typer.Option("--out", help="The .mlpackage to write.")]
+PackageOut = Annotated[
+    Path, typer.Option("--out", help="The .mlpackage to write; a folder, for a model of several.")
+]
 OsOption = Annotated[
     str | None, typer.Option("--os", help="The oldest OS to run on, such as ios18.")
 ]
@@ -72,7 +81,6 @@ def quantize_command(
     force: Force = False,
 ) -> None:
     """Quantize every weight by rounding, with no data."""
-    from quantlab.convert import open_model
     from quantlab.mil.versions import parse_os
     from quantlab.plan import warn_of_surprises
     from quantlab.quantize import prepare, write_plan
@@ -80,9 +88,8 @@ def quantize_command(
     from quantlab.reports.tables import size_columns
     from quantlab.schemes import parse_scheme
 
-    out = _checked_output(out, model, force)
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
-    source = open_model(model, os=target)
+    source, out = _open_for_writing(model, out, force, os=target)
     prepared = prepare(source, [parsed], [], target)
     plan = prepared.uniform(parsed)
     warn_of_surprises(plan, None)
@@ -116,6 +123,13 @@ def eval_command(
     column: Annotated[
         str | None, typer.Option(help="The text's column: a name, or a position.")
     ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=COLUMN", help="Which column holds what, such as audio=path."),
+    ] = None,
+    language: Annotated[
+        str | None, typer.Option(help="The language that is spoken; English by default.")
+    ] = None,
     streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
 ) -> None:
@@ -123,26 +137,29 @@ def eval_command(
     from quantlab.data.source import DataSource
     from quantlab.evaluate import evaluate
     from quantlab.reports.summary import print_summary
-    from quantlab.reports.tables import version_columns
+    from quantlab.reports.tables import sample_row, version_columns
 
-    position = int(column) if column and column.isdecimal() else column
+    roles = _columns(columns) if columns else None
+    scored: list[dict[str, Any]] = []
     with recorded_warnings() as issued:
         row = evaluate(
             model,
-            DataSource(data, split, config, position, streaming, rows),
+            DataSource(data, split, config, column and _column(column), streaming, rows, roles),
             reference=reference,
             samples=samples,
             context=context,
             task=task,
             tokenizer=tokenizer,
+            language=language,
             function=function,
             precision=precision,
             device=device,
+            report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
         )
     if as_json:
         print(json.dumps(row | version_columns() | {"warnings": issued}, allow_nan=False))
     else:
-        print_summary([{"variant": Path(model).name} | row])
+        print_summary([{"variant": Path(model).name} | row], scored)
 
 
 @app.command("inspect")
@@ -197,18 +214,19 @@ def convert_command(
     force: Force = False,
 ) -> None:
     """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
-    from quantlab.convert import is_hugging_face, open_model
+    from quantlab.convert import is_hugging_face
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
     from quantlab.quantize import raised_to
 
-    out = _checked_output(out, model, force)
     if not is_hugging_face(model) and (layout is not None or length is not None):
         raise InputError(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
     target = None if os is None else parse_os(os)
-    package = open_model(model, layout=layout, length=length, os=target, task=task)
+    package, out = _open_for_writing(
+        model, out, force, layout=layout, length=length, os=target, task=task
+    )
     written = write_package(raised_to(package, target or package.os), out)
     print(f"Wrote {out} for iOS {written.os}")
 
@@ -228,16 +246,48 @@ def rebuild_command(
     print(f"Wrote {out} for iOS {package.os}, with stand-in weights that say nothing of quality")
 
 
-def _checked_output(out: Path, model: str, force: bool) -> Path:
+def _checked_output(out: Path, model: str, force: bool, has_parts: bool = False) -> Path:
+    from quantlab.mil.parts import packages_in
+
     out, source = user_path(out), user_path(model)
     # A package may go in a Hugging Face model's folder, where it replaces nothing of the model's.
     if source.exists():
         check_apart(out, source / "config.json" if (source / "config.json").exists() else source)
-    if out.suffix != ".mlpackage":
-        raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
-    if out.exists() and not force:
-        raise InputError(f"{out} already exists; choose another path, or replace it with --force.")
+    if not has_parts:
+        check_package_out(out, force, _HOW_TO_FORCE)
+    elif out.suffix == ".mlpackage" or out.is_file():
+        raise InputError(
+            f"{model} is a model of several packages, so --out must be a folder for them, such as "
+            f"{out.with_suffix('') if out.suffix else 'a new one'}."
+        )
+    else:
+        for package in packages_in(out).values():
+            if package.suffix == ".mlpackage":
+                check_package_out(package, force, _HOW_TO_FORCE)
     return out
+
+
+def _open_for_writing(model: str, out: Path, force: bool, **options: Any) -> "tuple[Package, Path]":
+    """The float model, and a place that it may be written to."""
+    from quantlab.convert import has_parts, open_model
+    from quantlab.mil.parts import check_no_other_packages, file_names
+
+    out = _checked_output(out, model, force, has_parts(model, options.get("task")))
+    package = open_model(model, **options)
+    if len(package.parts) > 1:
+        check_no_other_packages(out, file_names(package))
+    return package, out
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _columns(settings: list[str]) -> dict[str, str | int]:
+    pairs = [setting.partition("=") for setting in settings]
+    if odd := ["".join(pair) for pair in pairs if not all(pair)]:
+        raise InputError(f"--columns {odd[0]}: write ROLE=COLUMN, as in --columns text=sentence.")
+    return {role.strip(): _column(column) for role, _, column in pairs}
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

@@ -6,10 +6,10 @@ from quantlab.data.source import DataSource
 from quantlab.errors import InputError, unknown
 from quantlab.reports.tables import Row, size_columns
 from quantlab.runtime.model import Model
-from quantlab.sites import survey
+from quantlab.sites.parts import survey_parts
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.lm_interface import find_interface
-from quantlab.tasks.score import is_rebuilt, score
+from quantlab.tasks.score import Report, is_rebuilt, score
 
 
 def evaluate(
@@ -21,11 +21,13 @@ def evaluate(
     context: int | None = None,
     task: str | None = None,
     tokenizer: str | None = None,
+    language: str | None = None,
     function: str | None = None,
     precision: str = "fp32",
     device: str = "auto",
+    report: Report | None = None,
 ) -> Row:
-    """A row of results for a package, a model folder or a hub id."""
+    """A row of results for a package, a folder of them, a model folder or a hub id."""
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
     implied = implied_task(source)
@@ -55,14 +57,14 @@ def evaluate(
             _check_alike(scored, against)
         tokenizer = tokenizer or against.package.metadata.get("quantlab.source")
 
-    chosen = TASKS[task](scored, tokenizer)
+    chosen = TASKS[task](scored, tokenizer, language=language)
     if chosen.needs_reference and against is None:
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
     data = chosen.read(source, "evaluation", context).take(samples)
     chosen.check(data)
-    sizes = size_columns(scored.package, survey(scored.package).weight_count)
+    sizes = size_columns(scored.package, survey_parts(scored.package).weight_count)
     float_runner = None if against is None else chosen.runner(against)
-    scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data)
+    scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
     return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
 
 

@@ -58,6 +58,7 @@ def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
 def set_up(loaded: Loaded) -> Experiment:
     recipe = loaded.recipe
     source, convert = _open(recipe)
+    loaded.check_parts(source.parts)
     schemes = _schemes(loaded, source)
     prepared = prepare(source, schemes, loaded.rules, recipe.target.os_number)
     search = recipe.search
@@ -96,7 +97,8 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
     recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
     model = runnable(prepared.package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
-    task = TASKS[task_name](model, recipe.tokenizer, names)
+    task = TASKS[task_name](model, recipe.tokenizer, names, recipe.language)
+    reference = task.runner(model)
     calibration, held_out, evaluation = _read_data(task, recipe)
     if recipe.search and space and calibration and held_out:
         if unjudged := _called(calibration) - _called(held_out):
@@ -104,7 +106,7 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
                 f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
                 "only estimates guard it; give it as many files as the others."
             )
-        prepared = _without_unjudged(prepared, model, calibration, recipe)
+        prepared = _without_unjudged(prepared, reference, calibration, recipe)
         space = make_space(prepared, space.schemes, **recipe.search.budget.model_dump())
     counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
     update = {
@@ -117,7 +119,7 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
         recipe=recipe.model_copy(update=update | {"task": task.name}),
         prepared=prepared,
         space=space,
-        reference=task.runner(model),
+        reference=reference,
         task=task,
         calibration=calibration,
         held_out=held_out,
@@ -139,10 +141,12 @@ def _read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | No
         task.check(dataset)
     if calibration and evaluation:
         seen = [*calibration.samples, *(held_out.samples if held_out else ())]
-        if (share := task.overlap(seen, evaluation.samples)) > _OVERLAP:
+        share = task.overlap(seen, evaluation.samples)
+        if share > getattr(task, "tolerated_overlap", _OVERLAP):
             warn(
-                f"calibration and evaluation data overlap: {share:.0%} of what is scored was also "
-                "calibrated or searched on, so the scores are too good; use separate data."
+                f"calibration and evaluation data overlap: {max(share, 0.01):.0%} of what is "
+                "scored was also calibrated or searched on, so the scores are too good; use "
+                "separate data."
             )
     return calibration, held_out, evaluation
 
@@ -173,10 +177,12 @@ def _called(data: Dataset) -> set[str]:
     return {function for sample in data.samples for function in sample.parts}
 
 
-def _without_unjudged(prepared: Prepared, model: Model, data: Dataset, recipe: Recipe) -> Prepared:
+def _without_unjudged(
+    prepared: Prepared, runner: Runner, data: Dataset, recipe: Recipe
+) -> Prepared:
     """Fix the weights that get no gradient, which a search would take to be harmless."""
     named = [prepared.package.stages[0].functions[name] for name in _called(data)]
-    functions = named or [executor.function for executor in model.executors]
+    functions = named or [executor.function for executor in runner.executors]
     judged = {op for function in functions for op in differentiable_ops(function)}
     unseen = [site for site in prepared.free if judged.isdisjoint(use.op for use in site.uses)]
     if not unseen:

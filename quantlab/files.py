@@ -1,11 +1,13 @@
 """Files as users save them, and outputs that appear whole and never at the cost of an input."""
 
 import codecs
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from quantlab.errors import InputError
 
@@ -43,6 +45,24 @@ def read_text_file(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so is not UTF-8 text; save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text_file(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; mend it.")
+    return content
+
+
+def check_package_out(out: Path, force: bool, how_to_force: str) -> None:
+    """Refuse a path that Core ML would not take for a package, or that is in use."""
+    if out.suffix != ".mlpackage":
+        raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
+    if out.exists() and not force:
+        raise InputError(f"{out} already exists; choose another path, or {how_to_force}.")
 
 
 def check_apart(out: Path, source: Path) -> None:

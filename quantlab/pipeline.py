@@ -12,6 +12,7 @@ from quantlab.experiment import Experiment, runnable, set_up
 from quantlab.files import user_path
 from quantlab.methods import METHODS
 from quantlab.mil.package import Package
+from quantlab.mil.parts import file_names
 from quantlab.plan import Plan, changes, warn_of_surprises
 from quantlab.quantize import write_plan
 from quantlab.recipe import load_recipe
@@ -19,14 +20,17 @@ from quantlab.reports import tables
 from quantlab.schemes import parse_scheme
 from quantlab.search.candidates import Candidates
 from quantlab.search.run import Search
-from quantlab.sites import survey
+from quantlab.sites.parts import survey_parts
 from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Metrics
 
 
 @dataclass(frozen=True)
 class Result:
-    """`rows` are those of `results.csv`, by variant, and `samples` those of `samples.csv`."""
+    """`rows` are those of `results.csv`, by variant, and `samples` those of `samples.csv`.
+
+    For a model of several packages, `package` is the folder that holds them.
+    """
 
     folder: Path
     package: Path
@@ -53,7 +57,9 @@ def run(
         out = Path("runs", source.stem) if out is None else user_path(out)
         folder.check_folder(out, loaded.recipe, source, force)
         experiment = set_up(loaded)
-        with folder.claimed(out, experiment.recipe, experiment.digests, force):
+        packages = file_names(experiment.source)
+        folder.check_folder(out, loaded.recipe, source, force, packages)
+        with folder.claimed(out, experiment.recipe, experiment.digests, force, packages):
             samples: list[tables.Row] = []
             rows = _carry_out(experiment, out, samples)
             if samples:
@@ -61,7 +67,7 @@ def run(
             for row in rows.values():
                 row |= tables.version_columns() | {"warnings": " | ".join(warnings)}
             tables.write_csv(out / folder.RESULTS, list(rows.values()))
-    return Result(out, out / folder.PACKAGE, rows, tuple(warnings), samples)
+    return Result(out, folder.model_path(out, experiment.source), rows, tuple(warnings), samples)
 
 
 def _carry_out(
@@ -89,11 +95,8 @@ def _carry_out(
     with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
         packages = {"float": experiment.source}
         for variant, plan in plans.items():
-            path = (
-                out / folder.PACKAGE
-                if variant == "quantized"
-                else Path(scratch, f"{variant}.mlpackage")
-            )
+            place = out if variant == "quantized" else Path(scratch, variant)
+            path = folder.model_path(place, prepared.package)
             packages[variant] = write_plan(prepared.package, plan, path, candidates.codes)
         layers = tables.layer_rows(
             prepared.survey.sites,
@@ -170,12 +173,14 @@ def _score(
 def _provenance(experiment: Experiment, variant: str, package: Package) -> tables.Row:
     recipe, calibration = experiment.recipe, experiment.calibration
     is_source = variant == "float"
-    is_local = Path(recipe.model).is_absolute()
+    names = (Path(m).name if Path(m).is_absolute() else m for m in recipe.model_paths)
     return {
-        "model": Path(recipe.model).name if is_local else recipe.model,
+        "model": " + ".join(names),
         "revision": experiment.source.metadata.get("quantlab.revision"),
         "os": f"ios{package.os}",
-        "schemes": tables.scheme_counts([s.scheme for s in survey(package).sites if s.is_weight]),
+        "schemes": tables.scheme_counts(
+            [s.scheme for s in survey_parts(package).sites if s.is_weight]
+        ),
         "method": None if is_source else recipe.quantize.method,
         "calibration": None if is_source or not calibration else calibration.name,
         "calibration_samples": None if is_source or not calibration else len(calibration.samples),

@@ -9,12 +9,14 @@ from quantlab import progress
 from quantlab.errors import InputError, warn
 from quantlab.methods import encode
 from quantlab.mil.package import Package
+from quantlab.mil.parts import joined
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
 from quantlab.mil.write import Replacement, Stored, write_package
-from quantlab.plan import Plan, Rule, apply_rules, changes, check_values
+from quantlab.plan import Plan, Rule, apply_rules, bytes_besides, changes, check_values
 from quantlab.schemes import Encoded, Scheme
-from quantlab.sites import MIN_ELEMENTS, Site, Survey, survey
+from quantlab.sites import MIN_ELEMENTS, Site, Survey
+from quantlab.sites.parts import survey_parts
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Prepared:
 
     def uniform(self, scheme: Scheme) -> Plan:
         return {**dict.fromkeys(self.free, scheme), **self.fixed}
+
+    @property
+    def unplanned_bytes(self) -> int:
+        """The most that the weight files hold apart from the free and the fixed sites."""
+        sites = [*self.free, *self.fixed]
+        return sum(bytes_besides(part, sites) for part in self.package.parts.values())
 
 
 def prepare(
@@ -53,7 +61,7 @@ def prepare(
             f"{package.os} to iOS {needed}."
         )
     _warn_of_large_others(prepared)
-    upgraded = upgrade(package, needed) if needed > package.os else package
+    upgraded = _upgraded(package, needed) if needed > package.os else package
     return prepared if upgraded is package else divide(upgraded, rules)
 
 
@@ -64,14 +72,19 @@ def raised_to(package: Package, os: int) -> Package:
             f"{package.path.name} needs iOS {package.os} and cannot be lowered to iOS {os}; raise "
             "the target OS, or convert the model again for the older one."
         )
-    upgraded = upgrade(package, os)
-    validate_program(upgraded)
+    upgraded = _upgraded(package, os)
+    for part in upgraded.parts.values():
+        validate_program(part)
     return upgraded
+
+
+def _upgraded(package: Package, os: int) -> Package:
+    return joined({name: upgrade(part, os) for name, part in package.parts.items()})
 
 
 def divide(package: Package, rules: Sequence[Rule]) -> Prepared:
     """The package as it is, with its weights parted into fixed and free ones."""
-    found = survey(package)
+    found = survey_parts(package)
     fixed = apply_rules(found.sites, rules)
     free = tuple(site for site in found.sites if site.is_weight and site not in fixed)
     if not free and not fixed:
@@ -103,8 +116,12 @@ def write_plan(
     out: Path,
     codes: Callable[[Site, Scheme], Encoded] = rounded,
     metadata: Mapping[str, str] | None = None,
+    extra: Sequence[Replacement] = (),
 ) -> Package:
-    """Write the package with each site stored as planned, and return it as read back."""
+    """Write the package with each site stored as planned, and return it as read back.
+
+    `extra` replaces constants that are no sites. Several packages go in the folder `out`.
+    """
     changed = changes(plan)
     with progress.stage(f"Writing {out.name}", len(changed)) as advance:
 
@@ -116,4 +133,4 @@ def write_plan(
         replacements = [
             Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()
         ]
-        return write_package(package, out, replacements, metadata)
+        return write_package(package, out, [*replacements, *extra], metadata)

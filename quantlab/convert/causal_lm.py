@@ -1,5 +1,6 @@
 """Causal language models from transformers, converted and checked in any layout."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -105,15 +106,18 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
             out=out,
             metadata=source_metadata(source, "causal-lm"),
         )
-    _check(package, lm, tokens, source.name)
-
-
-def _check(package: Package, lm: Any, tokens: Tensor, name: str) -> None:
-    """Compare with transformers run in its ordinary way, with its own mask and positions."""
+    # transformers runs in its ordinary way, with its own mask and positions.
     with silenced(), torch.inference_mode():
-        expected = lm(input_ids=tokens.long(), use_cache=False).logits.log_softmax(-1)
-        actual = _logits(package, "fp32", tokens)
-        kl = (expected.exp() * (expected - actual.log_softmax(-1))).sum(-1).mean().item()
+        expected = lm(input_ids=tokens.long(), use_cache=False).logits
+    check_logits(lambda precision: _logits(package, precision, tokens), expected, source.name)
+
+
+def check_logits(logits: Callable[[str], Tensor], expected: Tensor, name: str) -> None:
+    """Compare a conversion's logits with its source's, then try it in fp16. `logits` takes the
+    precision."""
+    with silenced(), torch.inference_mode():
+        log_p = expected.log_softmax(-1)
+        kl = (log_p.exp() * (log_p - logits("fp32").log_softmax(-1))).sum(-1).mean().item()
     if not kl <= MAX_KL:
         raise InputError(
             f"the conversion of {name} differs from its source (KL {kl:.3g}, above {MAX_KL}), so "
@@ -121,7 +125,7 @@ def _check(package: Package, lm: Any, tokens: Tensor, name: str) -> None:
         )
     try:
         with torch.inference_mode():
-            _logits(package, "fp16", tokens)
+            logits("fp16")
     except HalfPrecisionError as error:
         warn(str(error))
 

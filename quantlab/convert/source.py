@@ -1,15 +1,13 @@
 """Finding a Hugging Face model's files, on disk or on the hub."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quantlab import progress
 from quantlab.cache import file_digest, fingerprint
 from quantlab.errors import InputError, first_line
-from quantlab.files import read_text_file, user_path
+from quantlab.files import read_json, user_path
 from quantlab.quiet import silenced
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -69,16 +67,6 @@ def find_source(model: str, task: str | None = None) -> Source:
             "can run code; load the model yourself and call save_pretrained."
         )
     return Source(name, folder, revision, _kind(model, folder, task))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text_file(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object; mend it.")
-    return content
 
 
 def _kind(model: str, folder: Path, task: str | None) -> str:

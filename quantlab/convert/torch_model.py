@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from quantlab.errors import InputError, first_line, warn
-from quantlab.files import staged, user_path
+from quantlab.files import check_package_out, staged, user_path
 from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
 from quantlab.quiet import silenced
@@ -44,10 +44,7 @@ def convert_module(
     `fixed` gives arguments of `forward` that stay the same on every call and become constants.
     """
     out, target = user_path(out), parse_os(os)
-    if out.suffix != ".mlpackage":
-        raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
-    if out.exists() and not force:
-        raise InputError(f"{out} already exists; choose another path, or pass force=True.")
+    check_package_out(out, force, "pass force=True")
     arguments, keywords = _split(inputs)
     example = [*arguments, *keywords.values()]
 

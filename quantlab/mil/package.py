@@ -50,6 +50,11 @@ class Package:
         )
 
     @property
+    def parts(self) -> Mapping[str, "Package"]:
+        """The packages on disk that make up the model, by name. A lone one has no name."""
+        return {"": self}
+
+    @property
     def functions(self) -> list[Function]:
         return [function for stage in self.stages for function in stage.functions.values()]
 

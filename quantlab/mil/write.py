@@ -20,6 +20,7 @@ from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package, stage_specs
+from quantlab.mil.parts import Parts, file_names
 from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.read import MANIFEST, read_manifest, read_package
@@ -58,7 +59,13 @@ def write_package(
     replacements: Sequence[Replacement] = (),
     metadata: Mapping[str, str] | None = None,
 ) -> Package:
-    """Write `package` to `out`, replacing what is there, and return it as read back from disk."""
+    """Write `package` to `out`, replacing what is there, and return it as read back from disk.
+
+    For a model of several packages, `out` is the folder that they go in.
+    """
+    if len(package.parts) > 1:
+        files = zip(package.parts.items(), file_names(package), strict=True)
+        return Parts({n: write_package(p, out / f, replacements, metadata) for (n, p), f in files})
     check_apart(out, package.path)
     spec = model_pb.Model()
     spec.CopyFrom(package.spec)

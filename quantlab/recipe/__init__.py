@@ -2,7 +2,7 @@
 
 import io
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from quantlab.recipe.document import Document, Key
 from quantlab.recipe.schema import Recipe
 from quantlab.schemes import parse_scheme
 from quantlab.shipped import shipped
+from quantlab.sites.parts import in_part
 
 _PATH_KEYS: tuple[Key, ...] = (
     ("model",),
@@ -40,11 +41,23 @@ class Loaded:
             plan.Rule(
                 parse_scheme(rule.scheme),
                 rule.role,
-                rule.name,
+                rule.name if rule.part is None else in_part(rule.part, rule.name or "*"),
                 self.document.origin(("quantize", "rules", index)),
             )
             for index, rule in enumerate(self.recipe.quantize.rules)
         ]
+
+    def check_parts(self, parts: Collection[str]) -> None:
+        """Refuse a rule for a part that the model lacks."""
+        for index, rule in enumerate(self.recipe.quantize.rules):
+            if rule.part is not None and rule.part not in parts:
+                fault = (
+                    unknown("part", rule.part, parts)
+                    if len(parts) > 1
+                    else "the model is one package, so it has no parts; remove `part`."
+                )
+                origin = self.document.origin(("quantize", "rules", index, "part"))
+                raise InputError(f"{origin}: {fault}")
 
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Loaded:
@@ -52,7 +65,9 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     document = Document(_find(name))
     for key, value in (overrides or {}).items():
         document.override(key, value)
-    for path_key in _PATH_KEYS:
+    model = document.data.get("model")
+    parts = [("model", part) for part in model] if isinstance(model, dict) else []
+    for path_key in (*_PATH_KEYS, *parts):
         _resolve_path(document, path_key)
     try:
         recipe = Recipe.model_validate(document.data)
@@ -93,7 +108,7 @@ def _resolve_path(document: Document, key: Key) -> None:
     value = parent.get(key[-1]) if isinstance(parent, dict) else None
     if not isinstance(parent, dict) or not isinstance(value, str) or not value:
         return
-    if key[-1] == "data" and value in shipped("evals"):
+    if key[0] != "model" and key[-1] == "data" and value in shipped("evals"):
         return
     base = Path.cwd() if document.is_overridden(key) else document.path.parent
     try:

@@ -1,5 +1,6 @@
 """What a recipe may say."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -38,10 +39,20 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _check_parts(model: object) -> object:
+    if isinstance(model, dict):
+        if not model or not all(isinstance(path, str) and path for path in model.values()):
+            raise ValueError("give each part's path, as in {encoder: PATH, decoder: PATH}")
+        if odd := [name for name in model if not re.fullmatch(r"\w[\w.-]*", str(name))]:
+            raise ValueError(f"a part's name becomes a file's, so '{odd[0]}' will not do")
+    return model
+
+
 SchemeName = Annotated[str, _named(lambda name: parse_scheme(name).name)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(gt=0, lt=1e12), BeforeValidator(_not_a_flag)]
 Text = Annotated[str, Field(min_length=1)]
+Column = Text | Annotated[int, Field(ge=0)]
 
 
 class Section(BaseModel):
@@ -88,9 +99,10 @@ class Data(Section):
     context: Annotated[Count, Field(ge=2)] | None = None
     split: Text | None = None
     config: Text | None = None
-    column: Text | Annotated[int, Field(ge=0)] | None = None
+    column: Column | None = None
     streaming: bool = False
     rows: Count | None = None
+    columns: dict[Text, Column] | None = None
 
     @property
     def source(self) -> DataSource:
@@ -100,12 +112,13 @@ class Data(Section):
 class Rule(Section):
     role: Annotated[str, _one_of("role", ROLES)] | None = None
     name: Text | None = None
+    part: Text | None = None
     scheme: SchemeName
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
-        if self.role is None and self.name is None:
-            raise ValueError("a rule needs a `role` or a `name` to select sites by")
+        if self.role is None and self.name is None and self.part is None:
+            raise ValueError("a rule needs a `role` or a `name`, or a `part`, to select sites by")
         return self
 
 
@@ -136,10 +149,11 @@ class Search(Section):
 
 class Recipe(Section):
     version: Literal[1] = 1
-    model: Text
+    model: Annotated[Text | dict[str, Text], BeforeValidator(_check_parts)]
     function: Text | None = None
     task: Annotated[str, _one_of("task", TASKS)] | None = None
     tokenizer: Text | None = None
+    language: Text | None = None
     interface: Interface | None = None
     convert: Convert | None = None
     target: Target = Target()
@@ -150,6 +164,10 @@ class Recipe(Section):
     precision: Annotated[str, _one_of("precision", PRECISIONS)] = "fp32"
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)] = 0
+
+    @property
+    def model_paths(self) -> list[str]:
+        return [self.model] if isinstance(self.model, str) else list(self.model.values())
 
     @model_validator(mode="after")
     def _has_calibration_if_needed(self) -> Self:

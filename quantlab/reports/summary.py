@@ -10,6 +10,9 @@ from rich.table import Table
 _METRICS = {
     "perplexity": ".2f",
     "wer": ".2f",
+    "wer_change": "+.2f",
+    "worse_share": ".1%",
+    "unended": "d",
     "cer": ".2f",
     "spearman": ".4f",
     "recall": ".3f",
@@ -19,6 +22,8 @@ _METRICS = {
     "sqnr_db": ".1f",
     "cosine": ".5f",
 }
+_WORST = 3
+_QUOTED = 160
 
 
 def print_summary(
@@ -44,6 +49,27 @@ def print_summary(
             f"Scored on {first['samples']} sample(s) of {first['data']} in {first['precision']} by "
             f"{first['backend']}{intervals}."
         )
+    shown = next((row for row in rows if row["variant"] == "quantized"), rows[-1])["variant"]
+    if lines := _worst([s for s in samples if s["variant"] == shown and "transcript" in s]):
+        console.print("\n".join(lines))
+
+
+def _worst(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The utterances that lost most against the float model or, without one, erred most."""
+
+    def errors(sample: Mapping[str, Any]) -> int:
+        own = sample["substitutions"] + sample["deletions"] + sample["insertions"]
+        return sample.get("extra_errors", own)
+
+    lines = []
+    for sample in sorted(samples, key=errors, reverse=True)[:_WORST]:
+        if errors(sample) > 0:
+            beyond = " more than float" if "extra_errors" in sample else ""
+            lines.append(f"  {sample['sample']}: {errors(sample)} word error(s){beyond}")
+            for label, key in (("said: ", "reference"), ("heard:", "transcript")):
+                text = "".join(c if c.isprintable() else " " for c in sample[key])
+                lines.append(f"    {label} {text[:_QUOTED]}{'...' if text[_QUOTED:] else ''}")
+    return ["The worst samples:", *lines] if lines else []
 
 
 def _figure(row: Mapping[str, Any], name: str, style: str) -> str:

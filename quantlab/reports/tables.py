@@ -15,6 +15,7 @@ from quantlab.mil.package import Package
 from quantlab.plan import Plan, changes, note, site_bytes
 from quantlab.schemes import Encoded, Scheme
 from quantlab.sites import Site
+from quantlab.sites.parts import part_name
 from quantlab.sites.stored import weight_bytes
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ Row = dict[str, Any]
 
 def size_columns(package: Package, count: int) -> Row:
     """`count` is the number of weights, from a survey."""
-    stored = weight_bytes(package)
+    stored = sum(map(weight_bytes, package.parts.values()))
     return {"weight_bytes": stored, "bits_per_weight": 8 * stored / count if count else None}
 
 
@@ -64,6 +65,7 @@ def layer_rows(
         rows.append(
             {
                 "name": site.name,
+                **({"part": part_name(site)} if part_name(site) else {}),
                 "role": "+".join(site.roles),
                 "shape": "x".join(map(str, site.layout.shape)),
                 "scheme": scheme.name if scheme else site.scheme,

@@ -62,7 +62,7 @@ def batched(step: Step, function: Function, varying: Collection[str]) -> Step:
     if op.type in ("conv", "conv_transpose") and moving == {"x"}:
         batch = (shapes_of["x"] or (1,))[0] or 1
         return adapted(lambda v: v[0].flatten(0, 1), partial(_in_batch, kernel, batch))
-    if op.type == "scaled_dot_product_attention" and moving == {"query", "attn_mask"}:
+    if op.type == "scaled_dot_product_attention" and moving == {"query", "attn_mask"} & set(ranks):
         return adapted(aligned, partial(_attend, kernel))
     if op.type == "gather" and moving == {"indices"} and not step.fixed.get("batch_dims"):
         axis = step.fixed.get("axis", 0) % ranks["x"]
@@ -87,7 +87,11 @@ def _matmul(
     return _from_rows(_as_rows(y.mT) @ x.mT, len(y)).mT
 
 
-def _attend(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor) -> Tensor:
+def _attend(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
+) -> Tensor:
+    if attn_mask is None:
+        return _from_rows(kernel(_as_rows(query), key, value), len(query))
     mask = attn_mask.expand(*attn_mask.shape[:-2], query.shape[-2], -1)
     return _from_rows(kernel(_as_rows(query), key, value, _as_rows(mask)), len(query))
 

@@ -25,6 +25,8 @@ class Model:
     that has a stage of another kind is run up to that stage, and returns what its programs do.
 
     `inputs` (which leaves out `states`) and `outputs` give the types that the program declares.
+
+    A model of several packages has none of its own: a task runs its `parts`, by name.
     """
 
     def __init__(
@@ -41,14 +43,18 @@ class Model:
         self.precision = precision
         self.device = pick_device(device)
         keep_freed_memory()
-        chosen = _choose(package, function, leading_programs)
-        self.executors = [Executor(program, self.device, precision) for _, program in chosen]
+        self.parts = _load_parts(package, function, precision, device)
+        chosen = [] if self.parts else _choose(package, function, leading_programs)
+        self.executors: list[Executor] = [
+            *(Executor(program, self.device, precision) for _, program in chosen),
+            *(executor for part in self.parts.values() for executor in part.executors),
+        ]
         self.states: dict[str, ValueType] = {}
         self.input_features: dict[str, Feature] = {}
         self.output_features: dict[str, Feature] = {}
         for stage, program in chosen:
             self._add_features(stage, program)
-        if pipeline_of(package.spec) is not None and len(chosen) == len(package.stages):
+        if len(chosen) == len(package.stages) and pipeline_of(package.spec) is not None:
             self._keep_pipeline_outputs()
         self.inputs = {name: feature.type for name, feature in self.input_features.items()}
         self.outputs = {name: feature.type for name, feature in self.output_features.items()}
@@ -176,6 +182,19 @@ def load(
 ) -> Model:
     """Load a Core ML model, a package or a compiled one, to run it on this machine."""
     return Model(read_package(path), function, precision, device)
+
+
+def _load_parts(
+    package: Package, function: str | None, precision: str, device: str
+) -> dict[str, Model]:
+    if len(package.parts) == 1:
+        return {}
+    if function is not None:
+        raise InputError(
+            "a model of several packages runs each one's default function; remove `function` or "
+            "--function, or give one package."
+        )
+    return {name: Model(part, None, precision, device) for name, part in package.parts.items()}
 
 
 def _choose(

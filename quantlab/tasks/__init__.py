@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
+from quantlab.data.kinds import holds
 from quantlab.data.source import DataSource
-from quantlab.data.tensors import npz_files
 from quantlab.errors import InputError
 from quantlab.mil.package import Package
 from quantlab.runtime.model import Model
@@ -18,24 +18,34 @@ class TaskMaker:
 
     place: str
     reads: tuple[str, ...]
+    takes_parts: bool = False
+    takes_language: bool = False
 
     def __call__(
-        self, model: Model, tokenizer: str | None, names: Names | None = None, **options: object
+        self,
+        model: Model,
+        tokenizer: str | None,
+        names: Names | None = None,
+        language: str | None = None,
     ) -> Task:
+        if model.parts and not self.takes_parts:
+            raise InputError(
+                f"the model has several packages ({', '.join(model.parts)}), which only the speech "
+                "task runs together; give audio as the data, or one package as the model."
+            )
+        if language is not None and not self.takes_language:
+            raise InputError("`language` applies only to the speech task; remove it.")
+        options = {"language": language} if self.takes_language else {}
         return resolve_name(f"{__name__}.{self.place}")(model, tokenizer, names, **options)
 
 
 TASKS = {
     "causal-lm": TaskMaker("causal_lm:CausalLm", ("text", "pairs")),
     "tensors": TaskMaker("tensors:Tensors", ("tensors",)),
-    "speech": TaskMaker("speech:Speech", ("audio",)),
+    "speech": TaskMaker("speech:Speech", ("audio",), takes_parts=True, takes_language=True),
     "embedding": TaskMaker("embedding:Embedding", ("pairs", "text")),
     "image": TaskMaker("image:Image", ("images",)),
 }
-
-
-def holds(source: DataSource) -> str:
-    return "tensors" if npz_files(source) else "text"
 
 
 def infer_task(source: DataSource, package: Package | None = None) -> str:

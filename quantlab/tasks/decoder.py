@@ -1,7 +1,8 @@
 """Running a window of tokens through a decoder that takes one token a call."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from quantlab.runtime.batching import BatchedExecutor, batch_positions
 from quantlab.runtime.cache_writes import UnbatchableError
 from quantlab.runtime.executor import Watchers, Weights
 from quantlab.runtime.model import Model
+from quantlab.runtime.repeated import Repeated
 from quantlab.runtime.tensors import to_tensor
 from quantlab.tasks.runner import Outputs, Recorder, Rows, sweep_together
 from quantlab.tasks.step_interface import StepInterface, slot_axis
@@ -25,6 +27,12 @@ _TOLERANCE = 1e-3
 
 TokensOf = Callable[[Sample], np.ndarray]
 
+Given = Mapping[str, Tensor]
+"""The values of an interface's `given` inputs."""
+
+Step = Callable[[int, int], Tensor]
+"""From the next token and its position to the logits that follow it."""
+
 
 class Stepped:
     """A call for each token, as a device makes them. Its one output is named `logits`."""
@@ -34,16 +42,21 @@ class Stepped:
         self.executors = model.executors
         self._interface = interface
         self._tokens_of = tokens_of
+        self._repeated = Repeated(model, interface.given)
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         tokens = self._tokens_of(sample)
         return {"logits": self.logits(tokens, range(len(tokens)), weights)}
 
     def logits(
-        self, tokens: np.ndarray, positions: Sequence[int], weights: Weights | None = None
+        self,
+        tokens: np.ndarray,
+        positions: Sequence[int],
+        weights: Weights | None = None,
+        given: Given | None = None,
     ) -> Rows:
         """[positions, vocabulary]"""
-        rows = list(self._steps(tokens, positions, weights, None))
+        rows = list(map(self.stepper(weights, given=given), tokens.tolist(), positions))
         return Rows(len(rows), lambda part: torch.stack(rows[part]))
 
     def sweep(
@@ -52,34 +65,39 @@ class Stepped:
         ops: Collection[Op],
         record: Recorder,
         weights: Weights | None = None,
+        given: Sequence[Given] = (),
     ) -> Iterator[set[Op]]:
         """Each step needs all layers of the one before, so no op is done with until the end."""
-        for sample in samples:
-            tokens = self._tokens_of(sample)
-            watchers = {op: partial(record, op, sample) for op in ops}
-            for _ in self._steps(tokens, range(len(tokens)), weights, watchers):
-                pass
+        for sample, own in zip_longest(samples, given):
+            step = self.stepper(weights, {op: partial(record, op, sample) for op in ops}, given=own)
+            for position, token in enumerate(self._tokens_of(sample).tolist()):
+                step(token, position)
         self.model.release_constants()
         yield set(ops)
 
-    def _steps(
+    def stepper(
         self,
-        tokens: np.ndarray,
-        positions: Sequence[int],
-        weights: Weights | None,
-        watchers: Watchers | None,
-    ) -> Iterator[Tensor]:
-        values, by_position = self._first_values(), self._by_position(tokens, positions)
-        for index, position in enumerate(positions):
-            values |= {name: value[index] for name, value in by_position.items()}
-            outputs = self.model.forward(values, weights, watchers)
-            for name, output in self._interface.caches.items():
-                new, axis = outputs[output], slot_axis(self.model, name, output)
+        weights: Weights | None = None,
+        watchers: Watchers | None = None,
+        *,
+        given: Given | None = None,
+    ) -> Step:
+        """The real steps of one sequence, from empty caches."""
+        values, call = self._first_values(), self._repeated.start(given or {}, weights, watchers)
+        caches = [(n, o, slot_axis(self.model, n, o)) for n, o in self._interface.caches.items()]
+
+        def step(token: int, position: int) -> Tensor:
+            now = self._by_position(np.array([token]), [position])
+            outputs = call(values | {name: value[0] for name, value in now.items()})
+            for name, output, axis in caches:
+                new = outputs[output]
                 if axis is not None:
                     slot = position % values[name].shape[axis]
                     new = values[name].slice_scatter(new, axis, slot, slot + 1)
                 values[name] = new
-            yield outputs[self._interface.logits].flatten()
+            return outputs[self._interface.logits].flatten()
+
+        return step
 
     def _first_values(self) -> dict[str, Any]:
         """Empty caches, and the defaults of optional inputs that are not caches."""
@@ -121,9 +139,13 @@ class Batched(Stepped):
         self._tail = BatchedExecutor(batching.tail, batching, plain)
 
     def logits(
-        self, tokens: np.ndarray, positions: Sequence[int], weights: Weights | None = None
+        self,
+        tokens: np.ndarray,
+        positions: Sequence[int],
+        weights: Weights | None = None,
+        given: Given | None = None,
     ) -> Rows:
-        inputs = self._first_values() | self._by_position(tokens, positions)
+        inputs = {**self._first_values(), **self._by_position(tokens, positions), **(given or {})}
         hidden = self._body.start(inputs, weights).finish()
 
         def compute(rows: slice) -> Tensor:
@@ -139,9 +161,12 @@ class Batched(Stepped):
         ops: Collection[Op],
         record: Recorder,
         weights: Weights | None = None,
+        given: Sequence[Given] = (),
     ) -> Iterator[set[Op]]:
         texts = map(self._tokens_of, samples)
         values = [self._first_values() | self._by_position(t, range(len(t))) for t in texts]
+        for inputs, own in zip(values, given, strict=False):
+            inputs |= own
         return sweep_together([self._body, self._tail], values, samples, ops, record, weights)
 
 
@@ -170,15 +195,20 @@ def _check(batched: Batched, interface: StepInterface, tokens_of: TokensOf) -> N
     """A few steps from all over the window. The slots between them stay empty in both runs."""
     last = interface.length - 1
     positions = sorted({0, 1, min(2, last), last // 2, last})
-    tokens = np.random.default_rng(0).integers(interface.vocabulary, size=len(positions))
+    model, generator = batched.model, np.random.default_rng(0)
+    tokens = generator.integers(interface.vocabulary, size=len(positions))
+    given = {
+        name: to_tensor(generator.standard_normal(input_shape(model, name), "f"), model.device)
+        for name in interface.given
+    }
     with torch.no_grad():
         try:
-            actual = batched.logits(tokens, positions)[:]
+            actual = batched.logits(tokens, positions, given=given)[:]
         except UnbatchableError:
             raise
         except InputError as error:
             raise UnbatchableError(str(error).rstrip(".")) from error
-        expected = Stepped(batched.model, interface, tokens_of).logits(tokens, positions)[:]
+        expected = Stepped(model, interface, tokens_of).logits(tokens, positions, given=given)[:]
     # A model may rule a token out with a huge negative logit, which must not set the scale.
     scale = (expected.amax(1) - expected.median(1).values).max().item()
     if not torch.allclose(actual, expected, rtol=1e-5, atol=_TOLERANCE * scale):

@@ -123,8 +123,13 @@ def sweep_together(
     ops: Collection[Op],
     record: Recorder,
     weights: Weights | None = None,
+    *,
+    finish: bool = False,
 ) -> Iterator[set[Op]]:
-    """Advance all samples from one of `ops` to the next, keeping only their live values."""
+    """Advance all samples from one of `ops` to the next, keeping only their live values.
+
+    With `finish`, the last stage runs to its end too, and leaves its outputs in `values`.
+    """
     wanted = set(ops)
     for index, executor in enumerate(stages):
         top = executor.function.block.ops
@@ -148,6 +153,6 @@ def sweep_together(
                         execution.run_through(op)
                 executor.release_constants()
                 yield passed
-        if executor is not stages[-1]:
+        if finish or executor is not stages[-1]:
             for inputs, execution in zip(values, executions, strict=True):
                 inputs |= execution.finish()

@@ -17,18 +17,18 @@ _ROWS_AT_ONCE = 128
 _KEPT_BYTES = 2**31
 """Models whose decoded weights take more than this together decode them again for each sample."""
 
+Report = Callable[[str, Sample, Measures], None]
+"""Is shown a model's name and its measures on each sample."""
+
 
 def score(
     task: Task,
     models: Mapping[str, Runner],
     reference: Runner | None,
     data: Dataset,
-    report: Callable[[str, Sample, Measures], None] | None = None,
+    report: Report | None = None,
 ) -> dict[str, Metrics]:
-    """Each model's metrics and protocol. The reference runs once a sample, for all of them.
-
-    `report` is shown each model's name and measures on each sample.
-    """
+    """Each model's metrics and protocol. The reference runs once a sample, for all of them."""
     if any(is_rebuilt(runner.model.package) for runner in models.values()):
         warn(
             "the model was rebuilt from a dump and has stand-in weights, so its scores test "

@@ -38,7 +38,8 @@ class Names:
 @dataclass(frozen=True)
 class StepInterface:
     """`counters` maps each input that counts tokens to its value at the first. `caches` maps an
-    input to the output that is its next value, or that is one slot for the caller to write."""
+    input to the output that is its next value, or that is one slot for the caller to write.
+    `given` are the inputs that the caller has values for, such as an encoder's outputs."""
 
     tokens: str
     logits: str
@@ -47,16 +48,17 @@ class StepInterface:
     counters: Mapping[str, int]
     masks: Mapping[str, Mask]
     caches: Mapping[str, str]
+    given: tuple[str, ...] = ()
 
     def inputs(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
         return {self.tokens: tokens}
 
 
-def find_step_interface(model: Model, names: Names) -> StepInterface:
+def find_step_interface(model: Model, names: Names, given: Collection[str] = ()) -> StepInterface:
     function = model.executors[0].function
     shapes = {name: input_shape(model, name) for name in model.inputs}
     named = {names.tokens, *names.positions, *names.lengths, *names.masks, *names.caches}
-    free = [name for name in model.inputs if name not in named]
+    free = [name for name in model.inputs if name not in named and name not in given]
     caches = _pair_caches(model, function, free, names.caches)
     if not caches and not model.states:
         raise _failure(model, "which of its inputs are caches")
@@ -123,7 +125,9 @@ def find_step_interface(model: Model, names: Names) -> StepInterface:
     masks = {name: Mask(kind, shapes[name], order) for name, kind in kinds.items()}
     if short := [name for name in masks if math.prod(shapes[name]) == 1]:
         raise _failure(model, f"what '{short[0]}' takes, as it has no value per slot")
-    return StepInterface(tokens, logits, results[logits], length, counters, masks, caches)
+    return StepInterface(
+        tokens, logits, results[logits], length, counters, masks, caches, tuple(given)
+    )
 
 
 def slot_axis(model: Model, cache: str, output: str) -> int | None:
@@ -208,7 +212,7 @@ def _failure(model: Model, what: str) -> InputError:
     signature = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
     results = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
     return InputError(
-        f"the causal-lm task cannot tell {what}: {model.package.path.name} maps ({signature}) to "
+        f"quantlab cannot tell {what}: {model.package.path.name} maps ({signature}) to "
         f"({results}). Name the inputs and outputs under `interface` in a recipe or, for a model "
         "of another kind, give a folder of .npz files as the data."
     )

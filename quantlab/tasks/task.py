@@ -29,7 +29,8 @@ class Task(Protocol):
     and outputs. `objective` names what `loss` gives.
 
     A task whose samples are small may set `calibration_samples` and `search_samples`, the counts
-    to take where a recipe gives none.
+    to take where a recipe gives none. One whose samples never match by chance may set
+    `tolerated_overlap` to 0.
     """
 
     name: str

@@ -1,0 +1,10 @@
+# Search Whisper's encoder and decoder under one budget, and score the word error rate.
+# Calibration and scoring use different speakers.
+model: openai/whisper-tiny
+target: {os: ios18, compute: gpu}
+calibration: {data: librispeech-calibration}
+quantize: {method: gptq}
+search:
+  budget: {bits_per_weight: 5}
+  trials: 10
+evaluate: {data: librispeech-test}
