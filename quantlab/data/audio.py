@@ -224,12 +224,11 @@ def _read_named(source: DataSource, purpose: Purpose) -> Corpus:
     definition = open_named(source, "audio")
     whole = local_or_hub(definition, partial(read_utterances, purpose=purpose)).utterances
     by_name = {Path(utterance.name): utterance for utterance in whole}
-    only, but = definition.get("speakers"), definition.get("without_speakers", [])
+    only, but = ({*map(str, definition.get(key, []))} for key in ("speakers", "without_speakers"))
     chosen = [
         utterance
         for utterance in map(by_name.__getitem__, in_order(by_name))
-        if (only is None or utterance.speaker in map(str, only))
-        and utterance.speaker not in map(str, but)
+        if (not only or utterance.speaker in only) and utterance.speaker not in but
     ]
     if not chosen:
         raise InputError(f"{definition['local']} in QUANTLAB_DATA has no speaker of {source.data}.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from quantlab.data.columns import ColumnError, Roles, Row, option_for
 from quantlab.errors import InputError, nearest
@@ -80,7 +81,7 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _quoting(text: str, delimiter: str) -> int:
+def _quoting(text: str, delimiter: str) -> Literal[0, 3]:
     """Files cut by tabs or bars, such as Common Voice's and LJSpeech's, often use no quoting, and
     then a quotation mark is part of the text."""
     if delimiter in ",;" or '"' not in text:

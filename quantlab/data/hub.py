@@ -80,10 +80,21 @@ def _encoded(records: Any) -> Any:
     return records
 
 
+def _as_stored(feature: object, cell: Any) -> Any:
+    """In a repository of loose files or archives, `datasets` imports torchcodec just to do this."""
+    if isinstance(cell, Mapping):
+        return {"bytes": cell.get("bytes"), "path": cell.get("path")}
+    return (
+        {"bytes": cell, "path": None} if isinstance(cell, bytes) else {"bytes": None, "path": cell}
+    )
+
+
 @contextmanager
 def _loading(source: DataSource) -> Iterator[None]:
+    from unittest.mock import patch
+
     try:
-        with silenced():
+        with silenced(), patch("datasets.Audio.encode_example", _as_stored):
             yield
     except InputError:
         raise

@@ -251,6 +251,17 @@ def test_a_hugging_face_repository(streaming, repository):
     assert transcripts(next(repository.rglob("*.parquet"))) == TEXTS
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_repository_of_loose_files(streaming, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    for split in ("train", "test"):
+        (folder := tmp_path / "loose" / split).mkdir(parents=True)
+        soundfile.write(folder / "a.wav", tone(), RATE)
+        write_csv(folder / "metadata.csv", [["file_name", "text"], ["a.wav", split]])
+    (found,) = read(tmp_path / "loose", split="test", streaming=streaming)
+    assert (found.name, found.transcript, found.seconds) == ("test/a.wav", "test", 0.5)
+
+
 def test_a_stream_does_not_stay_in_memory(monkeypatch):
     content = encoded(noise(3))
     columns = {"audio": [{"bytes": content, "path": None}] * 200, "text": ["a"] * 200}
