@@ -149,7 +149,7 @@ def calibration_windows(subject: Subject) -> list[torch.Tensor]:
     """The windows that a recipe's `calibration` takes from the same file."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(subject.model)
     text = wikitext("valid").read_text(encoding="utf-8")
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     windows = tokens[: len(tokens) // subject.length * subject.length].view(-1, 1, subject.length)
     return [windows[round(i)] for i in np.linspace(0, len(windows) - 1, CALIBRATION_WINDOWS)]
 

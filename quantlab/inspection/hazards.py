@@ -10,6 +10,7 @@ import numpy as np
 
 from quantlab.inspection.report import Weight, counted, named, size_text
 from quantlab.mil.program import Argument, Function, Op
+from quantlab.schemes.palette import MIN_NEURAL_ENGINE_GROUP
 from quantlab.sites import Site
 from quantlab.sites.roles import MOVES
 from quantlab.sites.stored import known_value
@@ -19,7 +20,6 @@ LARGE = 2**20
 
 _LARGE_SHARE = 0.05
 _FP16_MAX = 65504.0
-_MIN_TABLE_ROWS = 8
 _ADJUSTS = ("add", "cast", "clip", "maximum", "mul", "real_div", *MOVES)
 _MAX_ADJUSTMENTS = 5
 _SUMS = ("reduce_mean", "reduce_sum")
@@ -249,7 +249,7 @@ def _are_alike(first: Site, second: Site) -> bool:
 def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
     def has_small_groups(weight: Weight) -> bool:
         group = re.search(r"-g(\d+)", weight.scheme)
-        return group is not None and int(group[1]) < _MIN_TABLE_ROWS
+        return group is not None and int(group[1]) < MIN_NEURAL_ENGINE_GROUP
 
     reasons = {
         "with a scale per block, which is reported to leave the Neural Engine for the GPU": [
@@ -258,8 +258,8 @@ def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
         "with a table followed by a scale, which is reported to abort on the Neural Engine": [
             w.name for w in weights if w.scheme.endswith("-scaled")
         ],
-        f"with a table for fewer than {_MIN_TABLE_ROWS} rows, which is reported to leave the "
-        "Neural Engine": [w.name for w in weights if has_small_groups(w)],
+        f"with a table for fewer than {MIN_NEURAL_ENGINE_GROUP} rows, which is reported to leave "
+        "the Neural Engine": [w.name for w in weights if has_small_groups(w)],
     }
     for reason, found in reasons.items():
         if found:

@@ -153,7 +153,7 @@ def _caveats(report: Report, weights: Sequence[Weight], rules: Sequence[Rule]) -
     for scheme, other in {w.scheme: w.alternative for w in weights if w.alternative}.items():
         yield f"The dump has lost its types, so {scheme} may as well be {other}."
     if any(site.is_compressed for site in sites):
-        yield "Which method chose the codes cannot be told; this recipe rounds to nearest."
+        yield "Which method chose the codes cannot be told; this recipe uses no calibration."
     if rules:
         yield "A rule that matches nothing is an error: delete any that your model does not need."
 

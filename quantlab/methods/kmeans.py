@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from quantlab.methods.rtn import widen
 from quantlab.schemes.palette import Palette, PaletteCodes
 
-_BATCH = 2**19
+_BATCH = 2**20
 """Values whose groups are fitted together."""
 
 _SLAB = 2**16
@@ -23,7 +23,7 @@ _SLAB = 2**16
 _LEAST_IMPORTANCE = 1e-6
 """As a share of a group's mean. A value that calibration never used still gets a near entry."""
 
-_REACHES = (1 / 4, 1 / 8, 1 / 24, 1 / 96, 0)
+_REACHES = (1 / 4, 1 / 12, 1 / 48, 0)
 """How far each refinement may move a cut, as a share of the clusters beside it."""
 
 _MOVES = np.arange(-4, 5)
@@ -95,15 +95,25 @@ def _sorted_groups(
         if groups.dtype == np.float16 and size >= _BATCH:
             yield _histogram(groups[0], None if mass is None else mass[0])
         elif mass is None:
-            values = widen(groups)
-            values.sort(axis=1)
-            yield values, None
+            yield _sorted(groups), None
         else:
             # With a value in its upper half, a float64 sorts as that value does, and carries the
             # lower half along. That is several times as fast as `argsort`.
             pairs = np.stack([mass, widen(groups)], axis=2)
             pairs.view(np.float64).sort(axis=1)
             yield np.ascontiguousarray(pairs[..., 1]), pairs[..., 0]
+
+
+def _sorted(groups: np.ndarray) -> np.ndarray:
+    if groups.dtype != np.float16:
+        return np.sort(widen(groups), axis=1)
+
+    def flipped(bits: np.ndarray) -> np.ndarray:
+        return bits ^ ((bits >> 15) & 0x7FFF)
+
+    # With negative magnitudes flipped, floats order as integers, which NumPy sorts by radix.
+    keys = np.sort(flipped(np.ascontiguousarray(groups).view(np.int16)), axis=1, kind="stable")
+    return widen(flipped(keys).view(np.float16))
 
 
 def _normalized(importance: np.ndarray) -> np.ndarray:
@@ -188,7 +198,7 @@ def _error(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _centres(runs: _Runs, entries: int) -> np.ndarray:
-    bins = max(80, 3 * entries)
+    bins = max(64, 3 * entries)
     # With many entries, no cluster spans many bins; a limit keeps the work in proportion.
     cuts = _best_cuts(runs, _bin_edges(runs, bins), entries, bins if entries <= 16 else 16)
     for reach in _REACHES:
@@ -204,7 +214,7 @@ def _bin_edges(runs: _Runs, bins: int) -> np.ndarray:
         sums = runs.sums(edges)
         low, high = runs.ends(edges[:, :-1], edges[:, 1:])
         errors = np.where(low < high, _error(sums[..., :-1], sums[..., 1:]), -np.inf)
-        worst = errors.argsort(axis=1, kind="stable")[:, -min(count // 3 + 1, bins - count) :]
+        worst = errors.argsort(axis=1, kind="stable")[:, -min(count // 2 + 1, bins - count) :]
         start, stop = (np.take_along_axis(edges, worst + side, axis=1) for side in (0, 1))
         low, high = runs.ends(start, stop)
         splits = runs.count_up_to(np.minimum(runs.mean(start, stop), np.nextafter(high, low)))

@@ -4,17 +4,14 @@ from quantlab.schemes import Scheme, parse_scheme
 from quantlab.schemes.palette import MIN_NEURAL_ENGINE_GROUP, Palette
 
 _BEFORE_IOS_18 = ("lut2", "lut4", "lut6", "int8", "fp16")
-_FROM_IOS_18 = {
-    "ane": ("lut3-g16", "lut4-g16", "lut6-g16", "int8", "fp16"),
-    "gpu": ("lut3-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16"),
-    "cpu": ("lut3-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16"),
-}
+_NEURAL_ENGINE = ("lut3-g16", "lut4-g16", "lut6-g16", "int8", "fp16")
+_GPU_OR_CPU = ("lut3-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16")
 
 
 def search_schemes(os: int | None, compute: str | None) -> list[Scheme]:
     """What a search chooses among, smallest first. With no target given, that of iOS 18's GPU."""
-    names = _BEFORE_IOS_18 if os is not None and os < 18 else _FROM_IOS_18[compute or "gpu"]
-    return [parse_scheme(name) for name in names]
+    newer = _NEURAL_ENGINE if compute == "ane" else _GPU_OR_CPU
+    return [parse_scheme(name) for name in (_BEFORE_IOS_18 if os and os < 18 else newer)]
 
 
 def why_unsuited(scheme: Scheme, compute: str | None) -> str | None:

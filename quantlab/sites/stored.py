@@ -64,7 +64,9 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
     if op.type in ("const", "constexpr_cast"):
         return type_of("val", "source_val").dtype.name
     if op.type == "constexpr_lut_to_dense":
-        return _describe_palette(type_of("lut").fixed_shape, layout)
+        name = _describe_palette(type_of("lut").fixed_shape, layout)
+        has_coded_table = any("scale" in link.inputs for link in chain(function, op))
+        return f"{name}-quantized" if has_coded_table else name
     if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
         return "sparse"
     data = op.argument("data")

@@ -17,7 +17,11 @@ from quantlab.quantize import prepare, write_plan
 from quantlab.schemes import parse_scheme
 from quantlab.sites import survey
 
-SCHEMES = ("fp16", "int8", "uint8", "uint8-sym", "int4", "int4-b32", "uint4-b16", "int4-b128")
+SCHEMES = (
+    *("fp16", "int8", "uint8", "uint8-sym", "int4", "int4-b32", "uint4-b16", "int4-b128"),
+    *("uint4-b32-float", "lut2", "lut3-g16", "lut4-g32", "lut2-g64"),
+)
+GROUPED = {"granularity": "per_grouped_channel", "group_size": 16}
 
 
 def storage(path):
@@ -112,13 +116,35 @@ def test_the_recipe_of_coremltools_work_fits_the_float_model(cli, tmp_path):
     assert "NOT EXACT" not in text
 
 
+@pytest.mark.parametrize(("os", "options"), [(16, {}), (18, GROUPED)])
+def test_coremltools_palettes_are_reproduced(cli, tmp_path, os, options):
+    source = linear_package(tmp_path / "float.mlpackage", normal(48, 64), os)
+    model = ct.models.MLModel(str(source), skip_model_load=True)
+    config = coreml.OptimizationConfig(coreml.OpPalettizerConfig("uniform", 4, **options))
+    coreml.palettize_weights(model, config).save(str(tmp_path / "theirs.mlpackage"))
+    text, again = rerun(cli, tmp_path / "theirs.mlpackage", source, tmp_path)
+    assert storage(again) == storage(tmp_path / "theirs.mlpackage")
+    assert read_package(again).os == os
+    assert "NOT EXACT" not in text
+
+
 @pytest.mark.parametrize(
     ("compress", "config", "words"),
     [
         (
             coreml.palettize_weights,
-            coreml.OpPalettizerConfig("uniform", 4),
-            "write lut4 (palettes)",
+            coreml.OpPalettizerConfig("uniform", 4, enable_per_channel_scale=True),
+            "-quantized yet",
+        ),
+        (
+            coreml.palettize_weights,
+            coreml.OpPalettizerConfig("uniform", 4, **GROUPED, channel_axis=1),
+            "write lut4-g16-across yet",
+        ),
+        (
+            coreml.palettize_weights,
+            coreml.OpPalettizerConfig("kmeans", 2, cluster_dim=2),
+            "write lut2-v2 yet",
         ),
         (coreml.prune_weights, coreml.OpMagnitudePrunerConfig(0.5), "write sparse"),
         (
