@@ -31,7 +31,8 @@ class _Embedder(torch.nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         options: dict[str, Any] = {"use_cache": False} if "use_cache" in self._takes else {}
-        if "token_type_ids" in self._takes and getattr(self.model.config, "type_vocab_size", 0):
+        segments = getattr(self.model.config, "type_vocab_size", 0)
+        if segments and "token_type_ids" in self._takes:
             options["token_type_ids"] = torch.zeros(1, 1, dtype=torch.int32)
         states = self.model(input_ids=input_ids, attention_mask=attention_mask, **options)[0]
         return self.pooling(states, attention_mask)

@@ -10,13 +10,12 @@ from torch import Tensor, fx
 from transformers import masking_utils
 
 from quantlab.convert.export import conversion_errors, write_program
+from quantlab.convert.torch_model import MAX_ERROR
 from quantlab.errors import InputError, warn
 from quantlab.mil.package import Package
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.model import Model
-
-MASKED = -30000.0
-MAX_ERROR = 0.02
+from quantlab.tasks.step_masks import MASKS
 
 Inputs = Mapping[str, Tensor]
 
@@ -132,4 +131,4 @@ def _finite_mask(
         queries, keys = torch.arange(q_length)[:, None], torch.arange(kv_length)[None]
         pattern = mask_function(0, 0, queries, keys)[None, None].float()
         visible = pattern if visible is None else pattern * visible
-    return None if visible is None else (1 - visible) * MASKED
+    return None if visible is None else (1 - visible) * MASKS["additive"][1]

@@ -154,9 +154,7 @@ class Ctc:
         return self.decode(runner.run(sample))
 
     def decode(self, outputs: Outputs) -> str:
-        return self.text(whole(outputs["logits"]))
-
-    def text(self, logits: torch.Tensor) -> str:
+        logits = whole(outputs["logits"])
         if not logits.amax(-1).isfinite().all():
             raise NonFiniteOutputError("the model's logits hold NaN or inf.")
         return self._tokenizer.decode(logits.argmax(-1).tolist())

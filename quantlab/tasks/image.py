@@ -109,7 +109,9 @@ class Image:
         if correct := self._correct(labelled):
             metrics |= with_interval("accuracy", correct[0])
             if len(correct) > 1:
-                metrics |= with_interval("accuracy_change", np.subtract(*correct).tolist())
+                metrics |= with_interval(
+                    "accuracy_change", np.subtract(correct[0], correct[1]).tolist()
+                )
             method = "nearest neighbour" if self._classes is None else "classifier"
             metrics |= {"labelled": len(labelled), "accuracy_by": method}
         return metrics | {"unit": "image"}

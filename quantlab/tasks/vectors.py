@@ -98,7 +98,7 @@ def spearman(
     for name, value, drawn in zip(
         names, correlations(np.arange(count)), np.transpose(draws), strict=False
     ):
-        found = [None] * 3
+        found: list[float | None] = [None] * 3
         if np.isfinite(value):
             found = [float(value), *np.nanquantile(drawn, [0.025, 0.975]).tolist()]
         metrics |= dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from builders import build, normal
 from coremltools.converters.mil import Builder as mb
 from encoder_models import LETTERS, save_ctc
+from run_files import read_csv, write_recipe
 
 import quantlab
 from quantlab.calibrate.hessians import input_statistics
@@ -62,7 +64,33 @@ def test_logits_and_transcripts_are_those_of_transformers(folder, package, lengt
         expected = transformers.AutoModelForCTC.from_pretrained(folder)(**inputs).logits[0]
     logits = ctc.runner(model).run(sample_of(ctc, noise(length)))["logits"]
     torch.testing.assert_close(logits, expected, atol=0.01, rtol=0)
-    assert ctc.text(expected) == processor.decode(expected.argmax(-1)) != ""
+    assert ctc.decode({"logits": expected}) == processor.decode(expected.argmax(-1)) != ""
+
+
+@pytest.mark.filterwarnings("ignore:.*fewer")
+def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package, tmp_path):
+    model = quantlab.load(package.path)
+    ctc = Ctc(model, None)
+    for name, lengths in (("seen", (9000, 9500, 9900)), ("scored", (8000, 8500))):
+        (tmp_path / name).mkdir()
+        rows = ["file_name,transcription"]
+        for length in lengths:
+            soundfile.write(tmp_path / name / f"{length}.wav", noise(length), 16000, "FLOAT")
+            text = ctc.transcribe(ctc.runner(model), sample_of(ctc, noise(length)))
+            rows.append(f"{length}.wav,{text}")
+        (tmp_path / name / "metadata.csv").write_text("\n".join(rows))
+    recipe = write_recipe(
+        tmp_path / "recipe.yaml",
+        model=folder,
+        calibration={"data": "seen"},
+        quantize={"method": "gptq"},
+        search={"budget": {"bits_per_weight": 8}, "schemes": ["int4", "int8"], "trials": 2},
+        evaluate={"data": "scored"},
+    )
+    quantlab.run(recipe, out=tmp_path / "run")
+    results = read_csv(tmp_path / "run/results.csv", "variant")
+    assert float(results["float"]["wer"]) == 0
+    assert 0 < float(results["quantized"]["kl"]) < 0.1
 
 
 def test_the_weight_norm_is_folded_into_one_named_site(package):
