@@ -146,22 +146,23 @@ class _Runs:
         # Sums run outwards from the median, so that no outlier swamps the digits of the rest.
         middle = self.size // 2
         self._median = values[:, middle : middle + 1].astype(np.float64)
-        centred = values - self._median
-
-        def summed(terms: np.ndarray) -> np.ndarray:
-            sums = np.empty((self.groups, self.size + 1))
-            sums[:, middle] = 0
-            np.cumsum(terms[:, middle:], axis=1, dtype=np.float64, out=sums[:, middle + 1 :])
-            below = sums[:, :middle]
-            np.cumsum(terms[:, :middle][:, ::-1], axis=1, dtype=np.float64, out=below[:, ::-1])
-            below *= -1
-            return sums
-
-        terms = centred.copy() if mass is None else centred * mass
-        self._mass = None if mass is None else summed(mass)
-        self._first = summed(terms)
-        terms *= centred
-        self._second = summed(terms)
+        # Each term is written where its sum will be: those below the median negated, and all
+        # those above it one place on.
+        sums = np.empty((2 if mass is None else 3, self.groups, self.size + 1))
+        sums[..., middle] = 0
+        for sign, source, target in (
+            (-1, slice(middle), slice(middle)),
+            (1, slice(middle, None), slice(middle + 1, None)),
+        ):
+            terms = sums[..., target]
+            centred = np.subtract(values[:, source], self._median, out=terms[1])
+            weights = sign if mass is None else np.multiply(mass[:, source], sign, out=terms[2])
+            np.multiply(centred, weights, out=terms[0])
+            centred *= terms[0]
+            outwards = terms[..., ::sign]
+            np.cumsum(outwards, axis=2, out=outwards)
+        self._first, self._second = sums[:2]
+        self._mass = None if mass is None else sums[2]
 
     def sums(self, places: np.ndarray) -> np.ndarray:
         """The prefix sums of mass, and of the first and second moments: [3, *places.shape]."""
@@ -199,8 +200,15 @@ def _error(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 def _centres(runs: _Runs, entries: int) -> np.ndarray:
     bins = max(64, 3 * entries)
-    # With many entries, no cluster spans many bins; a limit keeps the work in proportion.
-    cuts = _best_cuts(runs, _bin_edges(runs, bins), entries, bins if entries <= 16 else 16)
+    edges = _bin_edges(runs, bins)
+    # Few clusters span many bins. A limit saves work, and is raised until none is held back by it.
+    span = min(bins, max(16, 4 * bins // entries))
+    while True:
+        chosen = _best_edges(runs, edges, entries, span)
+        cuts = np.take_along_axis(edges, chosen, axis=1)
+        if span == bins or not ((np.diff(chosen) == span) & (cuts[:, 1:] > 0)).any():
+            break
+        span = min(bins, 2 * span)
     for reach in _REACHES:
         cuts = _refined(runs, cuts, reach)
     return runs.mean(cuts[:, :-1], cuts[:, 1:])
@@ -222,8 +230,8 @@ def _bin_edges(runs: _Runs, bins: int) -> np.ndarray:
     return edges
 
 
-def _best_cuts(runs: _Runs, edges: np.ndarray, entries: int, span: int) -> np.ndarray:
-    """The [groups, entries + 1] edges of least error, with up to `span` bins in a cluster."""
+def _best_edges(runs: _Runs, edges: np.ndarray, entries: int, span: int) -> np.ndarray:
+    """Which [groups, entries + 1] edges give least error, with up to `span` bins in a cluster."""
     groups, count = edges.shape
     # costs[group, i, j] is the error of the bins from edge j - span + i to edge j.
     sums = runs.sums(np.pad(edges, ((0, 0), (span, 0))))
@@ -243,7 +251,7 @@ def _best_cuts(runs: _Runs, edges: np.ndarray, entries: int, span: int) -> np.nd
         stop = chosen[-1]
         steps = (earlier[used][group, :, stop] + costs[group, :, stop]).argmin(axis=1)
         chosen.append(stop - span + steps)
-    return np.take_along_axis(edges, np.stack(chosen[::-1], axis=1), axis=1)
+    return np.stack(chosen[::-1], axis=1)
 
 
 def _refined(runs: _Runs, cuts: np.ndarray, reach: float) -> np.ndarray:

@@ -39,6 +39,9 @@ DRAWS = {
     "normal": lambda rng, shape: rng.normal(0, 0.05, shape),
     "heavy tails": lambda rng, shape: rng.standard_t(1.5, shape),
     "outliers": with_outliers,
+    "an outlier for each entry": lambda rng, shape: np.where(
+        np.arange(shape[1]) < 3, rng.uniform(-6e4, 6e4, shape), rng.normal(size=shape)
+    ),
     "huge": lambda rng, shape: rng.uniform(-65_504, 65_504, shape),
     "far from zero": lambda rng, shape: rng.normal(500, 30, shape),
     "subnormal": lambda rng, shape: rng.normal(0, 1e-5, shape),
