@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantlab import progress
-from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
+from quantlab.errors import InputError, QuantlabWarning, recorded_warnings, unknown
 from quantlab.files import check_apart, check_package_out, user_path
 
 if TYPE_CHECKING:
@@ -219,6 +219,11 @@ def convert_command(
     from quantlab.mil.write import write_package
     from quantlab.quantize import raised_to
 
+    if task is not None:
+        from quantlab.tasks import TASKS
+
+        if task not in TASKS:
+            raise unknown("task", task, TASKS)
     if not is_hugging_face(model) and (layout is not None or length is not None):
         raise InputError(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."

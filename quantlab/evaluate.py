@@ -30,18 +30,15 @@ def evaluate(
     """A row of results for a package, a folder of them, a model folder or a hub id."""
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
-    implied = implied_task(source)
+    is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
+    purpose = task or (implied_task(source) if is_converted else None)
 
     def opened(name: str, precision: str, like: Model | None = None) -> Model:
         """A language model that has yet to be converted takes the other model's length."""
         length = None
-        if (
-            like
-            and is_hugging_face(name)
-            and find_source(name, task or implied).kind == "causal-lm"
-        ):
+        if like and is_hugging_face(name) and find_source(name, purpose).kind == "causal-lm":
             length = find_interface(like).length
-        package = open_model(name, length=length, task=task or implied)
+        package = open_model(name, length=length, task=purpose)
         # A reference with one function stands for whichever of the model's is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
         return Model(

@@ -15,7 +15,8 @@ from quantlab.recipe.schema import Convert, Data, Recipe
 from quantlab.runtime.graph import differentiable_ops
 from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
-from quantlab.search.space import BudgetError, Space, default_schemes, make_space
+from quantlab.schemes.targets import search_schemes
+from quantlab.search.space import BudgetError, Space, make_space
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
@@ -85,7 +86,7 @@ def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
             warn("`convert` is ignored, as it applies only to Hugging Face models.")
         return open_model(recipe.model, os=recipe.target.os_number), None
     data = recipe.calibration or recipe.evaluate
-    task = recipe.task or (data and implied_task(data.source))
+    task = recipe.task or (implied_task(data.source) if data else None)
     given = (recipe.convert or Convert()).model_dump(exclude_none=True)
     source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
     if source.metadata.get("quantlab.task") == "causal-lm":
@@ -161,7 +162,7 @@ def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
         return [parse_scheme(name) for name in dict.fromkeys(search.schemes)]
 
     def suiting(os: int | None) -> list[Scheme]:
-        return list(dict.fromkeys([*default_schemes(os, recipe.target.compute), own]))
+        return list(dict.fromkeys([*search_schemes(os, recipe.target.compute), own]))
 
     asked = [own, *(rule.scheme for rule in loaded.rules)]
     os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))

@@ -9,6 +9,7 @@ import torch
 from quantlab.errors import InputError
 from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
+from quantlab.tasks.calls import last_op
 from quantlab.tasks.step_interface import Names, StepInterface, find_step_interface, table_rows
 from quantlab.tasks.step_masks import MASKS, Mask, mask_kind, zero_inputs
 
@@ -48,7 +49,7 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
     looked_up = [names.tokens] if names.tokens else [n for n in integers if table_rows(function, n)]
     if looked_up and all(np.prod(_token_shape(model, name)) == 1 for name in looked_up):
         step = find_step_interface(model, names)
-        if _is_softmax(model, step.logits):
+        if last_op(model, step.logits) == "softmax":
             raise InputError(
                 f"the output '{step.logits}' holds probabilities; a model that takes a token a "
                 "call must return logits."
@@ -80,7 +81,8 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
         if np.prod(own) != shape[-1]:
             raise _unfit(model)
         fixed[name] = np.arange(first, first + shape[-1], dtype=np.int32).reshape(own)
-    return Interface(tokens, outputs[0], shape, logits[-1], fixed, _is_softmax(model, outputs[0]))
+    is_softmax = last_op(model, outputs[0]) == "softmax"
+    return Interface(tokens, outputs[0], shape, logits[-1], fixed, is_softmax)
 
 
 def _unfit(model: Model) -> InputError:
@@ -121,14 +123,6 @@ def _window_shape(model: Model, name: str, length: int, last: int) -> tuple[int,
         size or (length if axis >= len(declared) - last else 1)
         for axis, size in enumerate(declared)
     )
-
-
-def _is_softmax(model: Model, output: str) -> bool:
-    producers = model.executors[-1].function.producers
-    op = producers.get(output)
-    while op is not None and op.type in ("cast", "expand_dims", "identity", "reshape", "squeeze"):
-        op = producers.get(str(op.argument("x")))
-    return op is not None and op.type == "softmax"
 
 
 def _token_shape(model: Model, name: str) -> tuple[int, ...]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from quantlab.cache import fingerprint
 from quantlab.data.audio import Utterance, read_utterances
 from quantlab.data.samples import Dataset, Sample
 from quantlab.data.source import DataSource, Purpose
@@ -48,6 +49,7 @@ class Speech:
         names: Names | None = None,
         language: str | None = None,
     ) -> None:
+        _refuse_lone_part(model)
         self._recognizer = (
             Whisper(model, tokenizer, names, language) if model.parts else Ctc(model, tokenizer)
         )
@@ -72,18 +74,14 @@ class Speech:
         if is_scored:
             own = user_path(self._source) / "normalizer.json"
             self._normalizer = normalizer(self._language, read_json(own) if own.is_file() else None)
-        samples = [
-            _Spoken(**vars(self._recognizer.sample(each)), utterance=each, is_scored=is_scored)
-            for each in corpus.utterances
-        ]
-        return Dataset(corpus.name, samples)
+        return Dataset(corpus.name, [self._sample(each, is_scored) for each in corpus.utterances])
 
     def check(self, data: Dataset) -> None:
         """Audio of any length is chunked, and reading it has checked the rest."""
 
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        known = {sample.digest for sample in seen}
-        return sum(sample.digest in known for sample in scored) / len(scored)
+        known = set(map(_sound, seen))
+        return sum(_sound(sample) in known for sample in scored) / len(scored)
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         if not (isinstance(sample, _Spoken) and sample.is_scored):
@@ -141,6 +139,12 @@ class Speech:
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
         return fisher_probe(whole(outputs["logits"]), generator)
 
+    def _sample(self, utterance: Utterance, is_scored: bool) -> Sample:
+        sample = self._recognizer.sample(utterance)
+        if is_scored:
+            sample = replace(sample, digest=fingerprint(sample.digest, utterance.transcript))
+        return _Spoken(**vars(sample), utterance=utterance, is_scored=is_scored)
+
     def _kl(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
         if not math.isfinite(kl := self.divergence(sample, outputs, reference).item()):
             raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
@@ -151,3 +155,17 @@ class Speech:
             return self._recognizer.decode(outputs)
         assert isinstance(outputs, Hearing)
         return outputs.text
+
+
+def _sound(sample: Sample) -> str:
+    return sample.utterance.digest if isinstance(sample, _Spoken) else sample.digest
+
+
+def _refuse_lone_part(model: Model) -> None:
+    for name, kind in model.inputs.items():
+        if sum(size != 1 for size in (kind.shape or ())[1:]) > 1:
+            raise InputError(
+                f"{model.package.path.name} takes '{name}' as {kind}, where a CTC model takes a "
+                "waveform. For Whisper, give the folder that holds the encoder and the decoder, "
+                "or `model: {encoder: PATH, decoder: PATH}` in a recipe."
+            )

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab import progress
 from quantlab.cache import cached, fingerprint
 from quantlab.data.audio import Utterance
 from quantlab.data.samples import Sample
@@ -57,7 +58,8 @@ class Whisper:
         self.rate: int = self._extractor.sampling_rate
         self.teacher = Listener(self, model, self._checked(network))
         self._vocabulary = network.vocabulary
-        self.key = fingerprint(_VERSION, astuple(self.prompt), self._extractor.to_json_string())
+        settings = astuple(self.prompt), self._extractor.to_json_string(), repr(names)
+        self._key = fingerprint(_VERSION, settings)
         self.decoding = (
             f"greedy, {self.prompt.language}, no timestamps, {self._extractor.chunk_length} s "
             f"chunks, at most {network.length} tokens"
@@ -70,7 +72,7 @@ class Whisper:
             chunks = split_at_pauses(utterance.load(self.rate), self._extractor.n_samples)
             return {"features": self._extractor(chunks, sampling_rate=self.rate)["input_features"]}
 
-        return Sample(utterance.name, fingerprint(utterance.digest, self.key), load)
+        return Sample(utterance.name, fingerprint(utterance.digest, self._key), load)
 
     def runner(self, model: Model) -> "Listener":
         if model is self.teacher.model:
@@ -131,7 +133,7 @@ class Listener:
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         chunks = []
-        for sample in samples:
+        for sample in progress.track(samples, "Transcribing the calibration audio"):
             hearing = Hearing(self.whisper.teacher, sample)
             for features, tokens in zip(hearing.features, hearing.transcript, strict=True):
                 chunks.append((sample, features, self.fed(tokens)))

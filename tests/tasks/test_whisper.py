@@ -19,7 +19,9 @@ from quantlab.sites.parts import survey_parts
 from quantlab.tasks import TASKS
 from quantlab.tasks.whisper import Hearing, split_at_pauses
 
-pytestmark = pytest.mark.filterwarnings("ignore:on some utterances the decoder never ended")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:on some utterances the decoder never ended", "error:the positions of this model cannot"
+)
 
 
 @pytest.fixture(scope="module")
@@ -219,6 +221,8 @@ def test_what_does_not_fit_is_refused(models, whisper, speech, llama, texts, cli
     mismatched = {"encoder": models["own"]["encoder"], "decoder": models["kit"]["decoder"]}
     with pytest.raises(InputError, match="cannot tell an encoder and a decoder"):
         listen(mismatched, whisper, speech)
+    for part in models["own"].values():
+        assert "holds the encoder and the decoder" in cli("eval", part, "--data", speech)[2]
     with pytest.raises(InputError, match="is not Whisper's"):
         listen(models["own"], llama, speech)
     with pytest.raises(InputError, match="did you mean 'german'"):

@@ -13,6 +13,10 @@ _STRIP = 1536
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype == torch.bfloat16:
+        # Only calibration passes such a weight, where speed matters more than the last digits.
+        product = F.linear(x.bfloat16(), weight).float()
+        return product if bias is None else product.add_(bias)
     size = x.numel() // max(x.shape[-1], 1) * len(weight)
     if size >= _HUGE and x.is_cpu and x.is_floating_point() and not torch.is_grad_enabled():
         return _linear_in_strips(x, weight.float(), bias)
