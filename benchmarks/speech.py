@@ -1,7 +1,7 @@
-"""A speech model's float packages against transformers: word error rate and time.
+"""A speech recipe's float packages against transformers: word error rate and CPU time.
 
-Both take each utterance in turn, from its file to its scored transcript. transformers' WER is
-counted by jiwer directly, with none of quantlab's code.
+The recipe runs from an empty cache, and then transformers takes the same utterances. Each is timed
+from the file to the scored transcript. transformers' WER is counted by jiwer directly.
 """
 
 import argparse
@@ -19,11 +19,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from quantlab.convert import open_model
+import quantlab
 from quantlab.data.audio import read_utterances
 from quantlab.data.source import DataSource
-from quantlab.runtime.model import Model
-from quantlab.tasks import TASKS
 
 RATE = 16_000
 
@@ -54,49 +52,38 @@ def transformers_recognizer(name: str, is_whisper: bool) -> Callable[[np.ndarray
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="openai/whisper-tiny")
-    parser.add_argument("--data", default="librispeech-dev")
+    parser.add_argument("recipe", help="whisper-tiny-8bit or wav2vec2-8bit")
+    parser.add_argument("--out", type=Path, help="the run's folder; runs/RECIPE by default")
     parser.add_argument("--samples", type=int, help="all by default")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
-    model, source = Model(open_model(options.model), device="cpu"), DataSource(options.data)
-    task = TASKS["speech"](model, None)
-    runner, data = task.runner(model), task.read(source, "evaluation").take(options.samples)
-    utterances = {u.name: u for u in read_utterances(source, "evaluation").utterances}
-    recognize = transformers_recognizer(options.model, bool(model.parts))
+    overrides = {"device": "cpu", "evaluate.samples": options.samples}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["QUANTLAB_CACHE"] = cache  # Transcripts from earlier runs must not be reused.
+        result = quantlab.run(options.recipe, options.out, overrides=overrides)
+    for variant, row in result.rows.items():
+        print(f"{variant} ({row['schemes']}): WER {row['wer']:.3f}", flush=True)
+
+    row, ours = result.rows["float"], [s for s in result.samples if s["variant"] == "float"]
+    corpus = read_utterances(DataSource(row["data"]), "evaluation")
+    utterances = {utterance.name: utterance for utterance in corpus.utterances}
+    recognize = transformers_recognizer(row["model"], is_whisper=result.package == result.folder)
     spellings = Path(hf_hub_download("openai/whisper-tiny", "normalizer.json")).read_text()
     normalize = EnglishTextNormalizer(json.loads(spellings))
-
-    measures, truths, heard = [], [], []
-    seconds = {"quantlab": np.zeros(2), "transformers": np.zeros(2)}
-
-    def now() -> np.ndarray:
-        return np.array([time.process_time(), time.perf_counter()])
-
-    with tempfile.TemporaryDirectory() as cache, torch.inference_mode():
-        os.environ["QUANTLAB_CACHE"] = cache  # Transcripts from earlier runs must not be reused.
-        for sample in data.samples:
-            utterance, start = utterances[sample.name], now()
-            measures.append(task.measure(sample, runner.run(sample), None))
-            middle = now()
+    truths, heard, start = [], [], time.process_time()
+    with torch.inference_mode():
+        for utterance in (utterances[sample["sample"]] for sample in ours):
             heard.append(normalize(recognize(utterance.load(RATE))))
             truths.append(normalize(utterance.transcript))
-            seconds["quantlab"] += middle - start
-            seconds["transformers"] += now() - middle
+    theirs, own = time.process_time() - start, sum(sample["cpu_seconds"] for sample in ours)
 
-    ours = task.summarize(measures)
-    rates = {"quantlab": ours["wer"], "transformers": 100 * jiwer.wer(truths, heard)}
-    print(f"{options.model}: {len(measures)} utterances, {ours['words']} words of {data.name}")
-    for name, (cpu, wall) in seconds.items():
-        print(f"{name:>12}: WER {rates[name]:.3f}, {cpu:.1f} CPU s, {wall:.1f} s")
-    threads = torch.get_num_threads()
-    cpu, wall = seconds["quantlab"] / seconds["transformers"]
-    print(f"time ratio: {cpu:.2f} by CPU, {wall:.2f} by the clock; threads: {threads}")
+    print(f"transformers: WER {100 * jiwer.wer(truths, heard):.3f} on {len(ours)} utterances")
+    print(f"CPU time: {own:.1f} s against {theirs:.1f} s, a ratio of {own / theirs:.2f}")
     differing = [
-        sample.name
-        for sample, own, theirs in zip(data.samples, measures, heard, strict=True)
-        if normalize(own["transcript"]).split() != theirs.split()
+        sample["sample"]
+        for sample, text in zip(ours, heard, strict=True)
+        if normalize(sample["transcript"]).split() != text.split()
     ]
     print(f"transcripts that differ: {', '.join(differing) or 'none'}")
 

@@ -7,13 +7,15 @@ from quantlab.errors import InputError, QuantlabWarning
 
 if TYPE_CHECKING:
     from quantlab.convert.torch_model import convert_module
+    from quantlab.methods.interface import Layer
     from quantlab.pipeline import run
     from quantlab.runtime.model import load
 
-__all__ = ["InputError", "QuantlabWarning", "convert_module", "load", "run"]
+__all__ = ["InputError", "Layer", "QuantlabWarning", "convert_module", "load", "run"]
 
 # Importing torch takes seconds, and data-free commands never need it.
 _LAZY = {
+    "Layer": "quantlab.methods.interface",
     "convert_module": "quantlab.convert.torch_model",
     "load": "quantlab.runtime.model",
     "run": "quantlab.pipeline",

@@ -1,12 +1,13 @@
 """Everything that a recipe needs, opened and checked, so that no fault waits for the long work."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from quantlab.convert import CONVERTERS, is_hugging_face, open_model
 from quantlab.data.samples import Dataset
 from quantlab.errors import InputError, warn
-from quantlab.methods import METHODS
+from quantlab.fitting.chain import Step, label, resolve
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.quantize import Prepared, divide, prepare
@@ -15,6 +16,7 @@ from quantlab.recipe.schema import Convert, Data, Recipe
 from quantlab.runtime.graph import differentiable_ops
 from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
+from quantlab.schemes.palette import Palette
 from quantlab.schemes.targets import search_schemes
 from quantlab.search.space import BudgetError, Space, make_space
 from quantlab.tasks import TASKS, implied_task, infer_task
@@ -32,13 +34,17 @@ _OVERLAP = 0.02
 class Experiment:
     """`recipe` has every default filled in. `source` is the float package as it was given.
 
-    `reference`, the float model in fp32, and `task` exist only if the recipe reads data.
+    `chains` holds the steps of each method, the recipe's own first, and `rounded` the package
+    made ready for each baseline scheme. `reference`, the float model in fp32, and `task` exist only
+    if the recipe reads data.
     """
 
     recipe: Recipe
     source: Package
     prepared: Prepared
     space: Space | None
+    chains: Mapping[str, Sequence[Step]]
+    rounded: Mapping[Scheme, Prepared]
     reference: Runner | None = None
     task: Task | None = None
     calibration: Dataset | None = None
@@ -71,7 +77,16 @@ def set_up(loaded: Loaded) -> Experiment:
             "search": search and search.model_copy(update={"schemes": [s.name for s in schemes]}),
         }
     )
-    experiment = Experiment(recipe, source, prepared, space)
+    used, baselines = [*schemes, *prepared.fixed.values()], recipe.baselines or ()
+    chains = {
+        label(method): resolve(method, used, loaded.methods)
+        for method in (recipe.quantize.method, *(b.method for b in baselines if b.method))
+    }
+    rounded = {
+        scheme: prepare(source, [scheme], [], loaded.recipe.target.os_number)
+        for scheme in (parse_scheme(b.scheme) for b in baselines if b.scheme)
+    }
+    experiment = Experiment(recipe, source, prepared, space, chains, rounded)
     if data := recipe.calibration or recipe.evaluate:
         return _with_data(experiment, recipe.task or infer_task(data.source, source))
     if recipe.function:
@@ -131,10 +146,10 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
 def _read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """The samples to calibrate on, to score trials on, and to score the result on."""
     calibration = held_out = evaluation = None
-    if recipe.calibration and (recipe.search or METHODS[recipe.quantize.method].needs_calibration):
+    if recipe.calibration and (recipe.search or recipe.calibrated_method):
         calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
     elif recipe.calibration:
-        warn(f"`calibration` is not used by the method {recipe.quantize.method}; gptq uses it.")
+        warn("`calibration` is not used by the method rtn; gptq and best use it.")
     if recipe.evaluate:
         everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
         evaluation = everything.take(recipe.evaluate.samples)
@@ -167,9 +182,10 @@ def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
     asked = [own, *(rule.scheme for rule in loaded.rules)]
     os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
     if recipe.target.os is None and os < 18:
-        # The package keeps its OS if the budget allows that.
+        # The package keeps its OS unless the budget would force one table on a whole weight.
         with suppress(BudgetError):
-            make_space(divide(source, loaded.rules), suiting(os), **search.budget.model_dump())
+            affine = [s for s in suiting(os) if s == own or not isinstance(s, Palette)]
+            make_space(divide(source, loaded.rules), affine, **search.budget.model_dump())
             return suiting(os)
     return suiting(recipe.target.os_number)
 

@@ -20,11 +20,12 @@ from quantlab.recipe.schema import Recipe
 RECIPE = "recipe.yaml"
 RESULTS = "results.csv"
 SAMPLES = "samples.csv"
+STEPS = "steps.csv"
 LAYERS = "layers.csv"
 TRIALS = "trials.csv"
 STUDY = "study.db"
 
-_TABLES = (RESULTS, SAMPLES, LAYERS, TRIALS, STUDY)
+_TABLES = (RESULTS, SAMPLES, LAYERS, STEPS, TRIALS, STUDY)
 _LONE_PACKAGE = "model.mlpackage"
 _HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
 
@@ -37,6 +38,7 @@ _RECORD_VERSION = 1
 _RESUMABLE = (
     "search.trials",
     "evaluate",
+    "baselines",
     "device",
     "task",
     "tokenizer",

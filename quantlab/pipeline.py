@@ -10,19 +10,19 @@ from quantlab import folder
 from quantlab.errors import recorded_warnings
 from quantlab.experiment import Experiment, runnable, set_up
 from quantlab.files import user_path
-from quantlab.methods import METHODS
+from quantlab.fitting.candidates import Candidates
+from quantlab.fitting.chain import OwnMethods
 from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
-from quantlab.plan import Plan, changes, warn_of_surprises
-from quantlab.quantize import write_plan
+from quantlab.plan import Plan, warn_of_surprises
 from quantlab.recipe import load_recipe
 from quantlab.reports import tables
 from quantlab.schemes import parse_scheme
-from quantlab.search.candidates import Candidates
 from quantlab.search.run import Search
 from quantlab.sites.parts import survey_parts
 from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Metrics
+from quantlab.variants import Builder, Variant
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,17 @@ def run(
     out: str | Path | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
+    methods: OwnMethods | None = None,
     force: bool = False,
 ) -> Result:
     """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
 
-    `overrides` maps dotted keys, such as `search.trials`, to values. Running into the same folder
-    again resumes; `force` replaces a run that another recipe made.
+    `overrides` maps dotted keys, such as `search.trials`, to values. `methods` gives functions of
+    a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
+    `force` replaces a run that another recipe made.
     """
     with recorded_warnings() as warnings:
-        loaded = load_recipe(recipe, overrides)
+        loaded = load_recipe(recipe, overrides, methods)
         source = loaded.document.path
         out = Path("runs", source.stem) if out is None else user_path(out)
         folder.check_folder(out, loaded.recipe, source, force)
@@ -74,46 +76,54 @@ def _carry_out(
     experiment: Experiment, out: Path, samples: list[tables.Row]
 ) -> dict[str, tables.Row]:
     """The rows of the results. Each sample's are added to `samples`."""
-    recipe, prepared = experiment.recipe, experiment.prepared
-    candidates = Candidates(
-        METHODS[recipe.quantize.method],
-        experiment.reference,
-        experiment.calibration,
-        negative_scales=recipe.quantize.negative_scales,
-    )
-    if recipe.search is None:
-        plans = {"quantized": prepared.uniform(parse_scheme(recipe.quantize.scheme))}
-        warn_of_surprises(plans["quantized"], recipe.target.compute)
-        candidates.build({site: [scheme] for site, scheme in changes(plans["quantized"]).items()})
-    else:
-        plans = _search(experiment, candidates, out)
-        warn_of_surprises(plans["quantized"], recipe.target.compute)
+    prepared, variants = experiment.prepared, _variants(experiment, out)
+    chosen = variants["quantized"]
 
     # Results never stand beside a package that they do not describe.
-    for name in (folder.RESULTS, folder.SAMPLES):
+    for name in (folder.RESULTS, folder.SAMPLES, folder.STEPS):
         (out / name).unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
         packages = {"float": experiment.source}
-        for variant, plan in plans.items():
-            place = out if variant == "quantized" else Path(scratch, variant)
-            path = folder.model_path(place, prepared.package)
-            packages[variant] = write_plan(prepared.package, plan, path, candidates.codes)
+        for name, variant in variants.items():
+            place = out if variant is chosen else Path(scratch, name)
+            packages[name] = variant.write(folder.model_path(place, prepared.package))
         layers = tables.layer_rows(
-            prepared.survey.sites,
-            plans["quantized"],
-            candidates.codes,
-            candidates.method_of,
-            recipe.quantize.method,
+            prepared.survey.sites, chosen.plan, chosen.codes, chosen.method_of, chosen.method
         )
         tables.write_csv(out / folder.LAYERS, layers)
+        steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
+        if steps and experiment.task:
+            tables.write_csv(out / folder.STEPS, tables.step_rows(steps, experiment.task.objective))
         scores = _score(experiment, packages, samples)
         return {
-            variant: {"variant": variant}
+            name: {"variant": name}
             | tables.size_columns(package, prepared.survey.weight_count)
-            | scores.get(variant, {})
-            | _provenance(experiment, variant, package)
-            for variant, package in packages.items()
+            | scores.get(name, {})
+            | _provenance(experiment, variants.get(name), package)
+            for name, package in packages.items()
         }
+
+
+def _variants(experiment: Experiment, out: Path) -> dict[str, Variant]:
+    recipe, prepared = experiment.recipe, experiment.prepared
+    builder = Builder(experiment) if experiment.calibration else None
+    if recipe.search and builder:
+        plans = _search(experiment, builder.candidates, out)
+    else:
+        plans = {"quantized": prepared.uniform(parse_scheme(recipe.quantize.scheme))}
+    plan = plans.pop("quantized")
+    warn_of_surprises(plan, recipe.target.compute)
+    variants = {"quantized": Variant(prepared.package, plan)}
+    if builder:
+        variants["quantized"] = builder.by_own_method(plan)
+        variants |= {name: builder.from_candidates(other) for name, other in plans.items()}
+    for method in list(experiment.chains)[1:]:
+        variants[method] = Variant(prepared.package, plan)
+        if builder and method != "rtn":
+            variants[method] = builder.by(method, plan)
+    for scheme, own in experiment.rounded.items():
+        variants[scheme.name] = Variant(own.package, own.uniform(scheme))
+    return variants
 
 
 def _search(experiment: Experiment, candidates: Candidates, out: Path) -> dict[str, Plan]:
@@ -170,9 +180,9 @@ def _score(
     )
 
 
-def _provenance(experiment: Experiment, variant: str, package: Package) -> tables.Row:
-    recipe, calibration = experiment.recipe, experiment.calibration
-    is_source = variant == "float"
+def _provenance(experiment: Experiment, variant: Variant | None, package: Package) -> tables.Row:
+    recipe = experiment.recipe
+    calibration = experiment.calibration if variant and variant.is_calibrated else None
     names = (Path(m).name if Path(m).is_absolute() else m for m in recipe.model_paths)
     return {
         "model": " + ".join(names),
@@ -181,9 +191,12 @@ def _provenance(experiment: Experiment, variant: str, package: Package) -> table
         "schemes": tables.scheme_counts(
             [s.scheme for s in survey_parts(package).sites if s.is_weight]
         ),
-        "method": None if is_source else recipe.quantize.method,
-        "calibration": None if is_source or not calibration else calibration.name,
-        "calibration_samples": None if is_source or not calibration else len(calibration.samples),
+        "method": variant and variant.method,
+        "calibration": calibration and calibration.name,
+        "calibration_samples": calibration and len(calibration.samples),
+        "fit_cpu_seconds": sum(step.cpu_seconds for step in variant.steps) or None
+        if variant
+        else None,
         "seed": recipe.seed,
         "rebuilt": is_rebuilt(experiment.source),
     }

@@ -6,3 +6,4 @@ calibration: {data: skimage-calibration}
 quantize: {method: gptq}
 search: {budget: {bits_per_weight: 6}, trials: 20}
 evaluate: {data: skimage-test}
+baselines: [int8, uint8]

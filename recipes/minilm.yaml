@@ -6,3 +6,4 @@ calibration: {data: stsb-dev}
 quantize: {method: gptq}
 search: {budget: {bits_per_weight: 4.5}, trials: 20}
 evaluate: {data: stsb-test}
+baselines: [int8, uint8]

@@ -1,10 +1,10 @@
-"""Input Hessians of the float model, from one pass over the data.
+"""Input Hessians, from one pass over the data.
 
 All samples advance together from one site to the next, keeping only their live values. So a
 Hessian is complete, handed over and dropped before the next one is begun.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,32 +12,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.calibrate.statistics import Statistics
+from quantlab.calibrate.drift import FloatStream
+from quantlab.calibrate.gradients import Profile, digest_for
+from quantlab.calibrate.matrices import product_dtype
+from quantlab.calibrate.statistics import Drift, Statistics
 from quantlab.calibrate.taps import Tap, find_taps
-from quantlab.data.samples import Padding, Sample
+from quantlab.data.samples import Sample
 from quantlab.errors import InputError
 from quantlab.mil.program import Op
+from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.sites import Site
 from quantlab.tasks.runner import Runner, as_runner
 
-_STRIP = 384
+_STRIP = 192
 """The Hessian is symmetric, so it is summed in strips that stop at the diagonal."""
 
 
 @dataclass(eq=False)
 class _Group:
-    """Sites that read the same activations, and the sum that they share."""
+    """Sites that read the same activations, and the sums that they share."""
 
     taps: list[Tap]
+    profile: Profile | None
     sites: list[Site] = field(default_factory=list)
     lower: Tensor | None = None
     count: int = 0
+    drifts: dict[str, Tensor] = field(default_factory=dict)
+    _weights: dict[Hashable, dict[str, Tensor]] = field(default_factory=dict)
+    _taken: Counter[Hashable] = field(default_factory=Counter)
 
-    def add(self, tap: Tap, arguments: Mapping[str, Any], padding: Padding | None) -> None:
-        X = tap.rows(arguments)
-        if padding and X.shape[1] % padding.length == 0:
-            X = X.unflatten(1, (-1, padding.length))[:, :, : padding.real].flatten(1, 2)
+    def add(
+        self, tap: Tap, sample: Sample, X: Tensor, gaps: Mapping[str, Tensor], half: int
+    ) -> None:
+        """`gaps` are the float model's values less these, by `Drift`'s names."""
+        roots = self._weights_of(tap, sample, X)
+
+        def counted(rows: Tensor) -> Tensor:
+            rows, padding = rows if roots is None else rows * roots, sample.padding
+            if padding and rows.shape[1] % padding.length == 0:
+                return rows.unflatten(1, (-1, padding.length))[:, :, : padding.real].flatten(1, 2)
+            return rows
+
+        X = counted(X)
         problems, count, n = X.shape
         if self.lower is None:
             self.lower = torch.zeros(problems, n, n, device=X.device)
@@ -45,25 +62,58 @@ class _Group:
             stop = start + _STRIP
             self.lower[:, start:stop, :stop] += X[:, :, start:stop].mT @ X[:, :, :stop]
         self.count += count
+        for name, gap in gaps.items():
+            if name not in self.drifts:
+                self.drifts[name] = X.new_zeros(2, problems, gap.shape[2], n)
+            dtype = product_dtype(self.sites[0], X.device)
+            self.drifts[name][half] += counted(gap).to(dtype).mT @ X.to(dtype)
+
+    def _weights_of(self, tap: Tap, sample: Sample, X: Tensor) -> Tensor | None:
+        """The square roots of the weights of the next rows of a sample."""
+        if self.profile is None:
+            return None
+        if tap.key not in self._weights:
+            self._weights[tap.key] = self.profile.position_weights(self.sites[0], tap)
+        digest, count = digest_for(tap, sample), X.shape[1]
+        start = self._taken[tap.key, id(sample)]
+        self._taken[tap.key, id(sample)] += count
+        # A row that no loss was taken on, such as a window's last, has the mean weight.
+        weights = X.new_ones(count)
+        known = self._weights[tap.key].get(digest, weights[:0])[start : start + count]
+        weights[: len(known)] = known
+        return weights.sqrt_()[:, None]
 
     def finish(self) -> Statistics | None:
-        lower, self.lower = self.lower, None
+        lower, drifts = self.lower, self.drifts
+        self.lower, self.drifts, self._weights = None, {}, {}
         if lower is None:
             return None
-        if not lower.isfinite().all():
+        if not all(total.isfinite().all() for total in (lower, *drifts.values())):
             raise InputError(
                 f"the inputs of '{self.sites[0].name}' hold NaN or inf on the calibration data; "
                 "check the data and the float model."
             )
-        return Statistics(lower.tril() + lower.tril(-1).mT, self.count, self.taps[0].split)
+        hessian = lower.tril() + lower.tril(-1).mT
+        return Statistics(
+            hessian, self.count, self.taps[0].split, Drift(**drifts) if drifts else None
+        )
 
 
 def input_statistics(
-    model: Model | Runner, samples: Sequence[Sample], sites: Sequence[Site]
+    model: Model | Runner,
+    samples: Sequence[Sample],
+    sites: Sequence[Site],
+    *,
+    weights: Weights | None = None,
+    profile: Profile | None = None,
+    float_weights: Weights | None = None,
 ) -> Iterator[tuple[list[Site], Statistics | None]]:
     """Every site once, with those that share its statistics.
 
     They are None for a site that no product reads, or whose product the samples never reach.
+    The model runs with `weights`, to which a caller may add each site as it is yielded. With
+    `float_weights`, it runs a second time with those, and statistics include the drift between
+    the two. With `profile`, each input row counts by its effect on the loss.
     """
     runner = as_runner(model)
     called = {name for sample in samples for name in sample.parts}
@@ -72,7 +122,8 @@ def input_statistics(
     groups: dict[Hashable, _Group] = {}
     for site in sites:
         taps = [tap for tap in find_taps(site) if tap.use.function in running]
-        groups.setdefault(frozenset(tap.key for tap in taps), _Group(taps)).sites.append(site)
+        key = frozenset(tap.key for tap in taps)
+        groups.setdefault(key, _Group(taps, profile)).sites.append(site)
     if untapped := groups.pop(frozenset(), None):
         yield untapped.sites, None
 
@@ -80,13 +131,24 @@ def input_statistics(
     for group in groups.values():
         for tap in group.taps:
             tapped[tap.use.op].append((group, tap))
+    stream = None
+    if float_weights is not None:
+        alone = {g.taps[0] for g in groups.values() if len(g.sites) == len(g.taps) == 1}
+        every = [tap for group in groups.values() for tap in group.taps]
+        stream = FloatStream(runner, samples, every, alone, float_weights)
+    halves: dict[str, int] = {}
 
     def record(op: Op, sample: Sample, arguments: Mapping[str, Any]) -> None:
-        for group, tap in tapped[op]:
-            group.add(tap, arguments, sample.padding)
+        half = halves.setdefault(sample.digest, len(halves) % 2)
+        if stream:
+            stream.compare(op, arguments)
+        for group, tap in tapped.get(op, ()):
+            X = tap.rows(arguments)
+            group.add(tap, sample, X, stream.gaps(tap, arguments, X) if stream else {}, half)
 
     waiting = {group: {tap.use.op for tap in group.taps} for group in groups.values()}
-    for passed in runner.sweep(samples, set(tapped), record):
+    passes = runner.sweep(samples, stream.ops if stream else set(tapped), record, weights)
+    for passed in stream.ahead_of(passes) if stream else passes:
         for group in list(waiting):
             waiting[group] -= passed
             if not waiting[group]:

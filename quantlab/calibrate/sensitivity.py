@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from quantlab import progress
+from quantlab.calibrate.matrices import as_matrix
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
 from quantlab.runtime.model import Model
@@ -45,7 +46,7 @@ def estimate_losses(
     def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
         """Use a gradient as soon as it is whole, so that they are never all held at once."""
         assert leaf.grad is not None
-        G, W = (_matrix(site, tensor) for tensor in (leaf.grad, leaf.detach()))
+        G, W = (as_matrix(site.layout, tensor).cpu() for tensor in (leaf.grad, leaf.detach()))
         leaf.grad = None
         for index, matrix in enumerate(alternatives(site)):
             if matrix is not None:
@@ -77,8 +78,3 @@ def estimate_losses(
             "its scheme by a rule, to leave it out of the search."
         )
     return losses
-
-
-def _matrix(site: Site, tensor: Tensor) -> Tensor:
-    matrix = site.layout.to_matrix(tensor.cpu().numpy())
-    return torch.from_numpy(matrix)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantlab.calibrate.statistics import Split
 from quantlab.mil.constexpr import constant_value
+from quantlab.mil.program import Op
 from quantlab.runtime.ops import OPS
 from quantlab.sites import Site
 from quantlab.sites.uses import CONVOLUTIONS, Use
@@ -26,6 +27,17 @@ class Tap:
     key: Hashable
     problems: int
     split: Split
+
+    @property
+    def activation(self) -> str:
+        """The op's parameter that meets the weight."""
+        return "y" if self.use.parameter == "x" else "x"
+
+    def output_rows(self, result: Tensor) -> Tensor:
+        """The op's result with the weight's rows last, and positions in the order of `rows`."""
+        if self.use.op.type in CONVOLUTIONS:
+            return result.movedim(1, -1)
+        return result.mT if self.activation == "y" and result.ndim > 1 else result
 
     def rows(self, arguments: Mapping[str, Any]) -> Tensor:
         """[problems, positions, inputs], from the arguments of the op."""
@@ -51,6 +63,18 @@ def find_taps(site: Site) -> list[Tap]:
     found = list(taps.values())
     return [
         tap for tap in found if (tap.problems, tap.split) == (found[0].problems, found[0].split)
+    ]
+
+
+def find_lookups(site: Site) -> list[Op]:
+    """The `gather` ops that return whole rows of the site's matrix."""
+    if site.layout.order != (0, 1) or site.layout.columns > MAX_INPUTS:
+        return []
+    return [
+        use.op
+        for use in site.uses
+        if (use.op.type, use.parameter, use.axes, use.whole) == ("gather", "x", (0, 1), True)
+        and use.option("axis", 0) in (0, -2)
     ]
 
 

@@ -1,8 +1,12 @@
-"""How a weight's codes are chosen. Matrices go in and codes come out; nothing here knows MIL."""
+"""How a weight's codes are chosen. Matrices go in and codes come out; nothing here knows MIL.
 
-from collections.abc import Callable
+A method is a function of a `Layer` or of a `Network` (see `interface`), and a line in `METHODS`.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,46 +16,70 @@ from quantlab.schemes import Encoded, Scheme
 from quantlab.schemes.affine import Affine, AffineCodes
 from quantlab.schemes.half import HalfValues
 from quantlab.schemes.layout import Layout
-from quantlab.schemes.palette import Palette
+from quantlab.schemes.palette import Palette, PaletteCodes
 
-Encoder = Callable[[np.ndarray, Affine, int], AffineCodes]
-"""From a matrix, a scheme and the number of scales per row to codes."""
+Kind = Literal["rescales", "informs", "encodes", "tunes", "own"]
+"""A method that `informs` prepares each layer for the one that `encodes` it, and a user's `own`
+may do either. One that `rescales` the float model or `tunes` the encoded one takes a network."""
+
+Need = Literal["weighted inputs", "lookups", "quantized inputs"]
 
 
 @dataclass(frozen=True)
 class Method:
-    """`fitter` names a class that makes an `Encoder` from `Statistics`; it is imported on use,
-    as it needs torch. Raise `version` when the same input would give other codes."""
+    """`function` is a user's, or the name of one here, imported on use as it needs torch. `need`
+    is what calibration must add for it. Raise `version` when one input would give other codes."""
 
     name: str
-    version: int
-    fitter: str | None = None
+    kind: Kind
+    function: str | Callable[[Any], Any] | None
+    need: Need | None = None
+    version: int = 1
 
-    @property
-    def needs_calibration(self) -> bool:
-        return self.fitter is not None
-
-    def fit(self, statistics: object, *, negative_scales: bool) -> Encoder:
-        if self.fitter is None:
-            return round_to_nearest
-        module, _, name = self.fitter.rpartition(".")
-        return getattr(import_module(module), name)(statistics, negative_scales=negative_scales)
+    def __call__(self, given: Any) -> Any:
+        if not isinstance(self.function, str):
+            return given if self.function is None else self.function(given)
+        return getattr(import_module(f"{__name__}.{self.name}"), self.function)(given)
 
 
 METHODS = {
     method.name: method
     for method in (
-        Method("rtn", version=1),
-        Method("gptq", version=1, fitter="quantlab.methods.gptq.Gptq"),
+        Method("rtn", "encodes", None),
+        Method("gptq", "encodes", "gptq", version=2),
+        Method("awq", "rescales", "scale_channels"),
+        Method("fisher", "informs", "weigh_by_loss", "weighted inputs"),
+        Method("tied", "informs", "fit_both_uses", "lookups"),
+        Method("upstream", "informs", "correct", "quantized inputs"),
+        Method("distill", "tunes", "distill"),
     )
 }
 
+BEST = "best"
 
-def encode(
-    matrix: np.ndarray, scheme: Scheme, layout: Layout, encoder: Encoder = round_to_nearest
-) -> Encoded:
+
+def best_for(schemes: Iterable[Scheme]) -> list[str]:
+    """The methods that pay for a plan with these schemes; docs/methods.md has the measurements."""
+    coarse = [s for s in schemes if isinstance(s, Affine | Palette) and s.bits < 8]
+    if not coarse:
+        return ["fisher", "tied", "gptq"]
+    return ["awq", "fisher", "tied", "upstream", "gptq", "distill"]
+
+
+def groups_of(scheme: Affine | Palette, layout: Layout) -> int:
+    return scheme.blocks(layout) if isinstance(scheme, Affine) else scheme.tables(layout)
+
+
+def round_matrix(
+    matrix: np.ndarray, scheme: Affine | Palette, groups: int
+) -> AffineCodes | PaletteCodes:
     if isinstance(scheme, Affine):
-        return encoder(matrix, scheme, scheme.blocks(layout))
-    if isinstance(scheme, Palette):
-        return cluster(matrix, scheme, scheme.tables(layout))
+        return round_to_nearest(matrix, scheme, groups)
+    return cluster(matrix, scheme, groups)
+
+
+def encode(matrix: np.ndarray, scheme: Scheme, layout: Layout) -> Encoded:
+    """A matrix in any scheme, with no data."""
+    if isinstance(scheme, Affine | Palette):
+        return round_matrix(matrix, scheme, groups_of(scheme, layout))
     return HalfValues(matrix.astype(np.float16, copy=False))

@@ -1,95 +1,154 @@
 """GPTQ (Frantar et al. 2022, arXiv:2210.17323) with activation order and static groups.
 
-Scales are chosen first, from the float weights. Then columns are rounded one at a time, those
-with the largest inputs first, each making up for the errors of the ones before it.
+Scales or tables are chosen first. Then columns are rounded one at a time, those with the largest
+inputs first, each making up for the errors of the ones before it.
 
 The paper pushes each error forward through the Cholesky factor of the inverse Hessian. This
 uses the equivalent form of QuIP (Chee et al. 2023, arXiv:2307.13304), which needs no inverse:
-with H = U D U^T and U unit upper triangular, Q[i] = round(W[i] + sum_{j<i} U[j, i] (W[j] - Q[j])).
+with H = U D U^T and U unit upper triangular, Q[i] = round(T[i]) for the target
+T[i] = W[i] + sum_{j<i} U[j, i] (W[j] - Q[j]), and the loss is sum_i D[i] (T[i] - Q[i])^2.
+
+That loss is k-means' own, with T for the values and D for their weights. So a palette alternates:
+codes for the tables, tables for the targets, and codes again.
+
+Where the loss ties rows together through a matrix G, it is tr(G E H E^T) for the error E, as in
+YAQA (Tseng et al. 2025, arXiv:2505.22988). Rows are then rounded in a few blocks, each of which
+makes up for the errors of the blocks before it.
 """
 
-import numpy as np
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
 from quantlab.calibrate.statistics import Statistics
-from quantlab.methods.scales import search_scales
-from quantlab.schemes.affine import Affine, AffineCodes
-
-DAMPING = 0.01
+from quantlab.methods.grids import AffineGrid, Grid, PaletteGrid, fit_grid
+from quantlab.methods.interface import Layer
+from quantlab.schemes.palette import Palette
 
 _PANEL = 64
 """Columns rounded between two matrix products that update all the later ones."""
 
 _ROWS_AT_ONCE = 4096
+_ROW_BLOCKS = 6
+_NEGLIGIBLE_ENERGY = 1e-3
 
 
-class Gptq:
-    """Factors a Hessian once, for all the weights and schemes that share it."""
+@dataclass(frozen=True)
+class Factors:
+    """`order` and `D` are [problems, n], and `Ut` is U^T; only `Ut` has its columns in `order`.
+    `diagonal` is the damped Hessian's. It and `D` are scaled so that its mean is 1."""
 
-    def __init__(self, statistics: Statistics, *, negative_scales: bool) -> None:
-        H = statistics.hessian
-        self._statistics = statistics
-        self._negative_scales = negative_scales
-        diagonal = H.diagonal(dim1=1, dim2=2)
-        self._order = diagonal.argsort(dim=1, descending=True, stable=True)
-        self._feedback = _feedback(H, self._order)
-        # Damping keeps an input that calibration never excited from counting for nothing.
-        mean = diagonal.mean(dim=1, keepdim=True)
-        self._importance = torch.where(mean > 0, diagonal / mean, 1.0) + DAMPING
-
-    def __call__(self, weight: np.ndarray, scheme: Affine, blocks: int) -> AffineCodes:
-        device = self._feedback.device
-        W = torch.tensor(weight).to(device, torch.float32)
-        rows, columns = self._statistics.problems(*weight.shape)
-        importance = torch.zeros(len(rows), W.shape[1], device=device)
-        importance.scatter_(1, columns, self._importance)
-        if self._statistics.split == "rows":
-            importance = importance.repeat_interleave(rows.shape[1], dim=0)
-        else:
-            importance = importance.sum(dim=0).expand_as(W)
-        half = weight.dtype == np.float16
-        scale, zero = search_scales(W, importance, scheme, blocks, half, self._negative_scales)
-
-        codes = torch.empty(W.shape, dtype=torch.int16, device=device)
-        c = columns.gather(1, self._order)[:, :, None]
-        block = c // (W.shape[1] // blocks)
-        for part in rows.split(_ROWS_AT_ONCE, dim=1):
-            r = part[:, None, :]
-            Q = _solve(W[r, c], scale[r, block], zero[r, block], self._feedback, scheme.code_range)
-            codes[r, c] = Q.to(codes.dtype)
-        return AffineCodes(
-            codes.cpu().numpy().astype(scheme.dtype.numpy),
-            scale.cpu().numpy().astype(weight.dtype),
-            zero.cpu().numpy().astype(scheme.dtype.numpy),
-        ).kept_finite()
+    order: Tensor
+    Ut: Tensor
+    D: Tensor
+    diagonal: Tensor
 
 
-def _feedback(H: Tensor, order: Tensor) -> Tensor:
-    """U^T for the damped Hessians [problems, n, n], with their columns in `order`."""
-    # Factoring the reversed matrix gives an upper factor. mps has no float64.
-    reverse = order.flip(1).cpu()
-    problem = torch.arange(len(H))[:, None, None]
-    damped = H.cpu().double()[problem, reverse[:, :, None], reverse[:, None, :]]
-    diagonal = damped.diagonal(dim1=1, dim2=2)
-    mean = diagonal.mean(dim=1, keepdim=True)
-    diagonal += torch.where(mean > 0, DAMPING * mean, 1.0)
-    L = torch.linalg.cholesky(damped)
-    U = (L / L.diagonal(dim1=1, dim2=2)[:, None, :]).flip(1, 2)
-    return U.mT.float().contiguous().to(H.device)
+def factor(statistics: Statistics) -> Factors:
+    return _factor(statistics.hessian, statistics.damping)
 
 
-def _solve(W: Tensor, S: Tensor, Z: Tensor, Ut: Tensor, code_range: tuple[int, int]) -> Tensor:
-    """Codes for W, with a scale S and zero point Z per element; all are [problems, n, rows]."""
-    lowest, highest = code_range
-    target, error = W.clone(), torch.empty_like(W)
-    n = W.shape[1]
-    for start in range(0, n, _PANEL):
-        stop = min(start + _PANEL, n)
-        target[:, start:stop].baddbmm_(Ut[:, start:stop, :start], error[:, :start])
-        panel = (tensor[:, start:stop].split(1, dim=1) for tensor in (target, W, S, Z, error))
-        for i, (q, w, s, z, e) in enumerate(zip(*panel, strict=True), start):
-            q.baddbmm_(Ut[:, i : i + 1, start:i], error[:, start:i])
-            q.div_(s).round_().add_(z).clamp_(lowest, highest)
-            torch.addcmul(w, q - z, s, value=-1, out=e)
-    return target
+@lru_cache(maxsize=1)
+def _factor(hessian: Tensor, damping: Tensor | None) -> Factors:
+    """Kept for the next weight or scheme, which often has the very same tensors."""
+    H = Statistics(hessian, 0, damping=damping).damped()
+    diagonal = H.diagonal(dim1=1, dim2=2)
+    order = diagonal.argsort(dim=1, descending=True, stable=True)
+    # Factoring the reversed matrix gives an upper factor.
+    reverse, problem = order.flip(1), torch.arange(len(H))[:, None, None]
+    L = torch.linalg.cholesky(H[problem, reverse[:, :, None], reverse[:, None, :]])
+    roots, mean = L.diagonal(dim1=1, dim2=2), diagonal.mean(dim=1, keepdim=True)
+    Ut = (L / roots[:, None, :]).flip(1, 2).mT.contiguous()
+    D = torch.empty_like(roots).scatter_(1, reverse, roots.square())
+    floats = (tensor.float().to(hessian.device) for tensor in (Ut, D / mean, diagonal / mean))
+    return Factors(order.to(hessian.device), *floats)
+
+
+def gptq(layer: Layer) -> Layer:
+    if (statistics := layer.statistics) is None:
+        return layer
+    W, form, factors = layer.weight, layer.format, factor(statistics)
+    if isinstance(form.scheme, Palette):
+        cost = statistics.spread(factors.D, *W.shape)
+        cost = cost if layer.row_weights is None else cost * layer.row_weights[:, None]
+    else:
+        # A clipped value can be made up for only in part, so scales heed the whole diagonal too.
+        cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
+    grid = fit_grid(form, W, cost)
+    is_coupled = layer.row_correlation is not None and form.scheme.bits < 8
+    if isinstance(grid, PaletteGrid) and form.scheme.bits < 6:
+        first, targets = grid, _targets(W, grid, statistics)
+        grid = fit_grid(form, targets, cost)
+        if not is_coupled:
+            assert isinstance(grid, PaletteGrid)
+            targets = _better(first, targets, grid, _targets(W, grid, statistics), cost)
+            return replace(layer, codes=grid.encode(targets))
+    if is_coupled:
+        return replace(layer, codes=grid.encode(_targets_by_blocks(layer, grid, cost)))
+    return replace(layer, codes=grid.encode(_targets(W, grid, statistics)))
+
+
+def _better(old: PaletteGrid, old_T: Tensor, new: PaletteGrid, T: Tensor, cost: Tensor) -> Tensor:
+    """Put the old table back in `new` wherever it did better, and return the targets to match."""
+    before, after = (
+        (torch.from_numpy(grid.encode(targets).decode()).to(T) - targets)
+        .square_()
+        .mul_(cost)
+        .view(len(grid.tables), -1)
+        .sum(dim=1, keepdim=True)
+        for grid, targets in ((old, old_T), (new, T))
+    )
+    new.tables = torch.where(before < after, old.tables, new.tables)
+    return torch.where((before < after).repeat_interleave(len(T) // len(before), 0), old_T, T)
+
+
+def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
+    """With G = R^T R and R lower triangular, a block's error should cancel R^-1 R E of the rest."""
+    W, statistics, sizes = layer.weight, layer.statistics, layer.row_weights
+    assert statistics is not None and sizes is not None and layer.row_correlation is not None
+    energy = W.square().mean(dim=1)
+    order = (sizes * energy).argsort(descending=True, stable=True)
+    # A row that is all but zero would be swamped by the errors of the others.
+    roots = sizes.sqrt() * (energy > _NEGLIGIBLE_ENERGY * energy.quantile(0.75))
+    G = layer.row_correlation * roots * roots[:, None]
+    G.diagonal().copy_(sizes)
+    R = torch.linalg.cholesky(G[order][:, order].flip(0, 1).cpu().double()).flip(0, 1).T
+    targets, errors, done = torch.empty_like(W), torch.empty_like(W), 0
+    for rows in order.chunk(_ROW_BLOCKS):
+        block = slice(done, done + len(rows))
+        feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
+        moved = W[rows] + feedback.float().to(W.device) @ errors[:done]
+        if isinstance(grid, AffineGrid) and done:
+            own = fit_grid(layer.format, moved, cost[: len(rows)])
+            assert isinstance(own, AffineGrid)
+            grid.scale[rows], grid.zero[rows] = own.scale, own.zero
+        targets[rows], rounded = _round(moved, rows, grid, statistics)
+        errors[block], done = W[rows] - rounded, block.stop
+    return targets
+
+
+def _targets(W: Tensor, grid: Grid, statistics: Statistics) -> Tensor:
+    return _round(W, torch.arange(len(W), device=W.device), grid, statistics)[0]
+
+
+def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """T and Q for a matrix that holds these `rows` of the grid."""
+    factors, (places, columns) = factor(statistics), statistics.problems(*W.shape)
+    targets, rounded = torch.empty_like(W), torch.empty_like(W)
+    c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
+    for part in places.split(_ROWS_AT_ONCE, dim=1):
+        r = part[:, None, :]
+        snap, own = grid.snapper(rows[r], c), W[r, c]
+        T, E = own.clone(), torch.empty_like(own)
+        for start in range(0, own.shape[1], _PANEL):
+            stop = min(start + _PANEL, own.shape[1])
+            T[:, start:stop].baddbmm_(Ut[:, start:stop, :start], E[:, :start])
+            # The panel's errors start at zero, so that each column can take the whole panel.
+            errors = E[:, start:stop].zero_()
+            panel = (t[:, start:stop].split(1, dim=1) for t in (T, own, E, Ut[:, :, start:stop]))
+            for i, (t, w, e, u) in enumerate(zip(*panel, strict=True), start):
+                torch.sub(w, snap(i, t.baddbmm_(u, errors)), out=e)
+        targets[r, c], rounded[r, c] = T, own - E
+    return targets, rounded

@@ -1,8 +1,10 @@
 """Choosing each group's scale by trying several, under a weight per input."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.methods.rtn import float_parameters
 from quantlab.schemes.affine import Affine
 
 CANDIDATES = 13
@@ -31,6 +33,38 @@ def search_scales(
 def _search(
     weight: Tensor, importance: Tensor, scheme: Affine, half: bool, negative: bool
 ) -> tuple[Tensor, Tensor]:
+    if scheme.float_offset:
+        scales, zeros = _float_candidates(weight, scheme, half)
+    else:
+        scales, zeros = _integer_candidates(weight, scheme, half, negative)
+    lowest, highest = scheme.code_range
+    errors = []
+    for scale, zero, factor in zip(scales, zeros, scales / scales[-1], strict=True):
+        steps = weight / scale
+        if scheme.signed:
+            rounded = steps.round().clamp_(lowest, highest)
+        else:
+            rounded = steps.add_(zero).round().clamp_(lowest, highest)
+        error = rounded.sub_(steps).square_().mul_(importance).sum(2, keepdim=True)
+        errors.append(error * factor.square())
+    best = torch.stack(errors).min(dim=0, keepdim=True).indices
+    return scales.gather(0, best)[0, :, :, 0], zeros.gather(0, best)[0, :, :, 0]
+
+
+def _float_candidates(weight: Tensor, scheme: Affine, half: bool) -> tuple[Tensor, Tensor]:
+    """Ranges that shrink about the middle of each group's values."""
+    low, high = weight.amin(2, keepdim=True) / 2, weight.amax(2, keepdim=True) / 2
+    factors = _factors(scheme.bits, weight.shape[2]).clamp(max=1).to(weight.device)
+    reach = factors[:, None, None, None] * (high - low)
+    least, most = ((low + high + side * reach).cpu().numpy() for side in (-1, 1))
+    found = float_parameters(least, most, scheme, np.dtype(np.float16 if half else np.float32))
+    scales, zeros = (torch.from_numpy(array).to(weight) for array in found)
+    return scales, zeros
+
+
+def _integer_candidates(
+    weight: Tensor, scheme: Affine, half: bool, negative: bool
+) -> tuple[Tensor, Tensor]:
     lowest, highest = scheme.code_range
     low, high = weight.amin(2, keepdim=True).clamp(max=0), weight.amax(2, keepdim=True).clamp(min=0)
     if scheme.symmetric:
@@ -48,19 +82,7 @@ def _search(
         # Centre the codes on the values, so that a narrower range clips both ends alike.
         zeros = ((lowest + highest) / 2 - (low / 2 + high / 2) / scales).round()
         zeros.clamp_(lowest, highest)
-
-    errors = []
-    for scale, zero, factor in zip(scales, zeros, scales / scales[-1], strict=True):
-        steps = weight / scale
-        rounded = steps.round()
-        if scheme.symmetric:
-            rounded.clamp_(below, above)
-        else:
-            rounded.clamp_(lowest - zero, highest - zero)
-        error = rounded.sub_(steps).square_().mul_(importance).sum(2, keepdim=True)
-        errors.append(error * factor.square())
-    best = torch.stack(errors).min(dim=0, keepdim=True).indices
-    return scales.gather(0, best)[0, :, :, 0], zeros.gather(0, best)[0, :, :, 0]
+    return scales, zeros
 
 
 def _factors(bits: int, group_size: int) -> Tensor:

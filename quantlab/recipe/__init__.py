@@ -14,6 +14,7 @@ from quantlab import plan
 from quantlab.convert import PACKAGE_SUFFIXES
 from quantlab.errors import InputError, nearest, unknown
 from quantlab.files import user_path
+from quantlab.fitting.chain import OwnMethods, checked_methods
 from quantlab.recipe.document import Document, Key
 from quantlab.recipe.schema import Recipe
 from quantlab.schemes import parse_scheme
@@ -34,6 +35,7 @@ class Loaded:
 
     recipe: Recipe
     document: Document
+    methods: OwnMethods
 
     @property
     def rules(self) -> list[plan.Rule]:
@@ -60,9 +62,11 @@ class Loaded:
                 raise InputError(f"{origin}: {fault}")
 
 
-def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Loaded:
+def load_recipe(
+    name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
+) -> Loaded:
     """Read a file or a shipped recipe. `overrides` maps dotted keys to values."""
-    document = Document(_find(name))
+    document, methods = Document(_find(name)), checked_methods(methods or {})
     for key, value in (overrides or {}).items():
         document.override(key, value)
     model = document.data.get("model")
@@ -70,7 +74,7 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     for path_key in (*_PATH_KEYS, *parts):
         _resolve_path(document, path_key)
     try:
-        recipe = Recipe.model_validate(document.data)
+        recipe = Recipe.model_validate(document.data, context=methods)
     except ValidationError as error:
         raise _explain(error, document) from error
     for section, data in (("calibration", recipe.calibration), ("evaluate", recipe.evaluate)):
@@ -78,7 +82,7 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
             _ = data and data.source.kind
         except InputError as error:
             raise InputError(f"{document.origin((section, 'data'))}: {error}") from error
-    return Loaded(recipe, document)
+    return Loaded(recipe, document, methods)
 
 
 def dump_recipe(recipe: Recipe) -> str:

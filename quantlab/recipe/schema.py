@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from quantlab.convert import LAYOUTS
 from quantlab.data.source import DataSource
 from quantlab.errors import unknown
-from quantlab.methods import METHODS
+from quantlab.fitting.chain import label, resolve
 from quantlab.mil.versions import parse_os
 from quantlab.runtime.executor import PRECISIONS
 from quantlab.runtime.tensors import DEVICES
@@ -39,6 +39,17 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _check_methods(given: object, info: ValidationInfo) -> str | list[str]:
+    """The context holds the user's own methods, whose names are taken as they are written."""
+    own = info.context or {}
+    listed = [str(name).strip() for name in (given if isinstance(given, list) else [given])]
+    names = [name if name in own else name.lower() for name in listed]
+    if not names:
+        raise ValueError("list at least one method")
+    resolve(names, [], own)
+    return names if len(names) > 1 else names[0]
+
+
 def _check_parts(model: object) -> object:
     if isinstance(model, dict):
         if not model or not all(isinstance(path, str) and path for path in model.values()):
@@ -52,6 +63,7 @@ SchemeName = Annotated[str, _named(lambda name: parse_scheme(name).name)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(gt=0, lt=1e12), BeforeValidator(_not_a_flag)]
 Text = Annotated[str, Field(min_length=1)]
+Methods = Annotated[str | list[str], BeforeValidator(_check_methods)]
 Column = Text | Annotated[int, Field(ge=0)]
 
 
@@ -124,9 +136,27 @@ class Rule(Section):
 
 class Quantize(Section):
     scheme: SchemeName = "int8"
-    method: Annotated[str, _one_of("method", METHODS)] = "rtn"
+    method: Methods = "rtn"
     negative_scales: bool = True
     rules: list[Rule] = Field(default_factory=list)
+
+
+class Baseline(Section):
+    """A scheme rounded on every weight, or the run's own plan by another method."""
+
+    scheme: SchemeName | None = None
+    method: Methods | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_a_scheme(cls, data: Any) -> Any:
+        return {"scheme": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if (self.scheme is None) == (self.method is None):
+            raise ValueError("a baseline is a scheme, such as int8, or a method, as {method: gptq}")
+        return self
 
 
 class Budget(Section):
@@ -161,9 +191,16 @@ class Recipe(Section):
     quantize: Quantize = Quantize()
     search: Search | None = None
     evaluate: Data | None = None
+    baselines: list[Baseline] | None = None
     precision: Annotated[str, _one_of("precision", PRECISIONS)] = "fp32"
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)] = 0
+
+    @property
+    def calibrated_method(self) -> str | None:
+        """The first method, if any, that needs `calibration`."""
+        methods = [self.quantize.method, *(b.method for b in self.baselines or () if b.method)]
+        return next((label(method) for method in methods if method != "rtn"), None)
 
     @property
     def model_paths(self) -> list[str]:
@@ -173,9 +210,9 @@ class Recipe(Section):
     def _has_calibration_if_needed(self) -> Self:
         if self.calibration is None and self.search is not None:
             raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
-        if self.calibration is None and METHODS[self.quantize.method].needs_calibration:
+        if self.calibration is None and self.calibrated_method:
             raise ValueError(
-                f"the method {self.quantize.method} needs `calibration`, such as "
+                f"the method {self.calibrated_method} needs `calibration`, such as "
                 "{data: wikitext2-valid}"
             )
         return self

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from quantlab.schemes import Encoded, Scheme
 from quantlab.sites import Site
 from quantlab.sites.parts import part_name
 from quantlab.sites.stored import weight_bytes
+
+if TYPE_CHECKING:
+    from quantlab.fitting.state import Record
 
 FORMAT_VERSION = 1
 
@@ -60,8 +63,8 @@ def layer_rows(
         method = method_of(site, scheme) if scheme else ""
         size = site_bytes(site, scheme) if scheme else site.stored_bytes
         notes = [note(site, plan)]
-        if scheme and scheme.name != "fp16" and method != asked_method:
-            notes.append("rounded: calibration records no inputs for it")
+        if scheme and scheme.name != "fp16" and method == "rtn" != asked_method:
+            notes.append("rounded: calibration records no inputs for it, or its step was undone")
         rows.append(
             {
                 "name": site.name,
@@ -105,6 +108,15 @@ def trial_rows(trials: Sequence[Any], objective: str) -> list[Row]:
         | trial.params
         for trial in trials
         if trial.state.is_finished()
+    ]
+
+
+def step_rows(steps: Mapping[str, Sequence["Record"]], objective: str) -> list[Row]:
+    return [
+        {"variant": variant}
+        | {objective if key == "loss" else key: value for key, value in vars(record).items()}
+        for variant, records in steps.items()
+        for record in records
     ]
 
 

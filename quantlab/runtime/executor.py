@@ -6,7 +6,9 @@ to run will read, so that many can be kept at once.
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +36,21 @@ Weights = Mapping[Op, Tensor]
 
 Watchers = Mapping[Op, Callable[[Mapping[str, Any]], None]]
 """Functions that are shown an op's arguments each time that it is about to run."""
+
+Observer = Callable[[Mapping[str, Any], Tensor], None]
+"""Is shown an op's arguments and then its result, on which it may ask for a gradient."""
+
+_observers: ContextVar[Mapping[Op, Observer] | None] = ContextVar("observers", default=None)
+
+
+@contextmanager
+def observed(observers: Mapping[Op, Observer]) -> Iterator[None]:
+    """Observe ops in every execution that starts inside, however a runner makes its calls."""
+    token = _observers.set(observers)
+    try:
+        yield
+    finally:
+        _observers.reset(token)
 
 
 @dataclass(frozen=True)
@@ -159,6 +176,7 @@ class Execution:
         self._function = executor.function
         self._weights = weights
         self._watchers = watchers
+        self._observers = _observers.get() or {}
         self._steps = executor.steps[executor.function.block]
         self._position = 0
         # In a pipeline, one stage's integer output may be the next one's float input.
@@ -229,6 +247,8 @@ class Execution:
             is_half = self._executor.precision == "fp16" and declared.dtype.name == "fp16"
             if is_half and isinstance(value, Tensor):
                 value = round_to_half(value, op, self._function, arguments.values())
+            if op in self._observers:
+                self._observers[op](arguments, value)
             scope[name] = value
         for name in step.last_reads:
             del scope[name]

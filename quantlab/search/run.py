@@ -12,8 +12,9 @@ from quantlab.cache import cached, fingerprint
 from quantlab.calibrate.sensitivity import estimate_losses
 from quantlab.data.samples import Dataset
 from quantlab.errors import warn
-from quantlab.search.candidates import Candidates
-from quantlab.search.measure import Bench
+from quantlab.fitting.bench import Bench
+from quantlab.fitting.candidates import Candidates
+from quantlab.search.measure import PlanBench
 from quantlab.search.space import Space
 from quantlab.search.study import Outcome, open_study, optimize
 from quantlab.sites import Site
@@ -50,13 +51,9 @@ class Search:
             self._warn_of_idle(losses)
             with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
                 samples = self.held_out.samples
-                bench = Bench(
-                    self.trial_runner,
-                    self.reference,
-                    self.task,
-                    samples,
+                bench = PlanBench(
+                    Bench(self.trial_runner, self.reference, self.task, samples, Path(scratch)),
                     self.candidates,
-                    Path(scratch),
                 )
                 try:
                     return optimize(

@@ -7,25 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantlab.errors import InputError
-from quantlab.plan import Plan, bytes_besides, changes, site_bytes
+from quantlab.plan import Plan, changes, site_bytes
 from quantlab.quantize import Prepared
-from quantlab.schemes import Scheme, parse_scheme
+from quantlab.schemes import Scheme
 from quantlab.sites import Site
 
 
 class BudgetError(InputError):
     """No plan fits."""
-
-
-def default_schemes(os: int | None, compute: str | None) -> list[Scheme]:
-    """The schemes that suit a target. Per-block weights are reported to leave the Neural Engine."""
-    if os is not None and os < 18:
-        names = ["int8", "fp16"]
-    elif compute == "ane":
-        names = ["int4", "int8", "fp16"]
-    else:
-        names = ["int4", "int4-b64", "int4-b32", "int4-b16", "int8", "fp16"]
-    return [parse_scheme(name) for name in names]
 
 
 @dataclass(frozen=True)
@@ -78,7 +67,7 @@ def make_space(
             "the rules fix every weight, so there is nothing to search; remove `search`."
         )
     sizes = np.array([[site_bytes(site, scheme) for scheme in schemes] for site in prepared.free])
-    other = bytes_besides(prepared.package, [*prepared.free, *prepared.fixed])
+    other = prepared.unplanned_bytes
     other += sum(site_bytes(site, scheme) for site, scheme in prepared.fixed.items())
     count = prepared.survey.weight_count
     budget = int(bits_per_weight * count / 8 if bits_per_weight else (megabytes or 0) * 1e6)

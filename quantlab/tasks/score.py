@@ -1,5 +1,6 @@
 """Scoring models on a data set, one sample at a time, so that only measures are ever kept."""
 
+import time
 from collections.abc import Callable, Mapping
 
 import torch
@@ -18,7 +19,7 @@ _KEPT_BYTES = 2**31
 """Models whose decoded weights take more than this together decode them again for each sample."""
 
 Report = Callable[[str, Sample, Measures], None]
-"""Is shown a model's name and its measures on each sample."""
+"""Is shown a model's name and its measures on each sample, with the CPU time that they took."""
 
 
 def score(
@@ -45,13 +46,17 @@ def score(
 
     with torch.inference_mode():
         for sample in progress.track(data.samples, f"Scoring on {data.name}"):
+            start = time.process_time()
             expected = None if reference is None else reference.run(sample)
+            for_reference = time.process_time() - start
             for name, model in models.items():
+                start = time.process_time() - (for_reference if model is reference else 0)
                 reuse = expected if model is reference else None
                 outputs = reuse or model.run(sample)
                 measures[name].append(task.measure(sample, outputs, expected))
                 if report is not None:
-                    report(name, sample, measures[name][-1])
+                    seconds = time.process_time() - start
+                    report(name, sample, {**measures[name][-1], "cpu_seconds": seconds})
                 free_if_crowded(model)
     return {
         name: task.summarize(measures[name])

@@ -1,24 +1,15 @@
 import numpy as np
 import pytest
-import torch
+from method_inputs import correlated_inputs, layer_of, tensor, weight_of
 
-from quantlab.calibrate.statistics import Statistics
-from quantlab.methods.gptq import Gptq
+from quantlab.methods import METHODS
+from quantlab.methods.kmeans import cluster
 from quantlab.methods.rtn import round_to_nearest
 from quantlab.schemes import parse_scheme
 
 
-def correlated_inputs(columns, seed=0, rows=2048):
-    generator = np.random.default_rng(seed)
-    mixing = np.eye(columns) + 0.3 * generator.standard_normal((columns, columns))
-    sizes = np.exp(generator.standard_normal(columns))
-    return generator.standard_normal((rows, columns)) @ mixing * sizes
-
-
-def gptq(weight, inputs, name, blocks, split="rows", negative_scales=True):
-    hessian = torch.tensor(np.stack([x.T @ x for x in inputs]), dtype=torch.float32)
-    fitted = Gptq(Statistics(hessian, len(inputs[0]), split), negative_scales=negative_scales)
-    return fitted(weight, parse_scheme(name), blocks)
+def gptq(*arguments, **keywords):
+    return METHODS["gptq"](layer_of(*arguments, **keywords)).codes
 
 
 def optimal_brain_quantizer(weight, hessian, scale, zero, code_range):
@@ -36,10 +27,6 @@ def optimal_brain_quantizer(weight, hessian, scale, zero, code_range):
 def per_element(encoded):
     width = encoded.codes.shape[1] // encoded.scale.shape[1]
     return (a.astype(np.float64).repeat(width, 1) for a in (encoded.scale, encoded.zero_point))
-
-
-def weight_of(*shape):
-    return (np.random.default_rng(1).standard_normal(shape) * 0.1).astype(np.float16)
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("int4", 5), ("uint4", 1), ("uint4-sym", 10)])
@@ -92,3 +79,43 @@ def test_negative_scales_put_the_largest_value_on_minus_eight_and_can_be_switche
     np.testing.assert_array_equal(np.sign(signed.scale), -np.sign(peak))
     assert (gptq(weight, [x], "int4", 2, negative_scales=False).scale > 0).all()
     assert (gptq(weight, [x], "int8", 2).scale > 0).all()
+
+
+def test_palette_codes_equal_the_plain_algorithm():
+    weight, x = weight_of(32, 96), correlated_inputs(96)
+    encoded = gptq(weight, [x], "lut3", 4)
+    tables, rest = encoded.tables.astype(np.float64).repeat(8, 0), weight.astype(np.float64)
+    inverse = np.linalg.inv(x.T @ x + 0.01 * np.square(x).sum(0).mean() * np.eye(96))
+    for i in np.argsort(-np.square(x).sum(0)):
+        codes = np.abs(tables - rest[:, i, None]).argmin(1)
+        np.testing.assert_array_equal(encoded.codes[:, i], codes)
+        rest -= np.outer(rest[:, i] - tables[np.arange(32), codes], inverse[i] / inverse[i, i])
+        inverse -= np.outer(inverse[:, i], inverse[i]) / inverse[i, i]
+
+
+@pytest.mark.parametrize("name", ["lut2", "lut4"])
+def test_a_palette_does_far_better_on_new_inputs_than_k_means(name):
+    weight, x = weight_of(64, 128), correlated_inputs(128, rows=4096)
+    calibrated, plain = gptq(weight, [x[:2048]], name, 4), cluster(weight, parse_scheme(name), 4)
+    errors = [np.square(x[2048:] @ (m.decode() - weight).T).sum() for m in (calibrated, plain)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+def test_a_float_offset_serves_blocks_that_lie_far_from_zero():
+    weight, x = weight_of(16, 64) + np.float16(3), correlated_inputs(64)
+    fitted = (gptq(weight, [x], name, 2).decode() for name in ("uint4-float", "uint4"))
+    with_float, with_integer = (np.square(x @ (matrix - weight).T).sum() for matrix in fitted)
+    assert with_float < 0.1 * with_integer
+
+
+@pytest.mark.parametrize(("name", "groups"), [("int4", 2), ("lut4", 6)])
+def test_rows_that_the_loss_couples_make_up_for_each_other(name, groups):
+    weight, x = weight_of(96, 64), correlated_inputs(64)
+    generator = np.random.default_rng(2)
+    d = generator.standard_normal((512, 8)) @ generator.standard_normal((8, 96))
+    correlation = tensor(0.9 * np.corrcoef(d.T) + 0.1 * np.eye(96))
+    rows = tensor(np.square(d).mean(0))
+    coupled = gptq(weight, [x], name, groups, row_weights=rows, row_correlation=correlation)
+    apart = gptq(weight, [x], name, groups, row_weights=rows)
+    losses = [np.square(d @ (m.decode() - weight) @ x.T).sum() for m in (coupled, apart)]
+    assert losses[0] < 0.5 * losses[1]

@@ -1,0 +1,77 @@
+"""The packages that a run writes and compares: the one asked for, and its baselines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantlab.experiment import Experiment
+from quantlab.fitting.candidates import Candidates
+from quantlab.fitting.chain import candidate_step, is_one_sweep
+from quantlab.fitting.layers import Calibration
+from quantlab.fitting.run import fit_plan, split_off
+from quantlab.fitting.state import Record
+from quantlab.mil.package import Package
+from quantlab.mil.write import Replacement
+from quantlab.plan import Plan, changes
+from quantlab.quantize import rounded, write_plan
+from quantlab.schemes import Encoded, Scheme
+from quantlab.sites import Site
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A plan for `package`, with the codes that `method` made. `extra` are its gains and biases."""
+
+    package: Package
+    plan: Plan
+    method: str = "rtn"
+    codes: Callable[[Site, Scheme], Encoded] = rounded
+    method_of: Callable[[Site, Scheme], str] = lambda site, scheme: "rtn"
+    extra: Sequence[Replacement] = ()
+    steps: Sequence[Record] = ()
+    is_calibrated: bool = False
+
+    def write(self, out: Path) -> Package:
+        return write_plan(self.package, self.plan, out, self.codes, extra=self.extra)
+
+
+class Builder:
+    """Gives an experiment's plans their codes. It must have calibration data."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        recipe, data = experiment.recipe, experiment.calibration
+        assert data and experiment.reference and experiment.task
+        self._experiment, prepared = experiment, experiment.prepared
+        self._method, steps = next(iter(experiment.chains.items()))
+        sites = [site for site in prepared.survey.sites if site.is_weight or site in prepared.fixed]
+        options = sites, recipe.seed, recipe.quantize.negative_scales
+        whole = Calibration(experiment.reference, experiment.task, data, *options)
+        fitted_on, self._held_out = split_off(data)
+        self._calibration = replace(whole, data=fitted_on)
+        self._is_one_sweep = is_one_sweep(steps)
+        # A chain's candidates are fitted on the chain's own samples, to share its gradients.
+        self.candidates = Candidates(
+            candidate_step(steps), whole if self._is_one_sweep else self._calibration
+        )
+
+    def from_candidates(self, plan: Plan) -> Variant:
+        own, package = self.candidates, self._experiment.prepared.package
+        own.build({site: [scheme] for site, scheme in changes(plan).items()})
+        return Variant(package, plan, own.step.name, own.codes, own.method_of, is_calibrated=True)
+
+    def by_own_method(self, plan: Plan) -> Variant:
+        return self.from_candidates(plan) if self._is_one_sweep else self.by(self._method, plan)
+
+    def by(self, method: str, plan: Plan) -> Variant:
+        experiment = self._experiment
+        fitted = fit_plan(self._calibration, self._held_out, experiment.chains[method], plan)
+        return Variant(
+            experiment.prepared.package,
+            plan,
+            method,
+            fitted.codes,
+            fitted.method_of,
+            fitted.replacements(),
+            fitted.state.records,
+            is_calibrated=True,
+        )

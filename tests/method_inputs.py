@@ -1,0 +1,44 @@
+"""Layers for methods, and small packages with data to calibrate on."""
+
+import numpy as np
+import torch
+
+from quantlab.calibrate.statistics import Statistics
+from quantlab.data.source import DataSource
+from quantlab.fitting.layers import Calibration
+from quantlab.methods.interface import Format, Layer
+from quantlab.mil.read import read_package
+from quantlab.quantize import prepare
+from quantlab.runtime.model import Model
+from quantlab.schemes import parse_scheme
+from quantlab.tasks import TASKS
+
+
+def correlated_inputs(columns, seed=0, rows=2048):
+    generator = np.random.default_rng(seed)
+    mixing = np.eye(columns) + 0.3 * generator.standard_normal((columns, columns))
+    sizes = np.exp(generator.standard_normal(columns))
+    return generator.standard_normal((rows, columns)) @ mixing * sizes
+
+
+def weight_of(*shape):
+    return (np.random.default_rng(1).standard_normal(shape) * 0.1).astype(np.float16)
+
+
+def tensor(array):
+    return torch.tensor(np.asarray(array), dtype=torch.float32)
+
+
+def layer_of(weight, inputs, scheme, groups, split="rows", negative_scales=True, **fields):
+    """`inputs` has a matrix of rows for each problem."""
+    statistics = Statistics(tensor([x.T @ x for x in inputs]), len(inputs[0]), split)
+    form = Format(parse_scheme(scheme), groups, weight.dtype, negative_scales)
+    return Layer("w", tensor(weight), form, statistics, **fields)
+
+
+def calibration_for(package, data, task="causal-lm", samples=None):
+    prepared = prepare(read_package(package), [parse_scheme("int4")], [], 18)
+    model = Model(prepared.package, device="cpu")
+    chosen = TASKS[task](model, None)
+    data = chosen.read(DataSource(str(data)), "calibration").take(samples)
+    return Calibration(chosen.runner(model), chosen, data, prepared.free)
