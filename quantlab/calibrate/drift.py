@@ -60,7 +60,7 @@ class FloatStream:
         self._current = self._held[op].popleft() if self._held[op] else {}
         for tap, (reader, parameter) in self._streams.items():
             if reader is op:
-                expected, actual = self._current.get(parameter), arguments[parameter]
+                expected, actual = self._current.get(parameter), _operand(arguments[parameter])
                 is_alike = expected is not None and expected.shape == actual.shape
                 self._stream_gaps[tap].append(expected - actual if is_alike else None)
 
@@ -78,7 +78,7 @@ class FloatStream:
     def _hold(self, op: Op, sample: Sample, arguments: Mapping[str, Any]) -> None:
         if op in self._dropped:
             return
-        values = {parameter: arguments[parameter] for parameter in self._parameters.get(op, ())}
+        values = {name: _operand(arguments[name]) for name in self._parameters.get(op, ())}
         self._held[op].append(values)
         self._held_bytes += sum(value.nbytes for value in values.values())
         if self._held_bytes > MAX_HELD_BYTES:
@@ -88,6 +88,11 @@ class FloatStream:
                 "some layers are not corrected for upstream error, as their inputs on all the "
                 f"calibration samples take over {MAX_HELD_BYTES >> 30} GiB; use fewer samples."
             )
+
+
+def _operand(argument: Tensor | tuple[Tensor]) -> Tensor:
+    """An op that is mapped over a decoder's positions is given each operand in a tuple."""
+    return argument[0] if isinstance(argument, tuple) else argument
 
 
 def _residual_of(tap: Tap) -> Reading | None:

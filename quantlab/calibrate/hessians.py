@@ -74,12 +74,13 @@ class _Group:
             return None
         if tap.key not in self._weights:
             self._weights[tap.key] = self.profile.position_weights(self.sites[0], tap)
-        digest, count = digest_for(tap, sample), X.shape[1]
-        start = self._taken[tap.key, id(sample)]
-        self._taken[tap.key, id(sample)] += count
-        # A row that no loss was taken on, such as a window's last, has the mean weight.
-        weights = X.new_ones(count)
-        known = self._weights[tap.key].get(digest, weights[:0])[start : start + count]
+        digest, weights = digest_for(tap, sample), X.new_ones(X.shape[1])
+        known = self._weights[tap.key].get(digest, weights[:0])
+        # A sample may take several calls, and the data may hold it twice.
+        start = self._taken[tap.key, digest] if self._taken[tap.key, digest] < len(known) else 0
+        self._taken[tap.key, digest] = start + len(weights)
+        # A row that no loss was taken on, such as a window's last, keeps the mean weight.
+        known = known[start : start + len(weights)]
         weights[: len(known)] = known
         return weights.sqrt_()[:, None]
 

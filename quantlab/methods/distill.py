@@ -20,6 +20,7 @@ from quantlab.schemes.affine import AffineCodes
 from quantlab.schemes.palette import PaletteCodes
 
 RATES = {"scale": 7e-4, "offset": 2e-3, "table": 1e-3, "gain": 1e-3}
+"""At 4 bits. A finer scheme has smaller errors to mend, so each further bit halves them."""
 
 _FEWEST_STEPS = 32
 _CHECKS = 3
@@ -76,8 +77,10 @@ class _LookedUp(torch.autograd.Function):
 class _Tuned:
     """A weight or a gain, as its first values and the relative `moves` that are learnt."""
 
-    def __init__(self, start: Codes | np.ndarray, device: torch.device, dtype: torch.dtype) -> None:
-        self._start, self._dtype, self._device = start, dtype, device
+    def __init__(
+        self, start: Codes | np.ndarray, reach: float, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._start, self._reach, self._dtype = start, reach, dtype
         if isinstance(start, np.ndarray):
             kinds = {"gain": start}
         elif isinstance(start, PaletteCodes):
@@ -122,6 +125,7 @@ class _Tuned:
         first, move = self._first[kind], self.moves.get(kind)
         if move is None:
             return first
+        move = move if kind == "offset" else move * self._reach
         if kind == "table":
             # The spread of the inner entries, which outliers do not stretch.
             ordered, quarter = first.sort(dim=1).values, first.shape[1] // 4
@@ -138,13 +142,16 @@ class _Tuned:
 def distill(network: Network) -> None:
     tuned: dict[Hashable, _Tuned] = {}
     fixed: dict[Hashable, Tensor] = {}
+    reach = {key: min(2.0, 2.0 ** (4 - form.scheme.bits)) for key, form in network.formats.items()}
     for key, codes in network.codes.items():
-        weight = _Tuned(codes, network.device, network.product_dtype(key))
+        weight = _Tuned(codes, reach[key], network.device, network.product_dtype(key))
         if network.formats[key].scheme.bits < 8:
             tuned[key] = weight
         else:
             fixed[key] = weight.value().detach()
-    tuned |= {k: _Tuned(gain, network.device, torch.float32) for k, gain in network.gains.items()}
+    usual = sum(reach.values()) / max(len(reach), 1)
+    for key, gain in network.gains.items():
+        tuned[key] = _Tuned(gain, usual, network.device, torch.float32)
     if not tuned:
         return
     groups = [

@@ -45,7 +45,8 @@ _observers: ContextVar[Mapping[Op, Observer] | None] = ContextVar("observers", d
 
 @contextmanager
 def observed(observers: Mapping[Op, Observer]) -> Iterator[None]:
-    """Observe ops in every execution that starts inside, however a runner makes its calls."""
+    """Observe ops in every execution that starts inside, however a runner makes its calls. Work
+    that it does with gradients off, such as decoding a transcript to follow, is passed over."""
     token = _observers.set(observers)
     try:
         yield
@@ -247,7 +248,7 @@ class Execution:
             is_half = self._executor.precision == "fp16" and declared.dtype.name == "fp16"
             if is_half and isinstance(value, Tensor):
                 value = round_to_half(value, op, self._function, arguments.values())
-            if op in self._observers:
+            if op in self._observers and torch.is_grad_enabled():
                 self._observers[op](arguments, value)
             scope[name] = value
         for name in step.last_reads:

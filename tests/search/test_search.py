@@ -8,7 +8,7 @@ import pytest
 from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
-from quantlab.search.measure import Bench
+from quantlab.search.measure import PlanBench
 from quantlab.tasks.task import NonFiniteOutputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -34,7 +34,8 @@ def test_the_search_fills_the_budget_and_beats_the_uniform_plan(recipe, tmp_path
     result = quantlab.run(recipe, tmp_path / "run")
     searched, uniform = result.rows["quantized"], result.rows["uniform"]
     assert 6.1 < searched["bits_per_weight"] <= 6.2
-    assert uniform["schemes"] == "int4-b16"
+    assert uniform["bits_per_weight"] <= 6.2
+    assert "int8" not in uniform["schemes"]
     assert searched["kl"] < 0.8 * uniform["kl"]
 
     study, trials = load_study(result.folder), read_csv(result.folder / "trials.csv")
@@ -71,7 +72,7 @@ def test_rules_targets_and_megabytes_shape_the_space(recipe, tmp_path):
     }
     result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
     schemes = [row["scheme"] for row in read_csv(result.folder / "layers.csv")]
-    assert (schemes[0], set(schemes[1:])) == ("uint8", {"int4", "int8"})
+    assert (schemes[0], set(schemes[1:])) == ("uint8", {"lut4-g16", "lut6-g16"})
     assert 76_000 < weight_file(result.folder).stat().st_size <= 80_000
 
 
@@ -131,7 +132,7 @@ def test_a_study_is_not_resumed_on_other_data(recipe, texts, tmp_path):
 
 
 def test_a_trial_that_gives_nan_fails_alone(recipe, tmp_path, monkeypatch):
-    measure, mixed = Bench.loss, []
+    measure, mixed = PlanBench.loss, []
 
     def fail_once(bench, plan):
         if len(set(plan.values())) > 1 and not mixed:
@@ -139,7 +140,7 @@ def test_a_trial_that_gives_nan_fails_alone(recipe, tmp_path, monkeypatch):
             raise NonFiniteOutputError("the logits hold NaN")
         return measure(bench, plan)
 
-    monkeypatch.setattr(Bench, "loss", fail_once)
+    monkeypatch.setattr(PlanBench, "loss", fail_once)
     trials = read_csv(quantlab.run(recipe, tmp_path / "run").folder / "trials.csv")
     assert [row["state"] for row in trials] == ["FAIL", *["COMPLETE"] * 4]
     assert trials[0]["error"] == "the logits hold NaN"

@@ -86,11 +86,13 @@ def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package,
         quantize={"method": "gptq"},
         search={"budget": {"bits_per_weight": 8}, "schemes": ["int4", "int8"], "trials": 2},
         evaluate={"data": "scored"},
+        baselines=[{"method": "best"}],
     )
     quantlab.run(recipe, out=tmp_path / "run")
     results = read_csv(tmp_path / "run/results.csv", "variant")
     assert float(results["float"]["wer"]) == 0
     assert 0 < float(results["quantized"]["kl"]) < 0.1
+    assert 0 < float(results["best"]["kl"]) < 0.1
 
 
 def test_the_weight_norm_is_folded_into_one_named_site(package):

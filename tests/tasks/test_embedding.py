@@ -130,6 +130,7 @@ def test_a_search_reports_spearman_cosine_and_recall(oracle, folder, pairs, tmp_
             "samples": 4,
         },
         evaluate={"data": path},
+        baselines=[{"method": "best"}],
     )
     with pytest.warns(QuantlabWarning, match="fewer"):  # The dense stage sees a row a sentence.
         quantlab.run(recipe, out=tmp_path / "run")
@@ -140,6 +141,8 @@ def test_a_search_reports_spearman_cosine_and_recall(oracle, folder, pairs, tmp_
     assert float(plain["spearman"]) == pytest.approx(expected, abs=0.01)
     assert (float(plain["cosine"]), float(plain["recall"])) == (1, 1)
     assert 0.95 < float(quantized["cosine"]) < 1
+    steps = read_csv(tmp_path / "run/steps.csv")
+    assert float(steps[3]["cosine_distance"]) < 0.1 * float(steps[0]["cosine_distance"])
     change = float(quantized["spearman"]) - float(plain["spearman"])
     assert float(quantized["spearman_change"]) == pytest.approx(change, abs=1e-5)
 

@@ -105,11 +105,12 @@ def test_a_search_runs_from_the_data_alone(request, pictures, tmp_path, kind, me
         quantize={"method": "gptq"},
         search={"budget": {"bits_per_weight": 7.9}, "schemes": ["int4", "int8"], "trials": 2},
         evaluate={"data": pictures},
+        baselines=[{"method": "best"}],
     )
     quantlab.run(recipe, out=tmp_path / "run")
     rows = read_csv(tmp_path / "run/results.csv", "variant")
     assert float(rows["float"][metric]) == 1
-    assert float(rows["quantized"][metric]) > 0.9
+    assert min(float(rows[variant][metric]) for variant in ("quantized", "best")) > 0.9
     assert float(rows["quantized"]["cosine"]) < 1
 
 

@@ -152,6 +152,7 @@ def test_two_packages_are_searched_under_one_budget(whisper, speech, tmp_path, c
         },
         search={"budget": {"bits_per_weight": 7.5}, "trials": 2, "schemes": ["int4", "int8"]},
         evaluate={"data": speech},
+        baselines=[{"method": "best"}],
     )
     out = tmp_path / "run"
     status, printed, _ = cli("run", recipe, "--out", out)
@@ -163,13 +164,14 @@ def test_two_packages_are_searched_under_one_budget(whisper, speech, tmp_path, c
     assert int(row["weight_bytes"]) == sum(file.stat().st_size for file in files)
     assert 7 < float(row["bits_per_weight"]) <= 7.5
     assert 0 == float(results["float"]["kl"]) < float(row["kl"]) < float(results["uniform"]["kl"])
+    assert float(results["best"]["kl"]) < float(row["kl"])
     assert (row["unit"], row["words"], row["decoding"][:10]) == ("word", "15", "greedy, en")
     assert layers["encoder/conv1_weight"]["scheme"] == "int8"
     assert layers["decoder/embed_tokens_weight"]["role"] == "embedding+head"
     keys = layers["encoder/decoder_layers_0_encoder_attn_k_proj_weight"]
     assert (keys["part"], keys["role"], keys["method"]) == ("encoder", "attention", "gptq")
     samples = read_csv(out / "samples.csv")
-    assert len(samples) == 15
+    assert len(samples) == 20
     assert {sample["reference"] for sample in samples} == {"some words here"}
 
     status, printed, _ = cli("eval", out, "--data", speech, "--reference", whisper, "--json")

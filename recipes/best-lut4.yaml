@@ -1,0 +1,9 @@
+# A table per 16 rows, which suits the Neural Engine, and an int8 embedding.
+model: HuggingFaceTB/SmolLM2-135M
+target: {os: ios18, compute: ane}
+calibration: {data: wikitext2-valid, samples: 64}
+quantize:
+  scheme: lut4-g16
+  method: best
+  rules: [{role: embedding, scheme: int8}]
+evaluate: {data: wikitext2-test, samples: 16}
