@@ -77,7 +77,7 @@ def set_up(loaded: Loaded) -> Experiment:
             "search": search and search.model_copy(update={"schemes": [s.name for s in schemes]}),
         }
     )
-    used, baselines = [*schemes, *prepared.fixed.values()], recipe.baselines or ()
+    used, baselines = [*schemes, *prepared.fixed.values()], recipe.baselines
     chains = {
         label(method): resolve(method, used, loaded.methods)
         for method in (recipe.quantize.method, *(b.method for b in baselines if b.method))

@@ -57,7 +57,8 @@ class Builder:
     def from_candidates(self, plan: Plan) -> Variant:
         own, package = self.candidates, self._experiment.prepared.package
         own.build({site: [scheme] for site, scheme in changes(plan).items()})
-        return Variant(package, plan, own.step.name, own.codes, own.method_of, is_calibrated=True)
+        used = own.step.name != "rtn" or self._experiment.recipe.search is not None
+        return Variant(package, plan, own.step.name, own.codes, own.method_of, is_calibrated=used)
 
     def by_own_method(self, plan: Plan) -> Variant:
         return self.from_candidates(plan) if self._is_one_sweep else self.by(self._method, plan)

@@ -5,7 +5,7 @@ the graph. An op passes them on only if a positive factor commutes with it. Any 
 output of the function, pins the channels that reach it, so the float model never changes.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,7 @@ from quantlab.sites import Site
 _ANY_SIZE = 3
 """Stands for a size that is known only as the model runs."""
 
+_ATTENTION = "scaled_dot_product_attention"
 _COMMUTING = ("cast", "identity", "leaky_relu", "relu")
 _RESHAPES = ("expand_dims", "reshape", "squeeze")
 _MOVES = ("slice_by_index", "split", "tile", "transpose")
@@ -83,15 +84,22 @@ class _Trace:
 
     def follow(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            if seen := [name for name in reads(op) if name in self.labels]:
+            seen = [name for name in reads(op) if name in self.labels]
+            if op.type == _ATTENTION and seen.count(value := str(op.argument("value"))) == 1:
+                # One weight may write the queries and keys too.
+                self._pin(name for name in seen if name != value)
+                seen = [value]
+            if seen:
                 results = self._through(op, seen[0]) if len(seen) == 1 and not op.blocks else None
-                for name in seen if results is None else ():
-                    self.pinned[self.labels[name].flatten()] = True
+                self._pin(seen if results is None else ())
                 if self.pinned.all():
                     return
                 for name, labels in zip(op.outputs, results or (), strict=False):
                     self.labels[name] = labels
-        for name in self.labels.keys() & self.graph.function.block.outputs:
+        self._pin(self.labels.keys() & self.graph.function.block.outputs)
+
+    def _pin(self, names: Iterable[str]) -> None:
+        for name in names:
             self.pinned[self.labels[name].flatten()] = True
 
     def _through(self, op: Op, name: str) -> Sequence[Tensor] | None:
@@ -115,7 +123,8 @@ class _Trace:
             return [labels]
         if op.type in _RESHAPES:
             return [labels.reshape(shape)] if labels.numel() == torch.Size(shape).numel() else None
-        if op.type in _MOVES and len((step := graph.steps[op]).bound) == 1:
+        is_sized = op.type == "transpose" or None not in (graph.function.types[name].shape or ())
+        if op.type in _MOVES and is_sized and len((step := graph.steps[op]).bound) == 1:
             moved = step.function(x=labels, **step.fixed)
             return moved if isinstance(moved, tuple) else [moved]
         if op.type == "mul" or (op.type, parameter) == ("real_div", "x"):
@@ -125,7 +134,7 @@ class _Trace:
             own = list(graph.function.type_of(bias or name).shape or [1])
             channels = _along(labels, own.index(max(own, key=lambda n: n or 0)) - len(own))
             return [labels] if channels is not None and self.shift(bias, channels) else None
-        is_values = (op.type, parameter) == ("scaled_dot_product_attention", "value")
+        is_values = (op.type, parameter) == (_ATTENTION, "value")
         if is_values or ((op.type, parameter) == ("matmul", "y") and labels.ndim > 1):
             labels = labels.mT if graph.steps[op].fixed.get("transpose_y") else labels
             first = labels[..., :1, :]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from quantlab.cache import cached, fingerprint
 from quantlab.calibrate import gradients
@@ -117,12 +118,16 @@ def sweep(
 
 def through(step: Step, layer: Layer) -> Layer:
     for method in step.methods:
-        layer = method(replace(layer, codes=None) if method.kind == "encodes" else layer)
+        given = replace(layer, codes=None) if method.kind == "encodes" else layer
+        before = given.weight.clone() if method.kind == "own" else None
+        layer = method(given)
         if not isinstance(layer, Layer):
             raise InputError(
                 f"the method {method.name} returned a {type(layer).__name__}; it must return a "
                 "layer, such as `layer.with_weight(weight)`."
             )
+        if before is not None and layer is given and not torch.equal(before, layer.weight):
+            layer = layer.with_weight(layer.weight)  # It was changed in place.
     return layer
 
 

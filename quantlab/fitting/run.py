@@ -83,8 +83,8 @@ def fit_plan(
         )
         steps = [step for step in steps if step.kind != "tunes"]
     names = {site.name: scheme.name for site, scheme in schemes.items()}
-    options = calibration.task.name, calibration.seed, calibration.negative_scales
-    key: str | None = fingerprint(_VERSION, calibration.key, held_out.digest, names, options)
+    fitted_on = calibration.profile_key, held_out.digest, calibration.negative_scales
+    key: str | None = fingerprint(_VERSION, fitted_on, names)
     state = State()
     with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
         bench = Bench(runner, runner, calibration.task, held_out.samples, Path(scratch))

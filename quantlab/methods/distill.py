@@ -107,9 +107,9 @@ class _Tuned:
             return _LookedUp.apply(by_row, self._codes, self._dtype)
         scale, zero = self._now("scale"), self._now("offset")
         shift = -scale * zero if self._start.zero_point.any() or zero.requires_grad else zero
-        return _Scaled.apply(scale, shift, self._codes.view(*scale.shape, -1), self._dtype).flatten(
-            1
-        )
+        return _Scaled.apply(
+            scale, shift, self._codes.reshape(*scale.shape, -1), self._dtype
+        ).flatten(1)
 
     def stored(self) -> Any:
         """As the package will hold it."""

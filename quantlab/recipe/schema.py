@@ -191,7 +191,7 @@ class Recipe(Section):
     quantize: Quantize = Quantize()
     search: Search | None = None
     evaluate: Data | None = None
-    baselines: list[Baseline] | None = None
+    baselines: list[Baseline] = Field(default_factory=list)
     precision: Annotated[str, _one_of("precision", PRECISIONS)] = "fp32"
     device: Annotated[str, _one_of("device", DEVICES)] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)] = 0
@@ -199,7 +199,7 @@ class Recipe(Section):
     @property
     def calibrated_method(self) -> str | None:
         """The first method, if any, that needs `calibration`."""
-        methods = [self.quantize.method, *(b.method for b in self.baselines or () if b.method)]
+        methods = [self.quantize.method, *(b.method for b in self.baselines if b.method)]
         return next((label(method) for method in methods if method != "rtn"), None)
 
     @property

@@ -66,6 +66,12 @@ def shared_heads(x):
     return second(kept)
 
 
+def attended(x):
+    heads = mb.reshape(x=first(x, 192), shape=[1, 4, 192])
+    query, key, value = mb.split(x=heads, num_splits=3, axis=-1)
+    return second(mb.scaled_dot_product_attention(query=query, key=key, value=value))
+
+
 def normed(x):
     gamma, beta = (1 + normal(64, seed=seed, dtype=np.float32) for seed in (3, 4))
     return second(mb.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta))
@@ -83,6 +89,7 @@ GRAPHS = {
     "added bias": (lambda x: second(mb.add(x=first(x), y=normal(64, dtype=np.float32))), 64),
     "fused gate": (fused, 64),
     "shared heads": (shared_heads, 64),
+    "fused attention": (attended, 64),
     "layer norm": (normed, 64),
     "conv": (convolved, 32),
     "gelu": (lambda x: second(mb.gelu(x=first(x))), 0),

@@ -69,7 +69,11 @@ def test_distilling_alone_improves_on_rounding(run, scheme):
 
 
 def test_a_step_that_does_harm_is_undone_and_reported(run):
-    methods = {"wreck": lambda layer: layer.with_weight(-layer.weight)}
+    def wreck(layer):
+        layer.weight.neg_()
+        return layer
+
+    methods = {"wreck": wreck}
     plain = run(["gptq", "same"], methods={"same": lambda layer: layer})
     result = run(["gptq", "wreck"], methods=methods)
     assert weight_file(result.folder).read_bytes() == weight_file(plain.folder).read_bytes()
