@@ -73,8 +73,11 @@ def gptq(layer: Layer) -> Layer:
     if isinstance(form.scheme, Palette):
         cost = statistics.spread(factors.D, *W.shape)
         cost = cost if layer.row_weights is None else cost * layer.row_weights[:, None]
+    elif layer.row_weights is None:
+        cost = statistics.spread(factors.diagonal, *W.shape)
     else:
-        # A clipped value can be made up for only in part, so scales heed the whole diagonal too.
+        # D is right only if the Hessian is the loss's own. Even then a clipped value can be made
+        # up for only in part, so scales heed the whole diagonal too.
         cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
     grid = fit_grid(form, W, cost)
     is_coupled = layer.row_correlation is not None and form.scheme.bits < 8
