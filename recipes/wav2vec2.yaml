@@ -5,4 +5,4 @@ target: {os: ios18, compute: gpu}
 calibration: {data: librispeech-calibration, samples: 12}
 quantize: {method: gptq}
 search: {budget: {bits_per_weight: 5}, schemes: [int4-b64, int8], trials: 2, samples: 4}
-evaluate: {data: librispeech-test, samples: 32}
+evaluate: {data: librispeech-test, samples: 24}

@@ -9,4 +9,4 @@ search:
   schemes: [int4-b64, int4-b32, lut6-g16, int8]
   trials: 3
   samples: 8
-evaluate: {data: librispeech-test}
+evaluate: {data: librispeech-test, samples: 160}
