@@ -164,7 +164,8 @@ def test_two_packages_are_searched_under_one_budget(whisper, speech, tmp_path, c
     assert int(row["weight_bytes"]) == sum(file.stat().st_size for file in files)
     assert 7 < float(row["bits_per_weight"]) <= 7.5
     assert 0 == float(results["float"]["kl"]) < float(row["kl"]) < float(results["uniform"]["kl"])
-    assert float(results["best"]["kl"]) < float(row["kl"])
+    steps = {step["step"]: float(step["kl"]) for step in read_csv(out / "steps.csv")}
+    assert steps["fisher+tied+upstream+gptq"] < 0.5 * steps["rtn"]
     assert (row["unit"], row["words"], row["decoding"][:10]) == ("word", "15", "greedy, en")
     assert layers["encoder/conv1_weight"]["scheme"] == "int8"
     assert layers["decoder/embed_tokens_weight"]["role"] == "embedding+head"
