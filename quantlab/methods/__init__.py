@@ -59,7 +59,7 @@ BEST = "best"
 
 
 def best_for(schemes: Iterable[Scheme]) -> list[str]:
-    """The methods that pay for a plan with these schemes; docs/benchmarks.md has the measurements."""
+    """The methods that pay for a plan with these schemes, as docs/benchmarks.md measures."""
     coarse = [s for s in schemes if isinstance(s, Affine | Palette) and s.bits < 8]
     if not coarse:
         return ["fisher", "tied", "gptq"]
