@@ -179,7 +179,7 @@ def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
     def suiting(os: int | None) -> list[Scheme]:
         return list(dict.fromkeys([*search_schemes(os, recipe.target.compute), own]))
 
-    asked = [own, *(rule.scheme for rule in loaded.rules)]
+    asked = [own, *(rule.scheme for rule in loaded.rules if rule.scheme)]
     os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
     if recipe.target.os is None and os < 18:
         # The package keeps its OS unless the budget would force one table on a whole weight.

@@ -24,28 +24,31 @@ Plan = Mapping[Site, Scheme]
 class Rule:
     """Gives `scheme` to the sites that have `role` and whose names match the glob `name`.
 
-    `origin` says where the rule was written, for messages.
+    With no `scheme`, a search chooses for them: among `schemes` if there are any, and the same for
+    all of them if `tie`. `origin` says where the rule was written, for messages.
     """
 
-    scheme: Scheme
+    scheme: Scheme | None
     role: str | None = None
     name: str | None = None
     origin: str = "a rule"
+    schemes: tuple[Scheme, ...] = ()
+    tie: bool = False
 
     def matches(self, site: Site) -> bool:
         has_role = self.role is None or self.role in site.roles
         return has_role and (self.name is None or fnmatchcase(site.name, self.name))
 
 
-def apply_rules(sites: Sequence[Site], rules: Sequence[Rule]) -> dict[Site, Scheme]:
-    """The sites that rules fix. The last rule that matches a site wins."""
-    fixed: dict[Site, Scheme] = {}
+def apply_rules(sites: Sequence[Site], rules: Sequence[Rule]) -> dict[Site, Rule]:
+    """The last rule that matches each site, of those that any matches."""
+    ruled: dict[Site, Rule] = {}
     for rule in rules:
         matched = [site for site in sites if rule.matches(site)]
         if not matched:
             raise _matches_nothing(rule, sites)
-        fixed.update(dict.fromkeys(matched, rule.scheme))
-    return fixed
+        ruled.update(dict.fromkeys(matched, rule))
+    return ruled
 
 
 def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:

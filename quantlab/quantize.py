@@ -22,12 +22,17 @@ from quantlab.sites.parts import survey_parts
 @dataclass(frozen=True)
 class Prepared:
     """A package at the opset that it will be written in. Rules gave `fixed` sites their scheme;
-    `free` ones are the other weights."""
+    `free` ones are the other weights, some of which have a rule in `limits` for the search."""
 
     package: Package
     survey: Survey
     fixed: Plan
     free: tuple[Site, ...]
+    limits: Mapping[Site, Rule]
+
+    def options(self, site: Site, schemes: Sequence[Scheme]) -> Sequence[Scheme]:
+        """What a free site may take: `schemes`, unless its rule lists others."""
+        return (self.limits[site].schemes if site in self.limits else ()) or schemes
 
     def uniform(self, scheme: Scheme) -> Plan:
         return {**dict.fromkeys(self.free, scheme), **self.fixed}
@@ -45,7 +50,9 @@ def prepare(
     """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
     package = raised_to(package, os or package.os)
     prepared = divide(package, rules)
-    wanted = [pair for scheme in schemes for pair in changes(prepared.uniform(scheme)).items()]
+    asked = [(site, scheme) for site in prepared.free for scheme in prepared.options(site, schemes)]
+    asked += prepared.fixed.items()
+    wanted = [pair for site, scheme in asked for pair in changes({site: scheme}).items()]
     for site, scheme in {(site, s.name == "fp16"): (site, s) for site, s in wanted}.values():
         check_values(site, scheme)
     needs = {scheme.min_os(site.dtype): scheme for site, scheme in wanted}
@@ -85,18 +92,21 @@ def _upgraded(package: Package, os: int) -> Package:
 def divide(package: Package, rules: Sequence[Rule]) -> Prepared:
     """The package as it is, with its weights parted into fixed and free ones."""
     found = survey_parts(package)
-    fixed = apply_rules(found.sites, rules)
-    free = tuple(site for site in found.sites if site.is_weight and site not in fixed)
+    ruled = apply_rules(found.sites, rules)
+    fixed = {site: rule.scheme for site, rule in ruled.items() if rule.scheme}
+    limits = {site: rule for site, rule in ruled.items() if site not in fixed}
+    free = tuple(s for s in found.sites if s in limits or (s.is_weight and s not in fixed))
     if not free and not fixed:
         raise InputError(
             f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
             f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
         )
-    return Prepared(package, found, fixed, free)
+    return Prepared(package, found, fixed, free, limits)
 
 
 def _warn_of_large_others(prepared: Prepared) -> None:
-    others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in prepared.fixed]
+    planned = {*prepared.fixed, *prepared.free}
+    others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in planned]
     if sum(site.layout.size for site in others) > prepared.survey.weight_count / 10:
         largest = max(others, key=lambda site: site.layout.size)
         warn(

@@ -41,10 +41,12 @@ class Loaded:
     def rules(self) -> list[plan.Rule]:
         return [
             plan.Rule(
-                parse_scheme(rule.scheme),
+                parse_scheme(rule.scheme) if rule.scheme else None,
                 rule.role,
                 rule.name if rule.part is None else in_part(rule.part, rule.name or "*"),
                 self.document.origin(("quantize", "rules", index)),
+                tuple(map(parse_scheme, dict.fromkeys(rule.schemes or ()))),
+                bool(rule.tie),
             )
             for index, rule in enumerate(self.recipe.quantize.rules)
         ]

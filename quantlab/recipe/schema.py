@@ -1,42 +1,22 @@
 """What a recipe may say."""
 
 import re
-from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from quantlab.convert import LAYOUTS
 from quantlab.data.source import DataSource
-from quantlab.errors import unknown
 from quantlab.fitting.chain import label, resolve
 from quantlab.mil.versions import parse_os
+from quantlab.recipe.fields import Count, SchemeName, Section, Text, named, not_a_flag, one_of
+from quantlab.recipe.search import Search
 from quantlab.runtime.executor import PRECISIONS
 from quantlab.runtime.tensors import DEVICES
-from quantlab.schemes import parse_scheme
 from quantlab.sites.roles import ROLES
 from quantlab.tasks import TASKS
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.step_masks import MASKS
-
-
-def _one_of(kind: str, choices: Iterable[str]) -> BeforeValidator:
-    def check(value: object) -> str:
-        if (name := str(value).strip().lower()) not in choices:
-            raise unknown(kind, value, choices)
-        return name
-
-    return BeforeValidator(check)
-
-
-def _named(parse: Callable[[str], str]) -> BeforeValidator:
-    return BeforeValidator(lambda value: parse(str(value)))
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
 
 
 def _check_methods(given: object, info: ValidationInfo) -> str | list[str]:
@@ -59,27 +39,12 @@ def _check_parts(model: object) -> object:
     return model
 
 
-SchemeName = Annotated[str, _named(lambda name: parse_scheme(name).name)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
-Amount = Annotated[float, Field(gt=0, lt=1e12), BeforeValidator(_not_a_flag)]
-Text = Annotated[str, Field(min_length=1)]
 Methods = Annotated[str | list[str], BeforeValidator(_check_methods)]
 Column = Text | Annotated[int, Field(ge=0)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_absent(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
-
-
 class Convert(Section):
-    layout: Annotated[str, _one_of("layout", LAYOUTS)] | None = None
+    layout: Annotated[str, one_of("layout", LAYOUTS)] | None = None
     length: Annotated[Count, Field(ge=2)] | None = None
 
 
@@ -88,7 +53,7 @@ class Interface(Section):
     logits: Text | None = None
     positions: list[Text] = Field(default_factory=list)
     lengths: list[Text] = Field(default_factory=list)
-    masks: dict[Text, Annotated[str, _one_of("kind of mask", MASKS)]] = Field(default_factory=dict)
+    masks: dict[Text, Annotated[str, one_of("kind of mask", MASKS)]] = Field(default_factory=dict)
     caches: dict[Text, Text] = Field(default_factory=dict)
 
     @property
@@ -97,8 +62,8 @@ class Interface(Section):
 
 
 class Target(Section):
-    os: Annotated[str, _named(lambda name: f"ios{parse_os(name)}")] | None = None
-    compute: Annotated[str, _one_of("compute unit", ("ane", "gpu", "cpu"))] | None = None
+    os: Annotated[str, named(lambda name: f"ios{parse_os(name)}")] | None = None
+    compute: Annotated[str, one_of("compute unit", ("ane", "gpu", "cpu"))] | None = None
 
     @property
     def os_number(self) -> int | None:
@@ -122,15 +87,21 @@ class Data(Section):
 
 
 class Rule(Section):
-    role: Annotated[str, _one_of("role", ROLES)] | None = None
+    role: Annotated[str, one_of("role", ROLES)] | None = None
     name: Text | None = None
     part: Text | None = None
-    scheme: SchemeName
+    scheme: SchemeName | None = None
+    schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = None
+    tie: bool | None = None
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
         if self.role is None and self.name is None and self.part is None:
             raise ValueError("a rule needs a `role` or a `name`, or a `part`, to select sites by")
+        if self.scheme is None and self.schemes is None and not self.tie:
+            raise ValueError("a rule needs a `scheme` or, for a search, `schemes` or `tie: true`")
+        if self.scheme is not None and (self.schemes or self.tie):
+            raise ValueError("`scheme` fixes the sites, so leave out `schemes` and `tie`")
         return self
 
 
@@ -159,29 +130,11 @@ class Baseline(Section):
         return self
 
 
-class Budget(Section):
-    bits_per_weight: Amount | None = None
-    megabytes: Amount | None = None
-
-    @model_validator(mode="after")
-    def _has_one(self) -> Self:
-        if (self.bits_per_weight is None) == (self.megabytes is None):
-            raise ValueError("give either `bits_per_weight` or `megabytes`")
-        return self
-
-
-class Search(Section):
-    budget: Budget
-    trials: Count = 20
-    schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = None
-    samples: Count | None = None
-
-
 class Recipe(Section):
     version: Literal[1] = 1
     model: Annotated[Text | dict[str, Text], BeforeValidator(_check_parts)]
     function: Text | None = None
-    task: Annotated[str, _one_of("task", TASKS)] | None = None
+    task: Annotated[str, one_of("task", TASKS)] | None = None
     tokenizer: Text | None = None
     language: Text | None = None
     interface: Interface | None = None
@@ -192,9 +145,9 @@ class Recipe(Section):
     search: Search | None = None
     evaluate: Data | None = None
     baselines: list[Baseline] = Field(default_factory=list)
-    precision: Annotated[str, _one_of("precision", PRECISIONS)] = "fp32"
-    device: Annotated[str, _one_of("device", DEVICES)] = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)] = 0
+    precision: Annotated[str, one_of("precision", PRECISIONS)] = "fp32"
+    device: Annotated[str, one_of("device", DEVICES)] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(not_a_flag)] = 0
 
     @property
     def calibrated_method(self) -> str | None:
@@ -210,6 +163,8 @@ class Recipe(Section):
     def _has_calibration_if_needed(self) -> Self:
         if self.calibration is None and self.search is not None:
             raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
+        if self.search is None and any(rule.scheme is None for rule in self.quantize.rules):
+            raise ValueError("a rule with `schemes` or `tie` needs a `search`; give it a `scheme`")
         if self.calibration is None and self.calibrated_method:
             raise ValueError(
                 f"the method {self.calibrated_method} needs `calibration`, such as "
