@@ -147,6 +147,8 @@ class Recipe(Section):
     baselines: list[Baseline] = Field(default_factory=list)
     precision: Annotated[str, one_of("precision", PRECISIONS)] = "fp32"
     device: Annotated[str, one_of("device", DEVICES)] = "auto"
+    backend: Annotated[str, one_of("backend", ("torch", "coreml"))] = "torch"
+    trust_remote_code: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(not_a_flag)] = 0
 
     @property
