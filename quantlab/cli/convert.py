@@ -1,0 +1,69 @@
+"""`quantlab convert` and `quantlab rebuild`, which make a package from something else."""
+
+from typing import Annotated
+
+import typer
+
+from quantlab.cli.options import Force, OsOption, PackageOut, TaskOption
+from quantlab.cli.output import checked_output, open_for_writing
+from quantlab.errors import InputError, unknown
+from quantlab.files import user_path
+
+
+def convert_command(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub id, a model folder, a .pt2 file or a .mlmodelc."
+        ),
+    ],
+    out: PackageOut,
+    layout: Annotated[
+        str | None,
+        typer.Option(
+            help="prefill (a whole window a call; the default), step (a token a call, with the "
+            "cache as inputs and outputs) or stateful (the cache as iOS 18 state)."
+        ),
+    ] = None,
+    length: Annotated[
+        int | None, typer.Option(help="The input's length; 512 tokens for a language model.")
+    ] = None,
+    task: TaskOption = None,
+    os: OsOption = None,
+    force: Force = False,
+) -> None:
+    """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
+    from quantlab.convert import is_hugging_face
+    from quantlab.mil.versions import parse_os
+    from quantlab.mil.write import write_package
+    from quantlab.quantize import raised_to
+
+    if task is not None:
+        from quantlab.tasks import TASKS
+
+        if task not in TASKS:
+            raise unknown("task", task, TASKS)
+    if not is_hugging_face(model) and (layout is not None or length is not None):
+        raise InputError(
+            f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
+        )
+    target = None if os is None else parse_os(os)
+    package, out = open_for_writing(
+        model, out, force, layout=layout, length=length, os=target, task=task
+    )
+    written = write_package(raised_to(package, target or package.os), out)
+    print(f"Wrote {out} for iOS {written.os}")
+
+
+def rebuild_command(
+    dump: Annotated[str, typer.Argument(metavar="DUMP", help="MIL text that has its types.")],
+    out: PackageOut,
+    as_float: Annotated[bool, typer.Option("--float", help="Undo the quantization.")] = False,
+    force: Force = False,
+) -> None:
+    """Make a runnable package from a dump, with stand-in weights: for structure and speed only."""
+    from quantlab.rebuild import rebuild
+
+    out = checked_output(out, dump, force)
+    package = rebuild(user_path(dump), out, as_float)
+    print(f"Wrote {out} for iOS {package.os}, with stand-in weights that say nothing of quality")

@@ -1,0 +1,83 @@
+"""`quantlab eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantlab.cli.options import JsonOption, ModelArgument, TaskOption
+from quantlab.errors import InputError, recorded_warnings
+
+
+def eval_command(
+    model: ModelArgument,
+    data: Annotated[str, typer.Option(help="A path, a Hugging Face data set, or a named set.")],
+    tokenizer: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    reference: Annotated[str | None, typer.Option(help="The float model to compare with.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="How many; all by default.")] = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="A window shorter than the model's.")
+    ] = None,
+    as_json: JsonOption = False,
+    task: TaskOption = None,
+    function: Annotated[str | None, typer.Option(help="A function or a pipeline's stage.")] = None,
+    precision: Annotated[
+        str, typer.Option(help="fp32, or fp16 to round as a device would.")
+    ] = "fp32",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    split: Annotated[str | None, typer.Option(help="A Hugging Face data set's split.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A Hugging Face data set's configuration.")
+    ] = None,
+    column: Annotated[
+        str | None, typer.Option(help="The text's column: a name, or a position.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=COLUMN", help="Which column holds what, such as audio=path."),
+    ] = None,
+    language: Annotated[
+        str | None, typer.Option(help="The language that is spoken; English by default.")
+    ] = None,
+    streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
+    rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
+) -> None:
+    """Score a package by running that very file."""
+    from quantlab.data.source import DataSource
+    from quantlab.evaluate import evaluate
+    from quantlab.reports.summary import print_summary
+    from quantlab.reports.tables import sample_row, version_columns
+
+    roles = _columns(columns) if columns else None
+    scored: list[dict[str, Any]] = []
+    with recorded_warnings() as issued:
+        row = evaluate(
+            model,
+            DataSource(data, split, config, column and _column(column), streaming, rows, roles),
+            reference=reference,
+            samples=samples,
+            context=context,
+            task=task,
+            tokenizer=tokenizer,
+            language=language,
+            function=function,
+            precision=precision,
+            device=device,
+            report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
+        )
+    if as_json:
+        print(json.dumps(row | version_columns() | {"warnings": issued}, allow_nan=False))
+    else:
+        print_summary([{"variant": Path(model).name} | row], scored)
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _columns(settings: list[str]) -> dict[str, str | int]:
+    pairs = [setting.partition("=") for setting in settings]
+    if odd := ["".join(pair) for pair in pairs if not all(pair)]:
+        raise InputError(f"--columns {odd[0]}: write ROLE=COLUMN, as in --columns text=sentence.")
+    return {role.strip(): _column(column) for role, _, column in pairs}

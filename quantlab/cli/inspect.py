@@ -1,0 +1,36 @@
+"""`quantlab inspect`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from quantlab.cli.options import JsonOption
+from quantlab.errors import InputError
+
+
+def inspect_command(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL_OR_DUMP",
+            help="A .mlpackage, a .mlmodelc, MIL text, or a printed torch graph.",
+        ),
+    ],
+    as_json: JsonOption = False,
+    as_recipe: Annotated[
+        bool, typer.Option("--recipe", help="Print a recipe that reproduces the scheme.")
+    ] = False,
+) -> None:
+    """Show a model's functions, ops and weights, how it is quantized, and what looks wrong."""
+    from quantlab.inspection import inspect_model
+    from quantlab.inspection.recipe import write_recipe
+    from quantlab.inspection.summary import summarize
+
+    if as_json and as_recipe:
+        raise InputError("--json and --recipe each replace the summary; give one of them.")
+    report = inspect_model(model)
+    if as_json:
+        print(json.dumps(report.to_json(), allow_nan=False))
+    else:
+        print(write_recipe(report).rstrip() if as_recipe else summarize(report))
