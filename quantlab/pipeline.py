@@ -15,7 +15,7 @@ from quantlab.fitting.chain import OwnMethods
 from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
 from quantlab.plan import Plan, warn_of_surprises
-from quantlab.recipe import load_recipe
+from quantlab.recipe import Loaded, load_recipe
 from quantlab.reports import tables
 from quantlab.schemes import parse_scheme
 from quantlab.search.run import Search
@@ -53,10 +53,14 @@ def run(
     a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
     `force` replaces a run that another recipe made.
     """
+    loaded = load_recipe(recipe, overrides, methods)
+    default = Path("runs", loaded.document.path.stem)
+    return run_loaded(loaded, default if out is None else user_path(out), force)
+
+
+def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
     with recorded_warnings() as warnings:
-        loaded = load_recipe(recipe, overrides, methods)
         source = loaded.document.path
-        out = Path("runs", source.stem) if out is None else user_path(out)
         folder.check_folder(out, loaded.recipe, source, force)
         experiment = set_up(loaded)
         packages = file_names(experiment.source)
