@@ -10,12 +10,24 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def _absent(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of third-party models and data that lies beside the checkout."""
     if not SHARED.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("../shared is absent")
+        _absent("../shared is absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The URL of a throwaway server. All tests share it, so each must name its own study."""
+    if not (url := os.environ.get("QUANTLAB_TEST_POSTGRES")):
+        _absent("QUANTLAB_TEST_POSTGRES is not set; run the tests with scripts/with_postgres.sh")
+    return url
 
 
 @pytest.fixture(scope="session", autouse=True)
