@@ -96,6 +96,21 @@ def test_a_matrix_in_two_branches_is_one_site(tmp_path):
     np.testing.assert_allclose(y, -x.astype(np.float32) @ weight, atol=0.03)
 
 
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_loop_variable_is_a_weight_only_if_it_stays_the_same(is_changed, tmp_path):
+    def step(i, x, w):
+        return mb.add(x=i, y=1), mb.matmul(x=x, y=w), mb.tanh(x=w) if is_changed else w
+
+    def body(x):
+        start = 0, x, mb.const(val=normal(64, 64), name="w")
+        return mb.while_loop(_cond=lambda i, *_: mb.less(x=i, y=3), _body=step, loop_vars=start)[1]
+
+    path = build(tmp_path / "m.mlpackage", body, [((2, 64), "fp16")])
+    (site,) = survey(read_package(path)).sites
+    expected = (("other",), (0, 1)) if is_changed else (("mlp",), (1, 0))
+    assert (site.roles, site.layout.order) == expected
+
+
 def test_a_matrix_in_two_functions_is_one_site(tmp_path):
     part, both = (
         str(linear_package(tmp_path / "part.mlpackage", normal(64, 64))),

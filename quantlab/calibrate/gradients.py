@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from quantlab import progress
-from quantlab.calibrate.matrices import product_dtype
+from quantlab.calibrate.matrices import product_dtype, stand_ins, stored_weight
 from quantlab.calibrate.statistics import Gradients
 from quantlab.calibrate.taps import Tap, find_lookups, find_taps
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
 from quantlab.mil.program import Op
+from quantlab.runtime.accelerators import repeatable
 from quantlab.runtime.executor import Observer, observed
 from quantlab.runtime.tensors import to_tensor
 from quantlab.sites import Site
@@ -77,8 +78,9 @@ def digest_for(tap: Tap, sample: Sample) -> str:
 class _Sums:
     """One site's part of the profile, as it builds up."""
 
-    def __init__(self, site: Site, dtype: torch.dtype, energy: float) -> None:
-        self.site, self.energy, self._dtype = site, energy, dtype
+    def __init__(self, site: Site, device: torch.device) -> None:
+        self.site, self._dtype = site, product_dtype(site, device)
+        self.energy = stored_weight(site, device).square().mean().item()
         self.taps, self.lookups = find_taps(site), find_lookups(site)
         self.sums: dict[str, Tensor] = {}
         self.positions: dict[tuple[Hashable, str], list[Tensor]] = defaultdict(list)
@@ -147,18 +149,16 @@ def write_profile(
     sites: Sequence[Site],
     seed: int,
 ) -> None:
-    device, weights, found = runner.model.device, dict[Op, Tensor](), []
+    device = runner.model.device
     release_constants(runner)
-    for site in sites:
-        weight, dtype = to_tensor(site.values(), device), product_dtype(site, device)
-        found.append(_Sums(site, dtype, weight.square().mean().item()))
-        weights |= dict.fromkeys(site.ops, weight.to(dtype))
+    found = [_Sums(site, device) for site in sites]
+    weights = stand_ins(sites, lambda s: stored_weight(s, device, product_dtype(s, device)))
     generator = torch.Generator().manual_seed(seed)
     # Correlations come from the first samples alone, which should be from all over the data.
     shuffled = [samples[index] for index in torch.randperm(len(samples), generator=generator)]
     for sample in progress.track(shuffled, "Taking gradients"):
         observers = {op: own for sums in found for op, own in sums.observers(sample).items()}
-        with torch.enable_grad(), observed(observers):
+        with torch.enable_grad(), observed(observers), repeatable(device):
             probe = task.probe(sample, runner.run(sample, weights), generator)
             if probe.requires_grad:
                 probe.backward()

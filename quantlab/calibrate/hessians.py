@@ -20,10 +20,10 @@ from quantlab.calibrate.taps import Tap, find_taps
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
 from quantlab.mil.program import Op
+from quantlab.runtime.accelerators import at_once
 from quantlab.runtime.executor import Weights
-from quantlab.runtime.model import Model
 from quantlab.sites import Site
-from quantlab.tasks.runner import Runner, as_runner
+from quantlab.tasks.runner import Runner
 
 _STRIP = 192
 """The Hessian is symmetric, so it is summed in strips that stop at the diagonal."""
@@ -58,8 +58,9 @@ class _Group:
         problems, count, n = X.shape
         if self.lower is None:
             self.lower = torch.zeros(problems, n, n, device=X.device)
-        for start in range(0, n, _STRIP):
-            stop = start + _STRIP
+        strip = max(_STRIP, at_once(0, X.device) // n)
+        for start in range(0, n, strip):
+            stop = start + strip
             self.lower[:, start:stop, :stop] += X[:, :, start:stop].mT @ X[:, :, :stop]
         self.count += count
         for name, gap in gaps.items():
@@ -101,7 +102,7 @@ class _Group:
 
 
 def input_statistics(
-    model: Model | Runner,
+    runner: Runner,
     samples: Sequence[Sample],
     sites: Sequence[Site],
     *,
@@ -116,7 +117,6 @@ def input_statistics(
     `float_weights`, it runs a second time with those, and statistics include the drift between
     the two. With `profile`, each input row counts by its effect on the loss.
     """
-    runner = as_runner(model)
     called = {name for sample in samples for name in sample.parts}
     running = {function for function in runner.model.package.functions if function.name in called}
     running = running or {executor.function for executor in runner.executors}

@@ -1,11 +1,15 @@
 """What calibration tells a method about a weight matrix. All of it is tensors, and none is MIL."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
+
+from quantlab.runtime.accelerators import in_float64
+
+T = TypeVar("T")
 
 Split = Literal["rows", "columns", "interleaved columns"]
 
@@ -39,6 +43,13 @@ class Statistics:
     split: Split = "rows"
     drift: Drift | None = None
     damping: Tensor | None = None
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def derived(self, function: Callable[["Statistics"], T]) -> T:
+        """`function` of these, worked out once for all the weights and schemes that share them."""
+        if function not in self._derived:
+            self._derived[function] = function(self)
+        return self._derived[function]
 
     def problems(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """The indices of each problem's rows and of its columns in the weight matrix."""
@@ -59,11 +70,11 @@ class Statistics:
         return placed.sum(dim=0).expand(rows, columns)
 
     def damped(self) -> Tensor:
-        """A positive definite Hessian, in float64 on the CPU, since mps has no float64."""
-        damped = self.hessian.to("cpu", copy=True).double()
+        """A positive definite Hessian, in float64."""
+        damped = in_float64(self.hessian)
         diagonal = damped.diagonal(dim1=1, dim2=2)
         mean = diagonal.mean(dim=1, keepdim=True)
-        added = DAMPING * mean if self.damping is None else self.damping.cpu().double()
+        added = DAMPING * mean if self.damping is None else in_float64(self.damping)
         diagonal += torch.where(mean > 0, added, 1.0)
         return damped
 

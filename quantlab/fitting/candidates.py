@@ -19,6 +19,7 @@ from quantlab.fitting.layers import Calibration, Seen, seen_by, sweep, through, 
 from quantlab.fitting.state import codes_of
 from quantlab.methods.interface import Layer
 from quantlab.quantize import rounded
+from quantlab.runtime.accelerators import repeatable
 from quantlab.schemes import Encoded, Scheme
 from quantlab.schemes.affine import Affine
 from quantlab.schemes.palette import Palette
@@ -43,7 +44,10 @@ class Candidates:
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
         missing = [s for s in stored if not all(self._path(s, to).exists() for to in stored[s])]
         if missing:
-            with progress.stage(f"Calibrating with {self.step.name}", len(missing)) as advance:
+            with (
+                progress.stage(f"Calibrating with {self.step.name}", len(missing)) as advance,
+                repeatable(self._calibration.runner.model.device),
+            ):
                 found = (
                     ((site, None) for site in missing)
                     if self.step.name == "rtn"

@@ -45,10 +45,11 @@ class Calibration:
 
     @cached_property
     def key(self) -> str:
-        """Stands for the model, the functions of it that run, and the data."""
-        package = self.runner.model.package
+        """Stands for the model, the functions of it that run, the data and any accelerator."""
+        package, device = self.runner.model.package, self.runner.model.device.type
         functions = [package.functions.index(e.function) for e in self.runner.executors]
-        return fingerprint(package.digest, functions, self.data.digest)
+        accelerator = [] if device == "cpu" else [device]
+        return fingerprint(package.digest, functions, self.data.digest, *accelerator)
 
     @property
     def profile_key(self) -> str:

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from quantlab.calibrate.folds import find_folds
 from quantlab.calibrate.hessians import input_statistics
-from quantlab.calibrate.matrices import as_weight, decoded_weight, product_dtype
+from quantlab.calibrate.matrices import (
+    as_weight,
+    decoded_weight,
+    product_dtype,
+    stand_ins,
+    stored_weight,
+)
 from quantlab.calibrate.statistics import Fold, Statistics
 from quantlab.calibrate.vectors import Vector
 from quantlab.fitting.bench import Bench
@@ -75,6 +81,7 @@ class SiteNetwork:
         self.samples, self.seed = len(calibration.data.samples), calibration.seed
         # bfloat16 has 8 bits, so its own error would hide that of 8-bit weights.
         self._is_coarse = any(form.scheme.bits < 8 for form in formats.values())
+        self._rescaled: set[Site] = set()
         self._measured: list[tuple[list[Any], float]] = []
         if state.loss is not None:
             self._measured.append((self._contents(), state.loss))
@@ -122,10 +129,7 @@ class SiteNetwork:
             state.columns[site] = state.columns.get(site, 1) * own
         for site, own in writers.items():
             state.rows[site] = state.rows.get(site, 1) / own
-        for site in (*readers, *writers):
-            self.codes[site] = (
-                self.layer(site, None, False).with_weight(self.weight(site)).encoded()
-            )
+        self._rescaled.update(readers, writers)
 
     def product_dtype(self, key: Any) -> torch.dtype:
         return product_dtype(key, self.device) if self._is_coarse else torch.float32
@@ -146,14 +150,14 @@ class SiteNetwork:
     def held_out_loss(self) -> float:
         """Infinite for a model that breaks down."""
         assert self._bench is not None
-        self.keep_gains()
+        self.settle()
         contents = self._contents()
         for earlier, loss in self._measured:
             if all(a is b for a, b in zip(earlier, contents, strict=True)):
                 return loss
-        weights = self._vector_weights()
-        for site, codes in self.codes.items():
-            weights |= dict.fromkeys(site.ops, decoded_weight(site, codes, self.device))
+        weights = self._vector_weights() | stand_ins(
+            self.codes, lambda site: decoded_weight(site, self.codes[site], self.device)
+        )
         try:
             loss = float(np.mean(list(self._bench.losses(weights))))
         except (HalfPrecisionError, NonFiniteOutputError):
@@ -161,17 +165,18 @@ class SiteNetwork:
         self._measured.append((contents, loss))
         return loss
 
-    def keep_gains(self) -> None:
-        """Put the gains that a method changed in the state."""
+    def settle(self) -> None:
+        """Bring the state up to date with what a method rescaled, and the gains that it changed."""
+        for site in self._rescaled:
+            self.codes[site] = Layer(site.name, self.weight(site), self.formats[site]).encoded()
+        self._rescaled.clear()
         self.state.vectors.update({v: new for v, new in self.gains.items() if new is not v.values})
 
     def float_weights(self) -> dict[Op, Tensor]:
         """What makes the package compute as it did, with its channels rescaled."""
-        weights = self._vector_weights()
-        for site in self.formats:
-            weight = as_weight(site.layout, self.weight(site))
-            weights |= dict.fromkeys(site.ops, weight.to(self.product_dtype(site)))
-        return weights
+        return self._vector_weights() | stand_ins(
+            self.formats, lambda s: as_weight(s.layout, self.weight(s)).to(self.product_dtype(s))
+        )
 
     def _vector_weights(self) -> dict[Op, Tensor]:
         return {op: self._tensor(new) for v, new in self.state.vectors.items() for op in v.ops}
@@ -185,8 +190,6 @@ class SiteNetwork:
     @cached_property
     def _teacher(self) -> dict[Op, Tensor]:
         release_constants(self._calibration.runner)
-        weights: dict[Op, Tensor] = {}
-        for site in self.formats:
-            weight = self._tensor(site.values()).to(self.product_dtype(site))
-            weights |= dict.fromkeys(site.ops, weight)
-        return weights
+        return stand_ins(
+            self.formats, lambda s: stored_weight(s, self.device, self.product_dtype(s))
+        )

@@ -25,6 +25,7 @@ from quantlab.methods import METHODS
 from quantlab.mil.write import Replacement, Stored
 from quantlab.plan import Plan, changes
 from quantlab.quantize import rounded
+from quantlab.runtime.accelerators import repeatable
 from quantlab.schemes import Encoded, Scheme
 from quantlab.schemes.affine import Affine
 from quantlab.schemes.palette import Palette
@@ -86,7 +87,10 @@ def fit_plan(
     fitted_on = calibration.profile_key, held_out.digest, calibration.negative_scales
     key: str | None = fingerprint(_VERSION, fitted_on, names)
     state = State()
-    with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="quantlab-") as scratch,
+        repeatable(runner.model.device),
+    ):
         bench = Bench(runner, runner, calibration.task, held_out.samples, Path(scratch))
         network = partial(
             SiteNetwork, calibration, formats, vectors, bench if held_out.samples else None
@@ -122,7 +126,7 @@ def _take(
     network = network_of(before.copy())
     if step.kind in ("rescales", "tunes"):
         step.methods[0](network)
-        network.keep_gains()
+        network.settle()
         changed = [site for site, codes in network.codes.items() if codes is not before.codes[site]]
     else:
         changed = _fit_layers(calibration, step, network)

@@ -111,8 +111,8 @@ class _Search:
             scaled, cost = weight[rows] * scale, own.rows[rows, None] * own.columns / scale**2
             if scaled.abs().max() > torch.finfo(torch.float16).max:
                 return float("inf")
-            decoded = fit_grid(form, scaled, cost / cost.mean()).encode(scaled).decode()
-            error = (torch.from_numpy(decoded).to(scaled) - scaled).square_().mul_(cost).sum()
+            rounded = fit_grid(form, scaled, cost / cost.mean()).rounded(scaled)
+            error = (rounded - scaled).square_().mul_(cost).sum()
             total += error.item() * len(weight) / len(rows)
         return total
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from quantlab import progress
 from quantlab.methods.interface import Codes, Network
+from quantlab.runtime.accelerators import at_once
 from quantlab.schemes.affine import AffineCodes
 from quantlab.schemes.palette import PaletteCodes
 
@@ -30,7 +31,7 @@ _CHUNK = 2**18
 
 def _chunks(*matrices: Tensor) -> Any:
     """Runs of rows that are few enough to stay in the processor's cache."""
-    rows = max(1, _CHUNK // matrices[0][0].numel())
+    rows = max(1, at_once(_CHUNK, matrices[0].device) // matrices[0][0].numel())
     return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
 
 

@@ -7,10 +7,8 @@ and how they are correlated. A table that is only looked up gets its gradients' 
 """
 
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
-from torch import Tensor
 
 from quantlab.calibrate.statistics import Statistics
 from quantlab.methods.interface import Layer
@@ -27,7 +25,7 @@ def weigh_by_loss(layer: Layer) -> Layer:
     if statistics is None and gradients.lookups is not None:
         statistics = Statistics(gradients.lookups[None], len(gradients.lookups))
     if statistics is not None:
-        statistics = replace(statistics, damping=_damping(statistics.hessian))
+        statistics = statistics.derived(_with_own_damping)
     rows, correlation = gradients.rows, gradients.correlation
     if rows is None or len(rows) != len(layer.weight) or not rows.any():
         return replace(layer, statistics=statistics)
@@ -37,9 +35,10 @@ def weigh_by_loss(layer: Layer) -> Layer:
     return replace(layer, statistics=statistics, row_weights=weights, row_correlation=correlation)
 
 
-@lru_cache(maxsize=1)
-def _damping(hessian: Tensor) -> Tensor:
+def _with_own_damping(statistics: Statistics) -> Statistics:
     """Weighting can raise a few inputs so far that a share of the mean would drown the others."""
-    diagonal = hessian.diagonal(dim1=1, dim2=2)
-    mean, median = diagonal.mean(dim=1, keepdim=True), diagonal.median(1, keepdim=True).values
-    return 0.02 * diagonal + 0.005 * torch.where(median > 0, mean.minimum(4 * median), mean)
+    diagonal = statistics.hessian.diagonal(dim1=1, dim2=2)
+    mean = diagonal.mean(dim=1, keepdim=True)
+    median = diagonal.quantile(0.5, dim=1, keepdim=True, interpolation="lower")
+    usual = torch.where(median > 0, mean.minimum(4 * median), mean)
+    return replace(statistics, damping=0.02 * diagonal + 0.005 * usual)

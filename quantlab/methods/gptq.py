@@ -17,7 +17,6 @@ makes up for the errors of the blocks before it.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -25,6 +24,7 @@ from torch import Tensor
 from quantlab.calibrate.statistics import Statistics
 from quantlab.methods.grids import AffineGrid, Grid, PaletteGrid, fit_grid
 from quantlab.methods.interface import Layer
+from quantlab.runtime.accelerators import at_once, in_float64
 from quantlab.schemes.palette import Palette
 
 _PANEL = 64
@@ -47,23 +47,21 @@ class Factors:
 
 
 def factor(statistics: Statistics) -> Factors:
-    return _factor(statistics.hessian, statistics.damping)
+    return statistics.derived(_factor)
 
 
-@lru_cache(maxsize=1)
-def _factor(hessian: Tensor, damping: Tensor | None) -> Factors:
-    """Kept for the next weight or scheme, which often has the very same tensors."""
-    H = Statistics(hessian, 0, damping=damping).damped()
+def _factor(statistics: Statistics) -> Factors:
+    H, device = statistics.damped(), statistics.hessian.device
     diagonal = H.diagonal(dim1=1, dim2=2)
     order = diagonal.argsort(dim=1, descending=True, stable=True)
     # Factoring the reversed matrix gives an upper factor.
-    reverse, problem = order.flip(1), torch.arange(len(H))[:, None, None]
+    reverse, problem = order.flip(1), torch.arange(len(H), device=H.device)[:, None, None]
     L = torch.linalg.cholesky(H[problem, reverse[:, :, None], reverse[:, None, :]])
     roots, mean = L.diagonal(dim1=1, dim2=2), diagonal.mean(dim=1, keepdim=True)
     Ut = (L / roots[:, None, :]).flip(1, 2).mT.contiguous()
     D = torch.empty_like(roots).scatter_(1, reverse, roots.square())
-    floats = (tensor.float().to(hessian.device) for tensor in (Ut, D / mean, diagonal / mean))
-    return Factors(order.to(hessian.device), *floats)
+    floats = (tensor.float().to(device) for tensor in (Ut, D / mean, diagonal / mean))
+    return Factors(order.to(device), *floats)
 
 
 def gptq(layer: Layer) -> Layer:
@@ -96,7 +94,7 @@ def gptq(layer: Layer) -> Layer:
 def _better(old: PaletteGrid, old_T: Tensor, new: PaletteGrid, T: Tensor, cost: Tensor) -> Tensor:
     """Put the old table back in `new` wherever it did better, and return the targets to match."""
     before, after = (
-        (torch.from_numpy(grid.encode(targets).decode()).to(T) - targets)
+        (grid.rounded(targets) - targets)
         .square_()
         .mul_(cost)
         .view(len(grid.tables), -1)
@@ -117,7 +115,7 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
     roots = sizes.sqrt() * (energy > _NEGLIGIBLE_ENERGY * energy.quantile(0.75))
     G = layer.row_correlation * roots * roots[:, None]
     G.diagonal().copy_(sizes)
-    R = torch.linalg.cholesky(G[order][:, order].flip(0, 1).cpu().double()).flip(0, 1).T
+    R = torch.linalg.cholesky(in_float64(G[order][:, order].flip(0, 1))).flip(0, 1).T
     targets, errors, done = torch.empty_like(W), torch.empty_like(W), 0
     for rows in order.chunk(_ROW_BLOCKS):
         block = slice(done, done + len(rows))
@@ -141,7 +139,8 @@ def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple
     factors, (places, columns) = factor(statistics), statistics.problems(*W.shape)
     targets, rounded = torch.empty_like(W), torch.empty_like(W)
     c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
-    for part in places.split(_ROWS_AT_ONCE, dim=1):
+    step = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1])
+    for part in places.split(step, dim=1):
         r = part[:, None, :]
         snap, own = grid.snapper(rows[r], c), W[r, c]
         T, E = own.clone(), torch.empty_like(own)

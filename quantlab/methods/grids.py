@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.calibrate.matrices import decoded_matrix
 from quantlab.methods.interface import Format
 from quantlab.methods.kmeans import fit_tables, nearest_codes
 from quantlab.methods.scales import search_scales
@@ -45,10 +46,13 @@ class AffineGrid:
         codes = values.unflatten(1, (-1, self._width)) / self.scale[..., None]
         codes.add_(self.zero[..., None]).round_().clamp_(*scheme.code_range)
         return AffineCodes(
-            codes.flatten(1).cpu().numpy().astype(scheme.dtype.numpy),
+            codes.flatten(1).to(torch.int8 if scheme.signed else torch.uint8).cpu().numpy(),
             self.scale.cpu().numpy().astype(dtype),
             self.zero.cpu().numpy().astype(dtype if scheme.float_offset else scheme.dtype.numpy),
         ).kept_finite()
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return decoded_matrix(self.encode(values), values.device)
 
 
 class PaletteGrid:
@@ -68,6 +72,9 @@ class PaletteGrid:
     def encode(self, values: Tensor) -> PaletteCodes:
         tables = self.tables.cpu().numpy().astype(self._dtype)
         return PaletteCodes(nearest_codes(values.contiguous().cpu().numpy(), tables), tables)
+
+    def rounded(self, values: Tensor) -> Tensor:
+        return decoded_matrix(self.encode(values), values.device)
 
 
 Grid = AffineGrid | PaletteGrid

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.calibrate.matrices import decoded_matrix
 from quantlab.calibrate.statistics import Fold, Gradients, Statistics
 from quantlab.errors import InputError
 from quantlab.methods import round_matrix
@@ -65,7 +66,7 @@ class Layer:
     def rounded(self, weight: Tensor | None = None) -> Tensor:
         """What the layer decodes to now or, given a matrix, what that does when rounded."""
         layer = self if weight is None else self.with_weight(weight)
-        return torch.from_numpy(layer.encoded().decode()).to(self.weight.device)
+        return decoded_matrix(layer.encoded(), self.weight.device)
 
     def with_weight(self, weight: Tensor) -> "Layer":
         """The layer with another matrix for its codes to stand for, and no codes yet."""

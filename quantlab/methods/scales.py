@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from quantlab.methods.rtn import float_parameters
+from quantlab.runtime.accelerators import at_once
 from quantlab.schemes.affine import Affine
 
 CANDIDATES = 13
@@ -22,7 +23,7 @@ def search_scales(
     A symmetric scheme has one more code on one side of zero. With `negative`, a 4-bit group's
     scale takes the sign that gives that code to its largest value; at 8 bits it is not worth it.
     """
-    step = max(1, _CHUNK // weight.shape[1])
+    step = max(1, at_once(_CHUNK, weight.device) // weight.shape[1])
     found = [
         _search(w.unflatten(1, (blocks, -1)), h.unflatten(1, (blocks, -1)), scheme, half, negative)
         for w, h in zip(weight.split(step), importance.split(step), strict=True)

@@ -11,8 +11,6 @@ to every layer. So C is taken on two halves of the samples, and in each band of 
 shrunk to the share on which the halves agree.
 """
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
@@ -32,7 +30,7 @@ def correct(layer: Layer) -> Layer:
     C = W[r, c] @ statistics.drift.inputs
     if statistics.drift.residual is not None:
         C += statistics.drift.residual
-    whitening = _whitening(statistics.hessian, statistics.damping)
+    whitening = statistics.derived(_whitening)
     even, odd = C @ whitening
     weights = 1 if layer.row_weights is None else layer.row_weights[r]
     total = even + odd
@@ -47,12 +45,11 @@ def correct(layer: Layer) -> Layer:
     return layer.with_weight(corrected)
 
 
-@lru_cache(maxsize=1)
-def _whitening(hessian: Tensor, damping: Tensor | None) -> Tensor:
+def _whitening(statistics: Statistics) -> Tensor:
     """S with S S^T the inverse of the damped Hessian, and the strongest direction first."""
-    H = Statistics(hessian, 0, damping=damping).damped()
+    H = statistics.damped()
     # With a unit diagonal, the damped matrix is well enough conditioned for float32.
     sizes = H.diagonal(dim1=1, dim2=2).rsqrt()[:, :, None]
     values, vectors = torch.linalg.eigh((H * sizes * sizes.mT).float())
     inverse_roots = values.clamp(min=1e-6 * values.max().item()).rsqrt()[:, None, :]
-    return (sizes.float() * vectors * inverse_roots).flip(2).to(hessian.device)
+    return (sizes.float() * vectors * inverse_roots).flip(2).to(statistics.hessian.device)

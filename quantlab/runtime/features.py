@@ -19,7 +19,7 @@ from quantlab.mil.values import ValueType, check_size
 
 Shape = tuple[int, ...]
 
-_PIL_MODES = {"RGB": "RGB", "BGR": "RGB", "GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}
+PIL_MODES = {"RGB": "RGB", "BGR": "RGB", "GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}
 _CARRIER_RANGE = np.iinfo(np.int32)
 
 
@@ -117,7 +117,7 @@ class Feature:
     def _pixels(self, image: Image.Image) -> np.ndarray:
         if self.color_space is None:
             raise InputError(f"the model expects an array, not an image, for {self}.")
-        mode = _PIL_MODES[self.color_space]
+        mode = PIL_MODES[self.color_space]
         if image.mode != mode:
             raise InputError(
                 f"the input '{self.name}' takes a PIL image of mode {mode}, not {image.mode}; "
@@ -145,9 +145,9 @@ def read_feature(name: str, declared: ValueType, described: Message) -> Feature:
     if kind.HasField("imageType"):
         spaces = {code: space for space, code in feature_pb.ImageFeatureType.ColorSpace.items()}
         space = spaces.get(kind.imageType.colorSpace)
-        if space not in _PIL_MODES:
+        if space not in PIL_MODES:
             raise InputError(f"the description of the image '{name}' has no known colour space.")
-        channels = 3 if _PIL_MODES[space] == "RGB" else 1
+        channels = 3 if PIL_MODES[space] == "RGB" else 1
         return Feature(name, declared, _image_shapes(kind.imageType, channels), space)
     array = kind.multiArrayType
     default = getattr(array, array.WhichOneof("defaultOptionalValue") or "intDefaultValue")

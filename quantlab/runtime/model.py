@@ -29,6 +29,9 @@ class Model:
     A model of several packages has none of its own: a task runs its `parts`, by name.
     """
 
+    runs_whole = False
+    """True where only `forward` may compute, so that no op is run apart from the rest."""
+
     def __init__(
         self,
         package: Package,
@@ -59,6 +62,13 @@ class Model:
         self.inputs = {name: feature.type for name, feature in self.input_features.items()}
         self.outputs = {name: feature.type for name, feature in self.output_features.items()}
         self._origin = package.path.resolve()
+
+    @property
+    def backend(self) -> str:
+        return f"quantlab-torch-{self.device.type}"
+
+    def with_function(self, function: str) -> "Model":
+        return Model(self.package, function, self.precision, self.device.type)
 
     def input_shapes(self, name: str) -> Shapes:
         """An input's default shape, and the enumerated shapes or ranges that it allows."""

@@ -15,9 +15,8 @@ class Repeated:
 
     def __init__(self, model: Model, fixed: Collection[str]) -> None:
         self._model = model
-        self._split = (
-            _split(model.executors[0], fixed) if fixed and len(model.executors) == 1 else None
-        )
+        is_split = fixed and len(model.executors) == 1 and not model.runs_whole
+        self._split = _split(model.executors[0], fixed) if is_split else None
 
     def start(
         self,

@@ -89,11 +89,25 @@ def _follow(function: Function, start: str, axes: Axes | None) -> Iterator[Use]:
                 pending += [
                     (o, _move(function, op, name, o, axes), still_whole) for o in op.outputs
                 ]
+            elif op.type == "while_loop" and (inside := _carried_unchanged(function, op, name)):
+                pending += [(other, axes, whole) for other in inside]
             elif op.type == "einsum":
                 side = "left" if op.inputs[parameter][0] == name else "right"
                 yield Use(function, op, side, axes, whole)
             else:
                 yield Use(function, op, parameter, axes, whole)
+
+
+def _carried_unchanged(function: Function, loop: Op, name: str) -> list[str]:
+    """What a loop variable is called in the loop's blocks and after it, if no turn changes it."""
+    starts, body = loop.inputs.get("loop_vars", ()), loop.blocks[-1:]
+    lists = [*(block.inputs for block in loop.blocks), loop.outputs, *(b.outputs for b in body)]
+    if not body or starts.count(name) != 1 or any(len(names) != len(starts) for names in lists):
+        return []
+    *names, returned = (list(names)[starts.index(name)] for names in lists)
+    maker = function.producers.get(returned)
+    source = maker.argument("x") if maker and maker.type == "identity" else returned
+    return list(dict.fromkeys(names)) if source == names[-2] and name not in names else []
 
 
 def _move(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:

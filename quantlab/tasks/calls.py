@@ -57,12 +57,19 @@ def needed_inputs(model: Model) -> list[str]:
     return [name for name, feature in model.input_features.items() if feature.default is None]
 
 
+def signature(model: Model) -> str:
+    """A clause for messages: what a model takes and gives."""
+    inputs, outputs = (
+        ", ".join(f"{name}: {kind}" for name, kind in types.items())
+        for types in (model.inputs | model.states, model.outputs)
+    )
+    return f"maps ({inputs}) to ({outputs})"
+
+
 def unfit(model: Model, task: str, wanted: str) -> InputError:
-    inputs = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
-    outputs = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
     return InputError(
-        f"the {task} task needs a model from {wanted}, but {model.package.path.name} maps "
-        f"({inputs}) to ({outputs}). For any other model, give a folder of .npz files as the data."
+        f"the {task} task needs a model from {wanted}, but {model.package.path.name} "
+        f"{signature(model)}. For any other model, give a folder of .npz files as the data."
     )
 
 

@@ -16,6 +16,7 @@ from quantlab.data.text import read_text
 from quantlab.errors import InputError, warn
 from quantlab.mil.program import Op
 from quantlab.quiet import silenced
+from quantlab.runtime.accelerators import at_once
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.tasks.decoder import TokensOf, decoder
@@ -24,7 +25,7 @@ from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.lm_interface import Interface, find_interface
 from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
 from quantlab.tasks.step_interface import Names
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _LOGITS_AT_ONCE = 2**20
@@ -71,10 +72,9 @@ class _Window(OneCall):
         return replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))
 
 
-class CausalLm:
+class CausalLm(Task):
     name = "causal-lm"
     objective = "kl"
-    needs_reference = False
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
         self._model = model
@@ -209,8 +209,9 @@ class CausalLm:
     def _pieces(self, sample: Sample, outputs: Outputs) -> Iterator[Tensor]:
         """The logits of the positions whose next token is known, a few positions at a time."""
         logits, count = self._logits(outputs), len(self._tokens(sample)) - 1
-        step = max(1, _LOGITS_AT_ONCE // self._interface.vocabulary)
-        block = step * (_LOGITS_MADE_AT_ONCE // _LOGITS_AT_ONCE)
+        values = at_once(_LOGITS_AT_ONCE, self._model.device)
+        step = max(1, values // self._interface.vocabulary)
+        block = step * (_LOGITS_MADE_AT_ONCE // values)
         for start in range(0, count, block):
             yield from logits[start : min(start + block, count)].split(step)
 

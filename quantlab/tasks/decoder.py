@@ -30,7 +30,7 @@ TokensOf = Callable[[Sample], np.ndarray]
 Given = Mapping[str, Tensor]
 """The values of an interface's `given` inputs."""
 
-Step = Callable[[int, int], Tensor]
+Stepper = Callable[[int, int], Tensor]
 """From the next token and its position to the logits that follow it."""
 
 
@@ -81,7 +81,7 @@ class Stepped:
         watchers: Watchers | None = None,
         *,
         given: Given | None = None,
-    ) -> Step:
+    ) -> Stepper:
         """The real steps of one sequence, from empty caches."""
         values, call = self._first_values(), self._repeated.start(given or {}, weights, watchers)
         caches = [(n, o, slot_axis(self.model, n, o)) for n, o in self._interface.caches.items()]
@@ -172,6 +172,8 @@ class Batched(Stepped):
 
 def decoder(model: Model, interface: StepInterface, tokens_of: TokensOf) -> Stepped:
     """Batched if that gives what real steps give; else stepped, with a warning."""
+    if model.runs_whole:
+        return Stepped(model, interface, tokens_of)
     try:
         batched = Batched(model, interface, tokens_of)
         if model.precision == "fp32":

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantlab.runtime.accelerators import at_once
+
 _AT_ONCE = 2**18
 """Logits worked on together, few enough to stay in the processor's cache."""
 
@@ -55,4 +57,4 @@ def fisher_probe(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _pieces(logits: Tensor) -> tuple[Tensor, ...]:
-    return logits.split(max(1, _AT_ONCE // logits.shape[1]))
+    return logits.split(max(1, at_once(_AT_ONCE, logits.device) // logits.shape[1]))

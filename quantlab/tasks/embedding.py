@@ -21,7 +21,7 @@ from quantlab.tasks.pooling import model_folder, read_pooling, read_settings
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.step_masks import MASKS
-from quantlab.tasks.task import Measures, Metrics
+from quantlab.tasks.task import Measures, Metrics, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _GROUP = 16
@@ -31,10 +31,9 @@ _FEWEST_GROUPS = 80
 _UNSTATED_LENGTH = 512
 
 
-class Embedding:
+class Embedding(Task):
     name = "embedding"
     objective = "cosine_distance"
-    needs_reference = False
     calibration_samples = 64
     search_samples = 16
 

@@ -57,10 +57,7 @@ class EachFunction:
 
     def runner(self, function: str) -> OneCall:
         if function not in self._ready:
-            model = self.model
-            self._ready[function] = OneCall(
-                Model(model.package, function, model.precision, model.device.type)
-            )
+            self._ready[function] = OneCall(self.model.with_function(function))
         return self._ready[function]
 
 

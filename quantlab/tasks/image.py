@@ -12,6 +12,7 @@ from quantlab.data.images import Picture, read_images
 from quantlab.data.samples import Dataset, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.errors import InputError, nearest, warn
+from quantlab.provenance import source_of
 from quantlab.runtime.model import Model
 from quantlab.tasks import vectors
 from quantlab.tasks.distributions import mean_kl
@@ -19,7 +20,7 @@ from quantlab.tasks.image_model import ImageModel
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.step_interface import Names
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,11 @@ class _Labelled(Sample):
     label: str | None = None
 
 
-class Image:
+class Image(Task):
     name = "image"
-    needs_reference = False
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
-        self._source = tokenizer or model.package.metadata.get("quantlab.source")
+        self._source = tokenizer or source_of(model.package)
         self._own = ImageModel(model, self._source, names)
         self._names = names
         self._has_labels = False

@@ -11,6 +11,7 @@ from quantlab.data.samples import Sample
 from quantlab.errors import InputError
 from quantlab.mil.constexpr import constant_value
 from quantlab.runtime.executor import Weights
+from quantlab.runtime.features import PIL_MODES
 from quantlab.runtime.model import Model
 from quantlab.tasks.calls import SeveralCalls, last_op, needed_inputs, unfit
 from quantlab.tasks.preprocessors import class_names, load_image_processor
@@ -18,7 +19,6 @@ from quantlab.tasks.runner import Outputs, whole
 from quantlab.tasks.step_interface import Names
 
 _EMBEDDINGS = ("embedding", "image_embeds", "pooler_output")
-_MODES = {"RGB": "RGB", "BGR": "RGB", "GRAYSCALE": "L", "GRAYSCALE_FLOAT16": "F"}
 
 
 class ImageModel(SeveralCalls):
@@ -104,7 +104,7 @@ class ImageModel(SeveralCalls):
         _, channels, height, width = shapes.default
         if self._processor is None or not shapes.allows((1, channels, image.height, image.width)):
             image = ImageOps.fit(image, (width, height))
-        return image.convert(_MODES[space])
+        return image.convert(PIL_MODES[space])
 
     def _processed(self, image: Image.Image, **options: bool) -> np.ndarray:
         assert self._processor is not None

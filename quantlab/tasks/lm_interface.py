@@ -9,7 +9,7 @@ import torch
 from quantlab.errors import InputError
 from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
-from quantlab.tasks.calls import last_op
+from quantlab.tasks.calls import last_op, needed_inputs, signature
 from quantlab.tasks.step_interface import Names, StepInterface, find_step_interface, table_rows
 from quantlab.tasks.step_masks import MASKS, Mask, mask_kind, zero_inputs
 
@@ -63,8 +63,7 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
     ]
     counters = {name: 0 for name in model.inputs if "position" in name.lower()}
     counters |= dict.fromkeys(names.positions, 0) | dict.fromkeys(names.lengths, 1)
-    needed = [name for name, feature in model.input_features.items() if feature.default is None]
-    others = [name for name in needed if name not in (*masks, *counters)]
+    others = [name for name in needed_inputs(model) if name not in (*masks, *counters)]
     logits_name = names.logits or "logits"
     outputs = [logits_name] if logits_name in model.outputs else list(model.outputs)
     if len(others) != 1 or len(outputs) != 1:
@@ -86,12 +85,10 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
 
 
 def _unfit(model: Model) -> InputError:
-    signature = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
-    results = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
     return InputError(
         "the causal-lm task needs a model from tokens [1, length] to logits [1, length, "
         "vocabulary], or one that takes a token a call and has a cache, but "
-        f"{model.package.path.name} maps ({signature}) to ({results}). Name its inputs under "
+        f"{model.package.path.name} {signature(model)}. Name its inputs under "
         "`interface` in a recipe or, for any other model, give a folder of .npz files as the data."
     )
 

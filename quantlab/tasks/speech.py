@@ -19,7 +19,7 @@ from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.step_interface import Names
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import tokenizer_name
 from quantlab.tasks.wer import Normalizer, count_errors, normalizer, summarize_errors
 from quantlab.tasks.whisper import Hearing, Whisper
@@ -33,12 +33,11 @@ class _Spoken(Sample):
     is_scored: bool
 
 
-class Speech:
+class Speech(Task):
     """A model of several packages is taken for Whisper, and one package for a CTC model."""
 
     name = "speech"
     objective = "kl"
-    needs_reference = False
     search_samples = 16
     tolerated_overlap = 0.0
 
@@ -56,8 +55,9 @@ class Speech:
         self._source = tokenizer_name(model.package, tokenizer)
         self._language = language
         self._normalizer: Normalizer | None = None
-        # An utterance gives Whisper's decoder only some 25 rows, and its layers have 1,536 inputs.
-        self.calibration_samples = 96 if model.parts else 32
+        if model.parts:
+            # An utterance gives the decoder only some 25 rows, and its layers have 1,536 inputs.
+            self.calibration_samples = 96
 
     def runner(self, model: Model) -> Runner:
         if bool(model.parts) != isinstance(self._recognizer, Whisper):

@@ -12,6 +12,7 @@ from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function
 from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
 from quantlab.runtime.model import Model
+from quantlab.tasks.calls import signature
 from quantlab.tasks.step_masks import Mask, Order, input_shape, mask_kind, zero_inputs
 
 
@@ -209,10 +210,8 @@ def _order(
 
 
 def _failure(model: Model, what: str) -> InputError:
-    signature = ", ".join(f"{name}: {kind}" for name, kind in (model.inputs | model.states).items())
-    results = ", ".join(f"{name}: {kind}" for name, kind in model.outputs.items())
     return InputError(
-        f"quantlab cannot tell {what}: {model.package.path.name} maps ({signature}) to "
-        f"({results}). Name the inputs and outputs under `interface` in a recipe or, for a model "
-        "of another kind, give a folder of .npz files as the data."
+        f"quantlab cannot tell {what}: {model.package.path.name} {signature(model)}. Name the "
+        "inputs and outputs under `interface` in a recipe or, for a model of another kind, give a "
+        "folder of .npz files as the data."
     )

@@ -28,14 +28,16 @@ class Task(Protocol):
     """Made from the float `Model`, a tokenizer's name and a recipe's names for the model's inputs
     and outputs. `objective` names what `loss` gives.
 
-    A task whose samples are small may set `calibration_samples` and `search_samples`, the counts
-    to take where a recipe gives none. One whose samples never match by chance may set
-    `tolerated_overlap` to 0.
+    `calibration_samples` and `search_samples` are the counts to take where a recipe gives none.
+    Unrelated texts share a few stock passages, so some `tolerated_overlap` draws no warning.
     """
 
     name: str
     objective: str
-    needs_reference: bool
+    needs_reference: bool = False
+    calibration_samples: int = 32
+    search_samples: int = 8
+    tolerated_overlap: float = 0.02
 
     def runner(self, model: Model) -> Runner:
         """What runs this task's samples through the float model, or through one like it."""

@@ -16,13 +16,13 @@ from quantlab.tasks.functions import EachFunction, bundled, by_function, functio
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.runner import OneCall, Outputs, Runner, prepare_sample, whole
 from quantlab.tasks.step_interface import Names
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 
 MAX_SQNR_DB = 200.0
 """What identical outputs score, since JSON has no infinity."""
 
 
-class Tensors:
+class Tensors(Task):
     name = "tensors"
     objective = "relative_error"
     needs_reference = True

@@ -5,11 +5,12 @@ from typing import Any
 from quantlab.errors import InputError, first_line
 from quantlab.files import user_path
 from quantlab.mil.package import Package
+from quantlab.provenance import source_of
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:
     """The one given, or else that of the model which the package was converted from."""
-    if name := given or package.metadata.get("quantlab.source"):
+    if name := given or source_of(package):
         return name
     raise InputError(
         f"{package.path.name} does not say which tokenizer it needs; set `tokenizer` or "

@@ -17,7 +17,7 @@ from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
 from quantlab.runtime.repeated import Repeated
 from quantlab.runtime.tensors import to_tensor
-from quantlab.tasks.decoder import Given, Step, TokensOf
+from quantlab.tasks.decoder import Given, Stepper, TokensOf
 from quantlab.tasks.runner import Recorder, sweep_together
 from quantlab.tasks.step_interface import table_rows
 from quantlab.tasks.step_masks import input_shape
@@ -57,7 +57,7 @@ class Uncached:
         outputs = self._model.forward({**given, **self._window(tokens)}, weights)
         return outputs[self._logits].reshape(-1, self.vocabulary)[list(positions)]
 
-    def stepper(self, weights: Weights | None, *, given: Given) -> Step:
+    def stepper(self, weights: Weights | None, *, given: Given) -> Stepper:
         call, tokens = self._repeated.start(given, weights), list[int]()
 
         def step(token: int, position: int) -> Tensor:

@@ -182,8 +182,8 @@ class Hearing(Mapping[str, Tensor]):
                 out.write_text(json.dumps([self._decode(i) for i in range(len(self.features))]))
 
         model = self._listener.model
-        backend = version("quantlab"), model.precision, model.device.type
-        key = fingerprint(model.package.digest, backend)
+        place = model.backend if model.runs_whole else model.device.type
+        key = fingerprint(model.package.digest, (version("quantlab"), model.precision, place))
         entry = cached(f"transcripts/{key}/{self._sample.digest}.json", write)
         return json.loads(entry.read_text())
 

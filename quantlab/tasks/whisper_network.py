@@ -15,7 +15,8 @@ from quantlab.errors import InputError, warn
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
-from quantlab.tasks.decoder import Given, Step, Stepped, decoder
+from quantlab.tasks.calls import signature
+from quantlab.tasks.decoder import Given, Stepped, Stepper, decoder
 from quantlab.tasks.runner import Recorder, sweep_together
 from quantlab.tasks.step_interface import Names, find_step_interface
 from quantlab.tasks.step_masks import input_shape
@@ -51,7 +52,7 @@ class Network:
         """[positions, vocabulary], for tokens that are all known."""
         return self._decoder.logits(tokens, range(len(tokens)), weights, given)[:]
 
-    def stepper(self, given: Given, weights: Weights | None = None) -> Step:
+    def stepper(self, given: Given, weights: Weights | None = None) -> Stepper:
         return self._decoder.stepper(weights, given=given)
 
     def sweep(
@@ -92,10 +93,7 @@ def _find_parts(model: Model) -> tuple[Model, Model, dict[str, str]]:
         if (links := _links(model.parts[first], model.parts[second]))
     ]
     if len(found) != 1:
-        signatures = "; ".join(
-            f"{name} maps ({_listed(part.inputs)}) to ({_listed(part.outputs)})"
-            for name, part in model.parts.items()
-        )
+        signatures = "; ".join(f"{name} {signature(part)}" for name, part in model.parts.items())
         raise InputError(
             f"the speech task cannot tell an encoder and a decoder among the parts: {signatures}. "
             "It needs one package that takes only a spectrogram, and one that takes tokens and the "
@@ -124,7 +122,3 @@ def _links(encoder: Model, reader: Model) -> dict[str, str]:
         elif len(alike) == 1 and alike[0] not in encoder.outputs:
             links[alike[0]] = output
     return links
-
-
-def _listed(types: Mapping[str, object]) -> str:
-    return ", ".join(f"{name}: {kind}" for name, kind in types.items())

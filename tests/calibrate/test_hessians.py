@@ -9,7 +9,7 @@ from quantlab.calibrate.hessians import input_statistics
 from quantlab.data.samples import Padding, Sample
 from quantlab.errors import InputError
 from quantlab.sites import survey
-from quantlab.tasks.task import run_sample
+from quantlab.tasks.runner import OneCall
 
 
 def samples_of(*inputs, padding=None):
@@ -17,7 +17,7 @@ def samples_of(*inputs, padding=None):
 
 
 def statistics_of(model, samples):
-    found = input_statistics(model, samples, survey(model.package).sites)
+    found = input_statistics(OneCall(model), samples, survey(model.package).sites)
     return {site.name: statistics for sites, statistics in found for site in sites}
 
 
@@ -52,6 +52,16 @@ def looped(x, w):
     start = np.zeros((5, 48), np.float32)
     return mb.while_loop(
         _cond=lambda i, *_: mb.less(x=i, y=1), _body=step, loop_vars=(0, x, start)
+    )[2]
+
+
+def carried(x, w):
+    def step(i, weight, _):
+        return mb.add(x=i, y=1), weight, mb.matmul(x=x, y=weight)
+
+    start = np.zeros((5, 48), np.float32)
+    return mb.while_loop(
+        _cond=lambda i, *_: mb.less(x=i, y=1), _body=step, loop_vars=(0, w, start)
     )[2]
 
 
@@ -109,6 +119,7 @@ PRODUCTS = {
         (1, 96, 4),
         (96, 1, 25),
     ),
+    "as a loop variable": (carried, (5, 64), (64, 48)),
     "in a loop": (looped, (5, 64), (64, 48)),
 }
 
@@ -133,7 +144,7 @@ def test_a_hessian_gives_the_squared_output_of_any_weight(name, os, tmp_path):
     matrix = torch.tensor(site.matrix())
     rows, columns = statistics.problems(*matrix.shape)
     D = matrix[rows[:, :, None], columns[:, None, :]]
-    energy = sum(y.square().sum() for s in samples for y in run_sample(model, s).values())
+    energy = sum(y.square().sum() for s in samples for y in OneCall(model).run(s).values())
     assert ((D @ statistics.hessian) * D).sum().item() == pytest.approx(energy.item(), rel=1e-4)
 
 

@@ -1,12 +1,14 @@
 """Convolutions over one to three spatial axes."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantlab.mil.values import check_size
+from quantlab.runtime.accelerators import full_convolutions
 from quantlab.runtime.ops.arguments import along, bad_choice
 from quantlab.runtime.ops.padding import pad_last, window_margins
 
@@ -29,7 +31,7 @@ def conv(
     x = pad_last(x, [(a - both, b - both) for (a, b), both in zip(margins, even, strict=True)])
     padded = [size + 2 * both for size, both in zip(x.shape[2:], even, strict=True)]
     check_size([*x.shape[:2], *padded], "a conv op pads its input to a tensor")
-    return torch.convolution(x, weight, bias, strides, even, dilations, False, zeros, groups)
+    return _convolve(x, weight, bias, strides, even, dilations, False, zeros, groups)
 
 
 def conv_quantized(
@@ -78,9 +80,14 @@ def conv_transpose(
             (before, whole - before - size)
             for (before, _), whole, size in zip(margins, spread, sizes, strict=True)
         ]
-    full = torch.convolution(x, weight, None, strides, zeros, dilations, True, zeros, groups)
+    full = _convolve(x, weight, None, strides, zeros, dilations, True, zeros, groups)
     result = pad_last(full, [(-before, -after) for before, after in margins])
     return result if bias is None else result + along(bias, 1, x.ndim)
+
+
+def _convolve(x: Tensor, *arguments: Any) -> Tensor:
+    with full_convolutions() if x.is_cuda else nullcontext():
+        return torch.convolution(x, *arguments)
 
 
 def _extents(weight: Tensor, dilations: list[int]) -> list[int]:
