@@ -8,17 +8,23 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """Drop logging, warnings, printing and progress bars."""
+def without_logs() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with (
-            warnings.catch_warnings(),
-            redirect_stderr(io.StringIO()),
-            redirect_stdout(io.StringIO()),
-        ):
-            warnings.simplefilter("ignore")
-            yield
+        yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop logging, warnings, printing and progress bars."""
+    with (
+        without_logs(),
+        warnings.catch_warnings(),
+        redirect_stderr(io.StringIO()),
+        redirect_stdout(io.StringIO()),
+    ):
+        warnings.simplefilter("ignore")
+        yield

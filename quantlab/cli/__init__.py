@@ -1,21 +1,17 @@
 """The command line. Each command imports what it needs when it runs, as torch takes seconds."""
 
-import errno
-import os
-import sys
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated
 
 import typer
 
-from quantlab import progress
+from quantlab.cli.cache import cache_command
 from quantlab.cli.convert import convert_command, rebuild_command
 from quantlab.cli.evaluate import eval_command
 from quantlab.cli.inspect import inspect_command
 from quantlab.cli.quantize import quantize_command
 from quantlab.cli.run import run_command
-from quantlab.errors import InputError, QuantlabWarning
+from quantlab.cli.terminal import faults_explained, only_own_messages
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run_command,
@@ -24,37 +20,41 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect_command,
     "convert": convert_command,
     "rebuild": rebuild_command,
+    "cache": cache_command,
 }
-
-_BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
 
 app = typer.Typer(
     help="Calibrate, search, quantize and score Core ML packages on any machine.",
+    epilog="Start with `quantlab run demo`. Each command has its own --help.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    # Left to itself, the list of commands cuts each summary off at the end of the line.
+    app.command(name, short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    if issubclass(category, QuantlabWarning):
-        progress.say(f"warning: {message}")
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"quantlab {version('quantlab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    try:
-        with warnings.catch_warnings(), progress.shown():
-            warnings.simplefilter("default", QuantlabWarning)
-            warnings.showwarning = _show_warning
-            app(prog_name="quantlab")
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if error.errno in _BAD_PATH else 1)
+    with faults_explained(), only_own_messages():
+        app(prog_name="quantlab")

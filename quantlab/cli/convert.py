@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force, OsOption, PackageOut, TaskOption
+from quantlab.cli.options import Force, OsOption, PackageOut, TaskOption, any_case, not_empty
 from quantlab.cli.output import checked_output, open_for_writing
 from quantlab.errors import InputError, unknown
 from quantlab.files import user_path
@@ -14,7 +14,9 @@ def convert_command(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="A hub id, a model folder, a .pt2 file or a .mlmodelc."
+            metavar="MODEL",
+            help="A hub id, a model folder, a .pt2 file or a .mlmodelc.",
+            callback=not_empty,
         ),
     ],
     out: PackageOut,
@@ -22,7 +24,8 @@ def convert_command(
         str | None,
         typer.Option(
             help="prefill (a whole window a call; the default), step (a token a call, with the "
-            "cache as inputs and outputs) or stateful (the cache as iOS 18 state)."
+            "cache as inputs and outputs) or stateful (the cache as iOS 18 state).",
+            callback=any_case,
         ),
     ] = None,
     length: Annotated[
@@ -56,7 +59,9 @@ def convert_command(
 
 
 def rebuild_command(
-    dump: Annotated[str, typer.Argument(metavar="DUMP", help="MIL text that has its types.")],
+    dump: Annotated[
+        str, typer.Argument(metavar="DUMP", help="MIL text that has its types.", callback=not_empty)
+    ],
     out: PackageOut,
     as_float: Annotated[bool, typer.Option("--float", help="Undo the quantization.")] = False,
     force: Force = False,

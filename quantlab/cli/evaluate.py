@@ -6,15 +6,20 @@ from typing import Annotated, Any
 
 import typer
 
-from quantlab.cli.options import JsonOption, ModelArgument, TaskOption
+from quantlab.cli.options import JsonOption, ModelArgument, TaskOption, any_case, not_empty
 from quantlab.errors import InputError, recorded_warnings
 
 
 def eval_command(
     model: ModelArgument,
-    data: Annotated[str, typer.Option(help="A path, a Hugging Face data set, or a named set.")],
+    data: Annotated[
+        str,
+        typer.Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty),
+    ],
     tokenizer: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
-    reference: Annotated[str | None, typer.Option(help="The float model to compare with.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The float model to compare with.", callback=not_empty)
+    ] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="How many; all by default.")] = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="A window shorter than the model's.")
@@ -23,9 +28,11 @@ def eval_command(
     task: TaskOption = None,
     function: Annotated[str | None, typer.Option(help="A function or a pipeline's stage.")] = None,
     precision: Annotated[
-        str, typer.Option(help="fp32, or fp16 to round as a device would.")
+        str, typer.Option(help="fp32, or fp16 to round as a device would.", callback=any_case)
     ] = "fp32",
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    device: Annotated[
+        str, typer.Option(help="auto, cpu, cuda or mps.", callback=any_case)
+    ] = "auto",
     split: Annotated[str | None, typer.Option(help="A Hugging Face data set's split.")] = None,
     config: Annotated[
         str | None, typer.Option(help="A Hugging Face data set's configuration.")

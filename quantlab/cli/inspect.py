@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import JsonOption
+from quantlab.cli.options import JsonOption, not_empty
 from quantlab.errors import InputError
 
 
@@ -15,6 +15,7 @@ def inspect_command(
         typer.Argument(
             metavar="MODEL_OR_DUMP",
             help="A .mlpackage, a .mlmodelc, MIL text, or a printed torch graph.",
+            callback=not_empty,
         ),
     ],
     as_json: JsonOption = False,

@@ -5,11 +5,24 @@ from typing import Annotated
 
 import typer
 
+
+def not_empty(text: str | None) -> str | None:
+    """An unset shell variable gives an empty argument, which would mean the working folder."""
+    if text is not None and not text.strip():
+        raise typer.BadParameter("it is empty.")
+    return text
+
+
+def any_case(name: str | None) -> str | None:
+    return name and name.strip().lower()
+
+
 ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
         help="A .mlpackage, a .mlmodelc, a folder of them, a model folder or a hub id.",
+        callback=not_empty,
     ),
 ]
 PackageOut = Annotated[
@@ -20,7 +33,11 @@ OsOption = Annotated[
 ]
 TaskOption = Annotated[
     str | None,
-    typer.Option("--task", help="causal-lm, speech, embedding, image or tensors; else inferred."),
+    typer.Option(
+        "--task",
+        help="causal-lm, speech, embedding, image or tensors; else inferred.",
+        callback=any_case,
+    ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is at --out.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -1,0 +1,81 @@
+"""What every command shows on standard error, and the status with which it ends."""
+
+import atexit
+import errno
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from quantlab import progress
+from quantlab.errors import InputError, QuantlabWarning
+from quantlab.quiet import without_logs
+
+_BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
+
+
+@contextmanager
+def only_own_messages() -> Iterator[None]:
+    """Show quantlab's progress and warnings, and no other library's warnings or logs."""
+    with without_logs(), warnings.catch_warnings(), progress.shown():
+        warnings.simplefilter("default", QuantlabWarning)
+        warnings.showwarning = _show_warning
+        yield
+
+
+@contextmanager
+def faults_explained() -> Iterator[None]:
+    """End with one line, unless the fault is quantlab's own: then its traceback is of use."""
+    with _noting_interrupts() as interrupts:
+        try:
+            yield
+        except BaseException as error:
+            # A library that is interrupted, above all while it loads, may raise something else.
+            if interrupts or isinstance(error, KeyboardInterrupt):
+                _stop("interrupted", 128 + signal.SIGINT)
+            if isinstance(error, InputError):
+                _stop(f"error: {error}", 2)
+            if isinstance(error, OSError):
+                _stop(f"error: {_describe(error)}", 2 if error.errno in _BAD_PATH else 1)
+            if isinstance(error, MemoryError):
+                _stop("error: out of memory; use fewer samples, or a shorter length.", 1)
+            raise
+
+
+@contextmanager
+def _noting_interrupts() -> Iterator[list[int]]:
+    interrupts: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    # A job that a shell starts in the background ignores Ctrl-C, and must go on doing so.
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupts
+        return
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # torch's exit handlers take a moment, and would print a traceback if interrupted.
+        atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)
+
+
+def _describe(error: OSError) -> str:
+    if error.strerror is None:
+        return str(error)
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    if issubclass(category, QuantlabWarning):
+        progress.say(f"warning: {message}")
