@@ -1,6 +1,8 @@
 """How quantlab reports a fault in its input, and anything else that a user should know."""
 
 import difflib
+import errno
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +11,16 @@ from contextvars import ContextVar
 
 class InputError(ValueError):
     """A fault in a model, recipe, data set or argument. The message gives cause and remedy."""
+
+
+class DiskFullError(OSError):
+    """No fault of the input, so nothing that passes over a bad input should catch it."""
+
+    def __init__(self, place: object) -> None:
+        super().__init__(
+            f"there is no space left to write {place}. Free some (`quantlab cache clear` may "
+            "help) and run the command again; finished work is kept."
+        )
 
 
 class QuantlabWarning(UserWarning):
@@ -58,3 +70,29 @@ def first_line(error: BaseException) -> str:
     """What another library's exception says, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
+
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# What NumPy, torch.save, coremltools and SQLite say instead, having dropped the error's number.
+_FAILED_WRITE = re.compile(
+    r"\d+ requested and \d+ written|No space left on device|PytorchStreamWriter failed writing"
+    r"|inline_container.*unexpected pos|iostream error|\[MIL FileWriter\]|database or disk is full"
+)
+
+
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    """Give one message for a full disk, whichever library met it."""
+    try:
+        yield
+    except DiskFullError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, DiskFullError):
+                raise cause from None
+            if getattr(cause, "errno", None) in _NO_SPACE or _FAILED_WRITE.search(str(cause)):
+                raise DiskFullError(place) from error
+            cause = cause.__cause__ or cause.__context__
+        raise

@@ -2,14 +2,15 @@
 
 import codecs
 import json
-import shutil
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from quantlab.errors import InputError
+from quantlab.errors import InputError, writing
+from quantlab.scratch import DRAFTS, owned_folder, publish
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -52,6 +53,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text_file(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} nests too deeply or has too long a number; mend it.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object; mend it.")
     return content
@@ -73,19 +76,52 @@ def check_apart(out: Path, source: Path) -> None:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Yield a path at which to build a file or folder; it replaces `out` if nothing is raised."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".tmp", dir=out.parent))
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}; choose another path.") from error
-    try:
-        draft = scratch / out.name
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty temporary folder. If this run is killed, a later one removes it."""
+    parent = parent or Path(tempfile.gettempdir())
+    with writing(parent), owned_folder(parent, is_hidden=False) as folder:
+        (folder / "files").mkdir()
+        yield folder / "files"
+
+
+@contextmanager
+def staged(out: Path, within: Path | None = None) -> Iterator[Path]:
+    """Yield a path at which to build a file or folder; it replaces `out` if nothing is raised.
+
+    It is built beside `out`, or `within` another folder of the same disk.
+    """
+    with _drafts(out, out.parent, within or out.parent) as drafts:
+        draft = drafts / out.name
         yield draft
         if draft.is_dir() and out.exists():
-            # A rename cannot replace a folder, so the old one steps aside first.
-            out.rename(scratch / f"{out.name}.old")
-        draft.replace(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            assert within is None
+            publish(drafts.parent, [out.name])
+        else:
+            draft.replace(out)
+
+
+@contextmanager
+def staged_together(out: Path) -> Iterator[Path]:
+    """Yield an empty folder. What is built there moves into `out` once all of it is whole."""
+    if not out.exists():
+        with staged(out) as draft:
+            draft.mkdir()
+            yield draft
+        return
+    with _drafts(out, out, out) as drafts:
+        yield drafts
+        publish(drafts.parent, sorted(path.name for path in drafts.iterdir()))
+
+
+@contextmanager
+def _drafts(out: Path, parent: Path, within: Path) -> Iterator[Path]:
+    with writing(out), ExitStack() as stack:
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            drafts = stack.enter_context(owned_folder(within)) / DRAFTS
+        except OSError as error:
+            file = next((path for path in out.parents if os.path.isfile(path)), None)  # noqa: PTH113
+            cause = f"{file} is a file, not a folder" if file else error.strerror
+            raise InputError(f"cannot write {out}: {cause}; choose another path.") from error
+        drafts.mkdir()
+        yield drafts

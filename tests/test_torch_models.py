@@ -148,3 +148,13 @@ def test_an_output_name_that_core_ml_forbids_is_changed_with_a_warning(tmp_path)
         [3, 3],
         [6, 6],
     ]
+
+
+def test_one_tensor_returned_twice_is_named_as_the_cause(tmp_path):
+    class Twice(torch.nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, y
+
+    with pytest.raises(quantlab.InputError, match="returns one tensor twice"):
+        quantlab.convert_module(Twice(2, 2), torch.ones(2), tmp_path / "twice.mlpackage")

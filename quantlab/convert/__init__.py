@@ -7,7 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from quantlab import progress
-from quantlab.cache import cached, file_digest, fingerprint
+from quantlab.cache import cached, file_digest, fingerprint, reading
 from quantlab.convert.source import find_source
 from quantlab.errors import InputError, unknown
 from quantlab.files import user_path
@@ -114,7 +114,7 @@ def open_model(
 
     # A language model's layout already tells it from the other kinds.
     kind = () if source.kind == "causal-lm" else (source.kind, converter.version)
-    identity = source.name, source.digest, *options, os, *kind
+    identity = source.name, source.digest, *options, os, *kind, *source.code
     return _converted(source.name, convert, *identity, has_parts=converter.has_parts)
 
 
@@ -157,4 +157,5 @@ def _converted(
 
     libraries = [version(library) for library in ("coremltools", "torch", "transformers")]
     key = fingerprint(_VERSION, libraries, *identity)
-    return read_model(cached(f"conversions/{key}{'' if has_parts else '.mlpackage'}", make))
+    with reading(cached(f"conversions/{key}{'' if has_parts else '.mlpackage'}", make)) as entry:
+        return read_model(entry)

@@ -2,11 +2,11 @@
 
 import gc
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import coremltools as ct
 import torch
@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from quantlab.convert.names import named_after
 from quantlab.convert.safe_norms import PASS_NAME
 from quantlab.errors import InputError, first_line
+from quantlab.files import scratch_folder
 from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.mil.write import write_package
@@ -47,19 +48,21 @@ def write_program(
     """Write a package with the program's input names, and weights named after `parameters`."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
-    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-        raw = Path(scratch) / "raw.mlpackage"
+    with scratch_folder(out.parent) as scratch:
+        raw = scratch / "raw.mlpackage"
         with conversion_errors(), _no_cycle_collection():
             program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
             _drop_default_scales(program)
-            ct.convert(
-                program,
-                outputs=[ct.TensorType(name=name) for name in outputs],
-                minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
-                pass_pipeline=passes,
-                package_dir=str(raw),
-                skip_model_load=True,
-            )
+            # coremltools keeps the weights in a temporary folder, which a kill would leave behind.
+            with patch("tempfile.tempdir", str(scratch)):
+                ct.convert(
+                    program,
+                    outputs=[ct.TensorType(name=name) for name in outputs],
+                    minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
+                    pass_pipeline=passes,
+                    package_dir=str(raw),
+                    skip_model_load=True,
+                )
         package = named_after(read_package(raw), parameters)
         return write_package(package, out, metadata=metadata)
 

@@ -1,4 +1,4 @@
-"""Loading a Hugging Face model's weights, whole and with no code of its own."""
+"""Loading a Hugging Face model's weights, whole and from no pickle."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from quantlab.convert.source import Source
 from quantlab.errors import InputError, first_line
 from quantlab.quiet import silenced
+from quantlab.trust import check_for_code, is_trusted
 
 
 def load_pretrained(
@@ -21,10 +22,11 @@ def load_pretrained(
                 source.folder,
                 dtype=torch.float32,
                 use_safetensors=True,
-                trust_remote_code=False,
+                trust_remote_code=is_trusted(),
                 output_loading_info=True,
             )
     except Exception as error:  # transformers and safetensors raise many kinds.
+        check_for_code(error, source.name)
         article = "an" if kind[0] in "aeiou" else "a"
         raise InputError(
             f"transformers cannot load {source.name} as {article} {kind} ({first_line(error)}). "

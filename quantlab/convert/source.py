@@ -9,6 +9,7 @@ from quantlab.cache import file_digest, fingerprint
 from quantlab.errors import InputError, first_line
 from quantlab.files import read_json, user_path
 from quantlab.quiet import silenced
+from quantlab.trust import is_trusted
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
@@ -24,6 +25,8 @@ _OTHER_FILES = [
     "generation_config.json",
 ]
 """What decides how a model other than a language model is converted."""
+
+_CODE = "*.py"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class Source:
         files = (file for pattern in patterns for file in self.folder.glob(pattern))
         return fingerprint({f.relative_to(self.folder).as_posix(): file_digest(f) for f in files})
 
+    @property
+    def code(self) -> list[str]:
+        """Identifies the model's own code, if it has any and that may run."""
+        if not is_trusted() or "auto_map" not in read_json(self.folder / "config.json"):
+            return []
+        return [fingerprint({file.name: file_digest(file) for file in self.folder.glob(_CODE)})]
+
 
 def find_source(model: str, task: str | None = None) -> Source:
     """`task` settles the kind of a model that could serve several."""
@@ -60,7 +70,10 @@ def find_source(model: str, task: str | None = None) -> Source:
     else:
         raise InputError(f"the model {model} does not exist; check the path.")
     if not (folder / "config.json").is_file():
-        raise InputError(f"{model} is not a Hugging Face model: it has no config.json.")
+        raise InputError(
+            f"{model} is not a Hugging Face model: it has no config.json. Nor does it hold a "
+            "package; give a .mlpackage, a model folder or a hub id."
+        )
     if not any(folder.glob("model*.safetensors")):
         raise InputError(
             f"{model} has no model.safetensors. quantlab does not load pickled weights, which "
@@ -92,9 +105,10 @@ def _kind(model: str, folder: Path, task: str | None) -> str:
 def _download(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    patterns = _MODEL_FILES + _OTHER_FILES + ([_CODE] if is_trusted() else [])
     try:
         with progress.stage(f"Fetching {model}"), silenced():
-            return Path(snapshot_download(model, allow_patterns=_MODEL_FILES + _OTHER_FILES))
+            return Path(snapshot_download(model, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
         raise InputError(
             f"'{model}' is not a path here, and the Hugging Face hub did not give it "

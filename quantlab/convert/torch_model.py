@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from quantlab.errors import InputError, first_line, warn
+from quantlab.errors import InputError, warn
 from quantlab.files import check_package_out, staged, user_path
 from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
@@ -21,6 +21,7 @@ from quantlab.runtime.model import Model
 
 with silenced():
     from quantlab.convert.export import conversion_errors, export, write_program
+    from quantlab.convert.pt2 import load_pt2
     from quantlab.convert.specialize import specialize
 
 MAX_ERROR = 0.02
@@ -66,14 +67,7 @@ def convert_module(
 
 
 def convert_pt2(path: Path, os: int, out: Path) -> None:
-    try:
-        with silenced():
-            program = torch.export.load(path)
-            module = program.module()
-    except Exception as error:  # Unzipping, unpickling and deserializing each raise their own.
-        raise InputError(
-            f"torch cannot load {path} ({first_line(error)}); write it with torch.export.save."
-        ) from error
+    program, module = load_pt2(path)
     if program.example_inputs is None:
         raise InputError(
             f"{path} holds no example inputs to check it on; export and save it again."
@@ -100,6 +94,12 @@ def _convert(
 ) -> None:
     with conversion_errors():
         outputs = _output_names(call(example))
+    returned = [value for value in program.graph_signature.user_outputs if isinstance(value, str)]
+    if len(set(returned)) < len(returned):
+        raise InputError(
+            f"{name} returns one tensor twice, which Core ML cannot; return it once, and export "
+            "the model again."
+        )
     package = write_program(
         program, outputs=outputs, parameters=module.named_parameters(), os=os, out=out, metadata={}
     )

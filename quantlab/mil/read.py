@@ -56,6 +56,10 @@ def read_manifest(path: Path) -> tuple[str, dict[str, dict[str, str]]]:
     if not file.is_file():
         if inner := sorted(path.glob("*.mlpackage")):
             raise InputError(f"{path} is a folder of packages; give one, such as {inner[0]}.")
+        if (path / "config.json").is_file():
+            raise InputError(
+                f"{path} is a Hugging Face model, not a package; run `quantlab convert` first."
+            )
         raise InputError(f"{path} is not a Core ML package: it has no {MANIFEST}.")
     text = file.read_bytes()
     refuse_lfs_pointer(file, text)

@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from quantlab.errors import InputError
-from quantlab.files import check_apart, staged
+from quantlab.files import check_apart, staged, staged_together
 from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package, stage_specs
-from quantlab.mil.parts import Parts, file_names
+from quantlab.mil.parts import file_names, joined
 from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.read import MANIFEST, read_manifest, read_package
@@ -63,30 +63,45 @@ def write_package(
 
     For a model of several packages, `out` is the folder that they go in.
     """
-    if len(package.parts) > 1:
-        files = zip(package.parts.items(), file_names(package), strict=True)
-        return Parts({n: write_package(p, out / f, replacements, metadata) for (n, p), f in files})
-    check_apart(out, package.path)
+    is_lone = len(package.parts) == 1
+    names = dict(zip(package.parts, [""] if is_lone else file_names(package), strict=True))
+    for name, part in package.parts.items():
+        check_apart(out / names[name], part.path)
+    with staged(out) if is_lone else staged_together(out) as draft:
+        written = {
+            name: _write_part(part, draft / names[name], replacements, metadata)
+            for name, part in package.parts.items()
+        }
+    # The weights are mapped, and stay so through the move; a second reading would add nothing.
+    for name, part in written.items():
+        part.path = out / names[name]
+        part.blobs.root = part.path / "Data" / _VENDOR
+    return joined(written)
+
+
+def _write_part(
+    package: Package,
+    out: Path,
+    replacements: Sequence[Replacement],
+    metadata: Mapping[str, str] | None,
+) -> Package:
     spec = model_pb.Model()
     spec.CopyFrom(package.spec)
     if metadata:
         spec.description.metadata.userDefined.update(metadata)
-    with staged(out) as draft:
-        root = draft / "Data" / _VENDOR
-        (root / "weights").mkdir(parents=True)
-        with (root / "weights" / "weight.bin").open("wb") as file:
-            blobs = BlobWriter(file)
-            patcher = _Patcher(blobs, replacements)
-            for stage, (_, model) in zip(package.stages, stage_specs(spec), strict=True):
-                for name, function in stage.functions.items():
-                    patcher.patch(function, model.mlProgram.functions[name])
-            blobs.finish()
-        (root / "model.mlmodel").write_bytes(spec.SerializeToString(deterministic=True))
-        _write_manifest(package.path, draft)
-        written = read_package(draft)
-        validate(written)
-    # Its weights are mapped, and stay so through the move; a second reading would add nothing.
-    written.path, written.blobs.root = out, out / root.relative_to(draft)
+    root = out / "Data" / _VENDOR
+    (root / "weights").mkdir(parents=True)
+    with (root / "weights" / "weight.bin").open("wb") as file:
+        blobs = BlobWriter(file)
+        patcher = _Patcher(blobs, replacements)
+        for stage, (_, model) in zip(package.stages, stage_specs(spec), strict=True):
+            for name, function in stage.functions.items():
+                patcher.patch(function, model.mlProgram.functions[name])
+        blobs.finish()
+    (root / "model.mlmodel").write_bytes(spec.SerializeToString(deterministic=True))
+    _write_manifest(package.path, out)
+    written = read_package(out)
+    validate(written)
     return written
 
 

@@ -1,0 +1,37 @@
+"""`quantlab cache`, which shows the cache or clears it."""
+
+from typing import Annotated
+
+import typer
+
+from quantlab.errors import unknown
+
+
+def cache_command(
+    action: Annotated[
+        str | None,
+        typer.Argument(metavar="[clear]", help="Remove every entry that no run is using."),
+    ] = None,
+) -> None:
+    """Show where the cache is and what it holds, or clear it."""
+    from quantlab import cache
+
+    if action not in (None, "clear"):
+        raise unknown("action", action, ["clear"])
+    if action:
+        freed = sum(group.bytes for group in cache.trim(0))
+        print(f"Removed {_size(freed)} from {cache.cache_root()}")
+        if kept := sum(group.bytes for group in cache.contents()):
+            print(f"Kept {_size(kept)} that a run is using")
+        return
+    limit, groups = cache.size_limit(), cache.contents()
+    print(cache.cache_root())
+    for kind in cache.KINDS:
+        if size := sum(group.bytes for group in groups if group.kind == kind):
+            print(f"  {kind:<12}{_size(size):>10}")
+    print(f"{_size(sum(group.bytes for group in groups))} used; the limit is {limit / 1e9:g} GB")
+    print("QUANTLAB_CACHE sets the place, and QUANTLAB_CACHE_GB the limit.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,119 @@
+"""Folders that last as long as their owner. A later run clears up after one that was killed.
+
+The owner holds a lock on a file in its folder, which the system lets go however the owner ends.
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+DRAFTS = "new"
+
+_REPLACED = "old"
+_OWNER = "owner.lock"
+_NAME = re.compile(r"\.?quantlab-[0-9a-f]{16}\.tmp")
+
+
+def _fresh_name() -> str:
+    return f"quantlab-{secrets.token_hex(8)}.tmp"
+
+
+def try_lock(file: BinaryIO, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock a file until it is closed, unless someone else has."""
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def owned_folder(parent: Path, is_hidden: bool = True) -> Iterator[Path]:
+    sweep(parent)
+    while True:
+        folder = parent / f"{'.' * is_hidden}{_fresh_name()}"
+        folder.mkdir(mode=0o700)
+        if owner := _own(folder):
+            break
+    with owner:
+        try:
+            yield folder
+        finally:
+            _clear(folder)
+
+
+def _own(folder: Path) -> BinaryIO | None:
+    """None if another run took the new folder for an abandoned one."""
+    try:
+        owner = (folder / _OWNER).open("ab")
+    except FileNotFoundError:
+        return None
+    # Where there are no locks, no sweep gets one either.
+    with suppress(OSError):
+        fcntl.flock(owner, fcntl.LOCK_EX)
+    if (folder / _OWNER).exists():
+        return owner
+    owner.close()
+    return None
+
+
+def sweep(parent: Path) -> None:
+    """Clear this user's scratch folders whose owners are gone."""
+    names = []
+    with suppress(OSError):
+        names = list(filter(_NAME.fullmatch, os.listdir(parent)))  # noqa: PTH208
+    for folder in (parent / name for name in names):
+        with suppress(OSError):
+            if not folder.is_symlink() and folder.stat().st_uid == os.getuid():
+                with (folder / _OWNER).open("ab") as owner:
+                    if try_lock(owner):
+                        _clear(folder)
+
+
+def publish(folder: Path, names: Sequence[str]) -> None:
+    """Move finished drafts out of a scratch folder, in place of what lies beside it.
+
+    A rename cannot replace a folder, so all that is replaced steps aside first. Old and new are
+    thus never mixed, and `_settle` can tell how far the exchange got.
+    """
+    (folder / _REPLACED).mkdir()
+    for name in names:
+        with suppress(FileNotFoundError):
+            (folder.parent / name).rename(folder / _REPLACED / name)
+    for name in names:
+        (folder / DRAFTS / name).rename(folder.parent / name)
+
+
+def discard(path: Path) -> None:
+    """Remove a file or folder, such that a kill leaves all of it or none."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(path.with_name(f".{_fresh_name()}")), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _clear(folder: Path) -> None:
+    # A folder that cannot be settled may hold the only copy of a result, so it stays.
+    with suppress(OSError):
+        _settle(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _settle(folder: Path) -> None:
+    """Finish or undo a `publish` that was cut short, without replacing anything."""
+    if not ((folder / _REPLACED).is_dir() and (folder / DRAFTS).is_dir()):
+        return
+    moving = list((folder / DRAFTS).iterdir())
+    if any(os.path.lexists(folder.parent / draft.name) for draft in moving):
+        moving = list((folder / _REPLACED).iterdir())
+    for path in moving:
+        if not os.path.lexists(folder.parent / path.name):
+            path.rename(folder.parent / path.name)
+    # From here on, what is left of either may be in pieces.
+    (folder / _REPLACED).rename(folder / "settled")
