@@ -8,7 +8,7 @@ from quantlab.errors import InputError, QuantlabWarning
 if TYPE_CHECKING:
     from quantlab.convert.torch_model import convert_module
     from quantlab.methods.interface import Layer
-    from quantlab.pipeline import run
+    from quantlab.sweep import run
     from quantlab.runtime.model import load
 
 __all__ = ["InputError", "Layer", "QuantlabWarning", "convert_module", "load", "run"]
@@ -18,7 +18,7 @@ _LAZY = {
     "Layer": "quantlab.methods.interface",
     "convert_module": "quantlab.convert.torch_model",
     "load": "quantlab.runtime.model",
-    "run": "quantlab.pipeline",
+    "run": "quantlab.sweep",
 }
 
 

@@ -22,10 +22,16 @@ def run_command(
     force: Force = False,
 ) -> None:
     """Calibrate, search, write a package and score it, as a recipe says."""
-    from quantlab.pipeline import run
     from quantlab.recipe.document import parse_setting
     from quantlab.reports.summary import print_summary
+    from quantlab.reports.sweep_summary import print_sweep
+    from quantlab.sweep import run
 
     result = run(recipe, out, overrides=dict(map(parse_setting, settings or [])), force=force)
-    print_summary(list(result.rows.values()), result.samples)
-    print(f"Wrote {result.package} and {result.folder / 'results.csv'}")
+    rows = list(result.rows.values())
+    if "run" in rows[0]:
+        print_sweep(rows)
+        print(f"Wrote a folder for each cell, results.csv and report.html in {result.folder}")
+    else:
+        print_summary(rows, result.samples)
+        print(f"Wrote {result.package}, with results.csv and report.html in {result.folder}")

@@ -15,7 +15,7 @@ from quantlab.convert import PACKAGE_SUFFIXES
 from quantlab.errors import InputError, nearest, unknown
 from quantlab.files import user_path
 from quantlab.fitting.chain import OwnMethods, checked_methods
-from quantlab.recipe.document import Document, Key
+from quantlab.recipe.document import Document, Key, fault, parse_key, show
 from quantlab.recipe.schema import Recipe
 from quantlab.schemes import parse_scheme
 from quantlab.shipped import shipped
@@ -55,22 +55,27 @@ class Loaded:
         """Refuse a rule for a part that the model lacks."""
         for index, rule in enumerate(self.recipe.quantize.rules):
             if rule.part is not None and rule.part not in parts:
-                fault = (
+                message = (
                     unknown("part", rule.part, parts)
                     if len(parts) > 1
                     else "the model is one package, so it has no parts; remove `part`."
                 )
                 origin = self.document.origin(("quantize", "rules", index, "part"))
-                raise InputError(f"{origin}: {fault}")
+                raise fault(origin, str(message))
 
 
 def load_recipe(
     name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
 ) -> Loaded:
     """Read a file or a shipped recipe. `overrides` maps dotted keys to values."""
-    document, methods = Document(_find(name)), checked_methods(methods or {})
+    document = open_recipe(name)
     for key, value in (overrides or {}).items():
-        document.override(key, value)
+        document.override(parse_key(key), value)
+    return check(document, methods)
+
+
+def check(document: Document, methods: OwnMethods | None = None) -> Loaded:
+    methods = checked_methods(methods or {})
     model = document.data.get("model")
     parts = [("model", part) for part in model] if isinstance(model, dict) else []
     for path_key in (*_PATH_KEYS, *parts):
@@ -78,28 +83,34 @@ def load_recipe(
     try:
         recipe = Recipe.model_validate(document.data, context=methods)
     except ValidationError as error:
-        raise _explain(error, document) from error
+        raise _explain(error, document) from None  # pydantic's would quote a password.
     for section, data in (("calibration", recipe.calibration), ("evaluate", recipe.evaluate)):
         try:
             _ = data and data.source.kind
         except InputError as error:
-            raise InputError(f"{document.origin((section, 'data'))}: {error}") from error
+            raise fault(document.origin((section, "data")), str(error)) from None
     return Loaded(recipe, document, methods)
 
 
 def dump_recipe(recipe: Recipe) -> str:
+    return to_yaml(recipe.model_dump(exclude_none=True))
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
-    yaml.dump(recipe.model_dump(exclude_none=True), text)
+    yaml.dump(data, text)
     return text.getvalue()
 
 
-def _find(name: str | Path) -> Path:
+def open_recipe(name: str | Path) -> Document:
     path, recipes = user_path(name), shipped("recipes")
     if path.is_file():
-        return path
+        return Document(path)
     if str(name) in recipes:
-        return recipes[str(name)]
+        return Document(recipes[str(name)])
+    if path.suffix in PACKAGE_SUFFIXES:
+        raise InputError(f"{path} is a model; name it in a recipe, or use `quantlab quantize`.")
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a recipe's YAML file.")
     raise InputError(
@@ -130,22 +141,42 @@ def _resolve_path(document: Document, key: Key) -> None:
 
 def _explain(error: ValidationError, document: Document) -> InputError:
     """The first fault, with a misspelt key put before the missing one that it causes."""
-    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    key, fields = _place(fault["loc"])
-    if fault["type"] in ("extra_forbidden", "invalid_key"):
-        message = str(unknown("key", key[-1], fields))
-    elif fault["type"] == "missing":
-        message = f"the key '{key[-1]}' is required."
-    elif fault["type"] == "value_error":
-        message = f"{str(fault['ctx']['error']).rstrip('.')}."
-    elif fault["type"] == "model_type":
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    key, fields = _place(first["loc"])
+    is_unknown = first["type"] in ("extra_forbidden", "invalid_key")
+    if is_unknown and any("@" in str(each["loc"][-1:]) for each in error.errors()):
+        # Within braces a comma ends a URL, and the rest of its password is taken for a key.
+        key, message = key[:-1], "a URL was taken for a key; write it as storage: 'URL'."
+    elif is_unknown and key == ("sweep",):
+        message = "this needs the recipe of one run, such as a cell's recipe.yaml, not a sweep."
+    elif is_unknown and len(key) == 1 and (meant := _in_a_section(str(key[0]))):
+        message = f"unknown key '{key[0]}'; did you mean '{meant}', which is a key in a section?"
+    elif is_unknown:
+        message = str(unknown("key", key[-1], [*fields, "sweep"] if len(key) == 1 else fields))
+    elif first["type"] == "missing":
+        message = f"the key '{key[-1]}' is required; add it, or give --set {show(key)}=VALUE."
+    elif first["type"] == "value_error":
+        message = f"{str(first['ctx']['error']).rstrip('.')}."
+    elif first["type"] == "model_type":
         example = next(iter(_place((*key, ""))[1]))
-        message = f"expected a section of keys, as in {{{example}: ...}}, not {fault['input']!r}."
+        message = f"expected a section of keys, as in {{{example}: ...}}, not {first['input']!r}."
     elif key == ("version",):
-        message = f"this quantlab reads recipes of version 1, not {fault['input']!r}; upgrade it."
+        message = f"this quantlab reads recipes of version 1, not {first['input']!r}; upgrade it."
     else:
-        message = f"{fault['msg'].replace('Input should', 'it should')}, not {fault['input']!r}."
-    return InputError(f"{document.origin(key)}: {message}")
+        message = f"{first['msg'].replace('Input should', 'it should')}, not {first['input']!r}."
+    return fault(document.origin(key), message)
+
+
+def _in_a_section(name: str) -> str | None:
+    """The full name of a key that was left out of its section, or written with dots in a file."""
+    for outer, field in Recipe.model_fields.items():
+        section = _section_in(field.annotation)
+        for inner in section.model_fields if section else ():
+            if name == inner:
+                return f"{outer}.{inner}"
+            if name == f"{outer}.{inner}":
+                return f"{outer}: {{{inner}: ...}}"
+    return None
 
 
 def _place(location: Key) -> tuple[Key, list[str]]:

@@ -1,0 +1,201 @@
+"""Running any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantlab import folder, pipeline, progress
+from quantlab.cache import fingerprint
+from quantlab.errors import InputError, recorded_warnings, warn
+from quantlab.experiment import Experiment, set_up
+from quantlab.files import user_path
+from quantlab.fitting.chain import OwnMethods
+from quantlab.mil.parts import file_names
+from quantlab.pipeline import Result
+from quantlab.recipe import Loaded
+from quantlab.recipe.grid import Grid, load_grid
+from quantlab.reports import tables
+from quantlab.sweep import records
+from quantlab.sweep.names import columns
+
+# Models and data count by their content, so that files may move.
+_PATHS: Any = {
+    "model": True,
+    "tokenizer": True,
+    "calibration": {"data"},
+    "evaluate": {"data"},
+    "search": {"storage"},
+}
+
+
+@dataclass
+class _Job:
+    """A cell's run. `identity` stands for all that decides its results."""
+
+    out: Path
+    loaded: Loaded
+    values: Mapping[str, Any]
+    identity: str = ""
+    packages: Sequence[str] = ()
+    is_due: bool = False
+    error: str | None = None
+
+    def rows(self) -> list[tables.Row]:
+        """Its part of the sweep's table, which is empty while it is still to be run."""
+        first = {"run": self.out.name} | columns(self.values) | {"variant": None}
+        if self.error:
+            return [first | {"error": self.error}]
+        own = [] if self.is_due else records.finished_rows(self.out, self.identity)
+        return [first | row | columns(self.values) for row in own]
+
+
+def run(
+    recipe: str | Path,
+    out: str | Path | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    methods: OwnMethods | None = None,
+    force: bool = False,
+) -> Result:
+    """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
+
+    `overrides` maps dotted keys, such as `search.trials`, to values. `methods` gives functions of
+    a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
+    `force` replaces a run that another recipe made.
+
+    For a sweep, the result's `rows` are by `<cell's folder>/<variant>`, and its `package` is the
+    sweep's folder. `force` then replaces only the cells that are unfinished or have changed.
+    """
+    grid = load_grid(recipe, overrides, methods)
+    out = checked_folder(grid, out, force)
+    if not grid.values:
+        return pipeline.run_loaded(grid.cells[0].loaded, out, force)
+    return _sweep(grid, out, force)
+
+
+def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
+    out = Path("runs", grid.source.stem) if out is None else user_path(out)
+    if grid.values:
+        records.check_folder(out, grid, force)
+    elif records.is_sweep(out):
+        raise InputError(
+            f"{out} holds a sweep, and this is a single run; choose another folder or, to run one "
+            "of its cells, give a value as a list, as in --set 'seed=[0]'."
+        )
+    return out
+
+
+def identity(experiment: Experiment) -> str:
+    """Of a cell's recipe, its inputs' content, and the libraries that run it."""
+    data = (experiment.calibration, experiment.held_out, experiment.evaluation)
+    return fingerprint(
+        experiment.recipe.model_dump(mode="json", exclude=_PATHS),
+        experiment.digests,
+        [each and (each.name, each.digest) for each in data],
+        tables.version_columns(),
+    )
+
+
+def has_own_method(experiment: Experiment) -> bool:
+    """Its code may have changed under its name, so a cell that uses one is always run."""
+    return any(step.identity is None for chain in experiment.chains.values() for step in chain)
+
+
+def with_own_study(loaded: Loaded, name: str) -> Loaded:
+    """Cells that keep their studies in one database need a name each."""
+    search = loaded.recipe.search
+    if search is None or getattr(search, "storage", None) is None:
+        return loaded
+    search = search.model_copy(update={"study": f"{search.study}/{name}"})
+    return replace(loaded, recipe=loaded.recipe.model_copy(update={"search": search}))
+
+
+def _sweep(grid: Grid, out: Path, force: bool) -> Result:
+    with records.claimed(out, grid, _shared_studies(grid)) as names, recorded_warnings() as issued:
+        jobs = [
+            _Job(out / name, with_own_study(cell.loaded, name), cell.values)
+            for name, cell in zip(names, grid.cells, strict=True)
+        ]
+        for job in progress.track(jobs, "Checking the sweep's cells"):
+            _check(job, force)
+        if all(job.error for job in jobs):
+            raise failure({job.out.name: job.error for job in jobs if job.error}, len(jobs))
+        for job in jobs:
+            if job.error:
+                warn(f"the cell {job.out.name} is left out: {job.error}")
+        _publish(out, jobs)
+        for number, job in enumerate(jobs, 1):
+            heading = f"Cell {number} of {len(jobs)}, {job.out.name}"
+            if not job.rows():
+                progress.say(heading)
+                issued += _carry_out(job, force)
+                _publish(out, jobs)
+            elif not job.error:
+                progress.say(f"{heading}: already finished")
+        rows = _publish(out, jobs, with_report=True)
+    if errors := {job.out.name: job.error for job in jobs if job.error}:
+        raise failure(errors, len(jobs), f" The others' results are in {out / folder.RESULTS}.")
+    by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
+    return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
+
+
+def _shared_studies(grid: Grid) -> object:
+    """What workers must agree on to share the folder; nothing, unless every cell has a storage."""
+    searches = [cell.loaded.recipe.search for cell in grid.cells]
+    dumps = [search.model_dump(mode="json") if search else {} for search in searches]
+    if not all(dump.get("storage") for dump in dumps):
+        return None
+    # The URL is left out, as each machine may reach the database by another name.
+    return [columns(cell.values) for cell in grid.cells], [dump["study"] for dump in dumps]
+
+
+def _check(job: _Job, force: bool) -> None:
+    """The experiment is dropped again, as a grid's models may not fit in memory together."""
+    try:
+        experiment = set_up(job.loaded)
+        job.packages = file_names(experiment.source)
+        folder.check_folder(
+            job.out, job.loaded.recipe, job.loaded.document.path, force, job.packages
+        )
+        job.identity, job.is_due = identity(experiment), has_own_method(experiment)
+    except InputError as error:
+        job.error = str(error)
+
+
+def _carry_out(job: _Job, force: bool) -> Sequence[str]:
+    """Returns the run's warnings."""
+    try:
+        result = pipeline.run_loaded(job.loaded, job.out, force)
+    except InputError as error:
+        job.error = str(error)
+        warn(f"the cell {job.out.name} failed: {job.error}")
+        return ()
+    records.mark_finished(job.out, job.identity, job.packages)
+    job.is_due = False
+    return result.warnings
+
+
+def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list[tables.Row]:
+    """Write the table from the cells' own, as other workers may have finished some of them."""
+    with records.taking_turns(out):
+        rows = [row for job in jobs for row in job.rows()]
+        # A report never stands beside a table that it does not describe.
+        (out / records.REPORT).unlink(missing_ok=True)
+        if rows:
+            tables.write_csv(out / folder.RESULTS, rows)
+        else:
+            (out / folder.RESULTS).unlink(missing_ok=True)
+    return rows
+
+
+def failure(errors: Mapping[str, str], total: int, rest: str = "") -> InputError:
+    """One line for each distinct fault, with the cells that have it."""
+    cells: dict[str, list[str]] = {}
+    for name, error in errors.items():
+        cells.setdefault(error, []).append(name)
+    lines = [
+        f"\n  {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {error}"
+        for error, names in cells.items()
+    ]
+    return InputError(f"{len(errors)} of the sweep's {total} cells failed.{rest}{''.join(lines)}")

@@ -1,0 +1,147 @@
+"""A sweep's folder: who may write to it, and which of its cells are finished."""
+
+import fcntl
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from quantlab import folder
+from quantlab.cache import file_digest, fingerprint
+from quantlab.errors import InputError
+from quantlab.files import check_apart, staged
+from quantlab.recipe.grid import Grid
+from quantlab.reports.reading import read_results
+from quantlab.reports.tables import Row
+from quantlab.sweep.names import folder_names
+
+REPORT = "report.html"
+
+_PRODUCTS = (folder.RESULTS, folder.RECIPE, REPORT)
+_HEADER = "# Written by quantlab. Running this file repeats the sweep.\n"
+_VERSION = 1
+
+_RECORD = ".sweep.json"
+"""Marks a folder as a sweep's, and holds the values of each cell that it ever had."""
+
+_FINISHED = ".finished.json"
+"""Lies in a cell's folder once its run has ended well, and says what was run."""
+
+
+def is_sweep(out: Path) -> bool:
+    return (out / _RECORD).is_file()
+
+
+def cell_names(out: Path, grid: Grid) -> list[str]:
+    return folder_names([cell.values for cell in grid.cells], _read(out).get("cells", {}))
+
+
+def check_folder(out: Path, grid: Grid, force: bool) -> None:
+    """Refuse a folder in which the sweep would replace an input, or a file that no sweep made."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file; choose a folder for the sweep.")
+    if (out / ".run.json").exists():
+        raise InputError(f"{out} holds a single run; choose another folder for the sweep.")
+    recipes = [cell.loaded.recipe for cell in grid.cells]
+    inputs = {model for recipe in recipes for model in recipe.model_paths}
+    inputs |= {data.data for r in recipes for data in (r.calibration, r.evaluate) if data}
+    written = [out / name for name in (*_PRODUCTS, *cell_names(out, grid))]
+    for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
+        for product in written:
+            if given.resolve().is_relative_to(product.resolve()):
+                check_apart(product, given)
+    # A cell's check also refuses a sweep's folder that lies in a package.
+    folder.check_folder(written[-1], recipes[-1], grid.source, force=True)
+    if is_sweep(out):
+        return
+    if (out / folder.RECIPE).exists() and (out / folder.RECIPE).samefile(grid.source):
+        raise InputError(
+            f"the sweep would overwrite its own recipe, {grid.source}; choose another folder."
+        )
+    if not force and (present := [name for name in _PRODUCTS if (out / name).exists()]):
+        raise InputError(
+            f"{out / present[0]} exists and is not from a quantlab sweep; choose another folder, "
+            "or replace it with --force."
+        )
+
+
+@contextmanager
+def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
+    """Hold the folder, and yield the cells' names. Workers with equal `studies` share it."""
+    crew = studies and fingerprint(studies)
+    with ExitStack() as held:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            presence = held.enter_context((out / ".writers").open("a+"))
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {out}: {error.strerror}; choose another folder."
+            ) from error
+        with taking_turns(out):
+            record = _read(out)
+            try:
+                fcntl.flock(presence, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not crew or record.get("crew") != crew:
+                    raise InputError(
+                        f"another sweep is writing to {out}; wait, or choose another folder."
+                    ) from None
+            fcntl.flock(presence, fcntl.LOCK_SH)
+            names = cell_names(out, grid)
+            cells = {name: cell.values for name, cell in zip(names, grid.cells, strict=True)}
+            _write(out / _RECORD, {"crew": crew, "cells": record.get("cells", {}) | cells})
+            with staged(out / folder.RECIPE) as draft:
+                draft.write_text(_HEADER + grid.dump(), encoding="utf-8")
+        yield names
+
+
+def taking_turns(out: Path) -> FileLock:
+    """Held briefly, while a worker reads and rewrites the files at the top of the folder."""
+    return FileLock(out / ".turn")
+
+
+def mark_finished(cell: Path, identity: str, packages: Sequence[str]) -> None:
+    recipe = file_digest(cell / folder.RECIPE)
+    _write(cell / _FINISHED, {"identity": identity, "recipe": recipe, "packages": list(packages)})
+
+
+def finished_rows(cell: Path, identity: str) -> list[Row]:
+    """A cell's results, or none if it must be run.
+
+    The recipe's digest tells if someone has since run another recipe into the cell's folder.
+    """
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        mark = json.loads((cell / _FINISHED).read_text())
+        is_whole = all((cell / name).exists() for name in mark["packages"])
+        recipe = file_digest(cell / folder.RECIPE)
+        if is_whole and (mark["identity"], mark["recipe"]) == (identity, recipe):
+            return read_results(cell / folder.RESULTS)
+    return []
+
+
+def _read(out: Path) -> dict[str, Any]:
+    if not is_sweep(out):
+        return {}
+    try:
+        record = json.loads((out / _RECORD).read_text())
+        version, names = record["version"], record["cells"].keys()
+        if version == _VERSION and any(
+            Path(name).name != name or "=" not in name for name in names
+        ):
+            raise ValueError("a cell's name leads out of the folder")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{out / _RECORD} is damaged; delete it, and run again with --force, which keeps the "
+            "finished cells."
+        ) from error
+    if version != _VERSION:
+        raise InputError(f"the sweep in {out} was made by a later quantlab; upgrade it.")
+    return record
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps({"version": _VERSION, **content}, indent=1))
