@@ -1,0 +1,178 @@
+"""A package run by Core ML itself, on macOS, in the place of one that the executor runs."""
+
+import math
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from PIL import Image
+
+from quantlab.errors import InputError, first_line, unknown
+from quantlab.mil.compiled import is_compiled
+from quantlab.mil.package import Package, pipeline_of
+from quantlab.quiet import silenced
+from quantlab.runtime.executor import Watchers, Weights
+from quantlab.runtime.features import Feature, Shapes
+from quantlab.runtime.model import Model
+from quantlab.runtime.state import StateCell
+from quantlab.runtime.tensors import carrier, to_tensor
+
+BACKENDS = ("torch", "coreml")
+
+UNITS = {"cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE", "all": "ALL"}
+"""Core ML may always fall back on the CPU, so a unit is allowed and never forced."""
+
+_FIRST_MACOS = {15: 12, 16: 13, 17: 14, 18: 15}
+"""The macOS of each iOS's year. From 26 on the two have one number."""
+
+
+def load_in_coreml(path: Path, unit: str, function: str | None) -> Any:
+    """The only call into Core ML. What it returns has `predict` and `make_state`."""
+    with silenced():
+        import coremltools as ct
+
+        options = {"compute_units": ct.ComputeUnit[UNITS[unit]], "function_name": function}
+        if is_compiled(path):
+            return ct.models.CompiledMLModel(str(path if path.is_dir() else path.parent), **options)
+        model = ct.models.MLModel(str(path), **options)
+    # MLModel only warns of a package that Core ML refuses.
+    if model._framework_error is not None:
+        raise model._framework_error
+    return model
+
+
+def macos_version() -> str:
+    """Empty on any other system."""
+    return platform.mac_ver()[0]
+
+
+def why_no_coreml(os: int = 0) -> str | None:
+    """What keeps this machine from running a package that needs the iOS `os`."""
+    if not (macos := macos_version()):
+        return f"Core ML runs only on macOS, and this is {platform.system()}"
+    if int(macos.partition(".")[0]) < (needed := _FIRST_MACOS.get(os, os)):
+        return f"a package for iOS {os} needs macOS {needed}, and this is macOS {macos}"
+    return None
+
+
+def require_coreml(package: Package | None = None, function: str | None = None) -> None:
+    """Refuse the Core ML backend on this machine or, once it is known, for this package."""
+    reason = why_no_coreml(package.os if package else 0)
+    parts = package.parts.values() if package else ()
+    stages = [s for part in parts if pipeline_of(part.spec) is not None for s in part.stages]
+    if stages and (function not in (None, "main") or not all(s.functions for s in stages)):
+        reason = reason or "Core ML runs a pipeline whole, and only a part of this one is scored"
+    if reason:
+        raise InputError(
+            f"the backend coreml cannot be used: {reason}. Remove `backend` or --backend to score "
+            "in quantlab's executor."
+        )
+
+
+class CoreMLModel(Model):
+    """`device` is where its outputs are put. `seconds` is what Core ML took over the last call.
+
+    Core ML holds the values of a state: a `State` sets them at first, then only stands for them.
+    """
+
+    runs_whole = True
+
+    def __init__(
+        self, package: Package, function: str | None = None, unit: str = "all", device: str = "cpu"
+    ) -> None:
+        if unit not in UNITS:
+            raise unknown("compute unit", unit, UNITS)
+        require_coreml(package, function)
+        super().__init__(package, function, "fp32", device)
+        self.precision = "native"
+        self.unit = unit
+        self.seconds = math.nan
+        self.parts = {
+            name: CoreMLModel(m.package, None, unit, device) for name, m in self.parts.items()
+        }
+        self._held: WeakKeyDictionary[StateCell, Any] = WeakKeyDictionary()
+
+    @property
+    def backend(self) -> str:
+        return f"coreml-{self.unit}-macos{macos_version()}"
+
+    def with_function(self, function: str) -> Model:
+        return CoreMLModel(self.package, function, self.unit, self.device.type)
+
+    def forward(
+        self,
+        values: Mapping[str, Any],
+        weights: Weights | None = None,
+        watchers: Watchers | None = None,
+    ) -> dict[str, Any]:
+        """Only a classifier's last op can be watched, as its outputs tell what it was given."""
+        assert not weights, "Core ML runs the weights that are on disk"
+        inputs = {name: _given(f, values[name]) for name, f in self.input_features.items()}
+        with self._explained():
+            loaded, state = self._loaded, self._state(values)
+            start = time.perf_counter()
+            returned = loaded.predict(inputs, state=state)
+            self.seconds = time.perf_counter() - start
+            outputs = {n: self._taken(f, returned[n]) for n, f in self.output_features.items()}
+        for op, watcher in (watchers or {}).items():
+            assert op.type == "classify"
+            executor = next(e for e in self.executors if op in e.function.block.ops)
+            scores = outputs[list(op.outputs)[1]]
+            labels = executor.constant(op.inputs["classes"][0]).reshape(-1).tolist()
+            row = torch.tensor([scores[label] for label in labels], device=self.device)
+            declared = executor.function.type_of(op.inputs["probabilities"][0])
+            watcher({"probabilities": row.reshape([size or 1 for size in declared.shape or [-1]])})
+        return outputs
+
+    @cached_property
+    def _loaded(self) -> Any:
+        has_several = self.package.spec.description.functions
+        return load_in_coreml(self.package.path, self.unit, self.function if has_several else None)
+
+    def _state(self, values: Mapping[str, Any]) -> Any:
+        if not self.states:
+            return None
+        first = values[next(iter(self.states))]
+        if first not in self._held:
+            self._held[first] = state = self._loaded.make_state()
+            for name in self.states:
+                if values[name].value.any():
+                    state.write_state(name, values[name].value.cpu().contiguous().numpy())
+        return self._held[first]
+
+    def _taken(self, feature: Feature, value: Any) -> Any:
+        if isinstance(value, Image.Image):
+            # Core ML gives a colour image an alpha channel.
+            opaque = value.convert("RGB") if value.mode == "RGBA" else value
+            value = replace(feature, shapes=Shapes(None, (), None)).accept(opaque)
+        if not isinstance(value, np.ndarray):
+            return value
+        if feature.type.is_fixed:
+            value = value.reshape(feature.type.fixed_shape)
+        return to_tensor(value, self.device).to(carrier(feature.type.dtype))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # coremltools raises the bare kind.
+            raise InputError(
+                f"Core ML cannot run {self.package.path.name} on the compute unit '{self.unit}' "
+                f"({first_line(error)}); try another unit, or a scheme that suits this one."
+            ) from error
+
+
+def _given(feature: Feature, value: Any) -> Any:
+    """An input as coremltools takes it: a PIL image, or float32 or int32 values."""
+    array = feature.accept(value)
+    if feature.color_space:
+        return feature.present(to_tensor(array, torch.device("cpu")))
+    return np.ascontiguousarray(array, np.int32 if array.dtype.kind in "iu" else np.float32)
