@@ -12,22 +12,18 @@ from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.quantize import Prepared, divide, prepare
 from quantlab.recipe import Loaded
-from quantlab.recipe.schema import Convert, Data, Recipe
+from quantlab.recipe.sampling import read_data
+from quantlab.recipe.schema import Convert, Recipe
 from quantlab.runtime.graph import differentiable_ops
 from quantlab.runtime.model import Model
 from quantlab.schemes import Scheme, parse_scheme
 from quantlab.schemes.palette import Palette
 from quantlab.schemes.targets import search_schemes
-from quantlab.search.space import BudgetError, Space, make_space
+from quantlab.search.goal import LIMITS, BudgetError, Goal, Limit
+from quantlab.search.space import Space, make_space
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
-
-CALIBRATION_SAMPLES = 32
-SEARCH_SAMPLES = 8
-
-_OVERLAP = 0.02
-"""Unrelated texts share a few stock passages; more than this share is worth a warning."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Experiment:
     recipe: Recipe
     source: Package
     prepared: Prepared
-    space: Space | None
+    goal: Goal | None
     chains: Mapping[str, Sequence[Step]]
     rounded: Mapping[Scheme, Prepared]
     reference: Runner | None = None
@@ -50,6 +46,15 @@ class Experiment:
     calibration: Dataset | None = None
     held_out: Dataset | None = None
     evaluation: Dataset | None = None
+
+    @property
+    def space(self) -> Space | None:
+        return self.goal and self.goal.space
+
+    def runner(self, package: Package, precision: str | None = None) -> Runner:
+        """For a package like the source, at the recipe's precision unless another is given."""
+        assert self.task
+        return self.task.runner(runnable(package, self.recipe, precision or self.recipe.precision))
 
     @property
     def digests(self) -> dict[str, str]:
@@ -69,7 +74,7 @@ def set_up(loaded: Loaded) -> Experiment:
     schemes = _schemes(loaded, source)
     prepared = prepare(source, schemes, loaded.rules, recipe.target.os_number)
     search = recipe.search
-    space = make_space(prepared, schemes, **search.budget.model_dump()) if search else None
+    goal = search.goal(make_space(prepared, schemes)) if search else None
     recipe = recipe.model_copy(
         update={
             "convert": convert,
@@ -77,7 +82,10 @@ def set_up(loaded: Loaded) -> Experiment:
             "search": search and search.model_copy(update={"schemes": [s.name for s in schemes]}),
         }
     )
-    used, baselines = [*schemes, *prepared.fixed.values()], recipe.baselines
+    used, baselines = (
+        [*(goal.space.schemes if goal else schemes), *prepared.fixed.values()],
+        recipe.baselines,
+    )
     chains = {
         label(method): resolve(method, used, loaded.methods)
         for method in (recipe.quantize.method, *(b.method for b in baselines if b.method))
@@ -86,7 +94,7 @@ def set_up(loaded: Loaded) -> Experiment:
         scheme: prepare(source, [scheme], [], loaded.recipe.target.os_number)
         for scheme in (parse_scheme(b.scheme) for b in baselines if b.scheme)
     }
-    experiment = Experiment(recipe, source, prepared, space, chains, rounded)
+    experiment = Experiment(recipe, source, prepared, goal, chains, rounded)
     if data := recipe.calibration or recipe.evaluate:
         return _with_data(experiment, recipe.task or infer_task(data.source, source))
     if recipe.function:
@@ -110,20 +118,24 @@ def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
 
 
 def _with_data(experiment: Experiment, task_name: str) -> Experiment:
-    recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
+    recipe, prepared, goal = experiment.recipe, experiment.prepared, experiment.goal
     model = runnable(prepared.package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
     task = TASKS[task_name](model, recipe.tokenizer, names, recipe.language)
     reference = task.runner(model)
-    calibration, held_out, evaluation = _read_data(task, recipe)
-    if recipe.search and space and calibration and held_out:
+    if goal and goal.limit:
+        _check_limit(goal.limit, task)
+    calibration, held_out, evaluation = read_data(task, recipe)
+    if recipe.search and goal and calibration and held_out:
         if unjudged := _called(calibration) - _called(held_out):
             warn(
                 f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
                 "only estimates guard it; give it as many files as the others."
             )
-        prepared = _without_unjudged(prepared, reference, calibration, recipe)
-        space = make_space(prepared, space.schemes, **recipe.search.budget.model_dump())
+        judged = _without_unjudged(prepared, reference, calibration, recipe)
+        if judged is not prepared:
+            schemes = [parse_scheme(name) for name in recipe.search.schemes or ()]
+            prepared, goal = judged, recipe.search.goal(make_space(judged, schemes))
     counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
     update = {
         key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
@@ -134,7 +146,7 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
         experiment,
         recipe=recipe.model_copy(update=update | {"task": task.name}),
         prepared=prepared,
-        space=space,
+        goal=goal,
         reference=reference,
         task=task,
         calibration=calibration,
@@ -143,28 +155,17 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
     )
 
 
-def _read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
-    """The samples to calibrate on, to score trials on, and to score the result on."""
-    calibration = held_out = evaluation = None
-    if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
-    elif recipe.calibration:
-        warn("`calibration` is not used by the method rtn; gptq and best use it.")
-    if recipe.evaluate:
-        everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
-        evaluation = everything.take(recipe.evaluate.samples)
-    for dataset in filter(None, (calibration, held_out, evaluation)):
-        task.check(dataset)
-    if calibration and evaluation:
-        seen = [*calibration.samples, *(held_out.samples if held_out else ())]
-        share = task.overlap(seen, evaluation.samples)
-        if share > getattr(task, "tolerated_overlap", _OVERLAP):
-            warn(
-                f"calibration and evaluation data overlap: {max(share, 0.01):.0%} of what is "
-                "scored was also calibrated or searched on, so the scores are too good; use "
-                "separate data."
-            )
-    return calibration, held_out, evaluation
+def _check_limit(limit: Limit, task: Task) -> None:
+    offered = [name for name, own in LIMITS.items() if own in (None, task.name)]
+    if task.objective != "kl":
+        raise InputError(
+            f"the {task.name} task has no {limit.metric} to limit; give a budget of size, or set "
+            "`search.pareto: true` and choose a point."
+        )
+    if limit.metric not in offered:
+        raise InputError(
+            f"the {task.name} task has no {limit.metric}; limit one of {', '.join(offered)}."
+        )
 
 
 def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
@@ -179,13 +180,13 @@ def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
     def suiting(os: int | None) -> list[Scheme]:
         return list(dict.fromkeys([*search_schemes(os, recipe.target.compute), own]))
 
-    asked = [own, *(rule.scheme for rule in loaded.rules if rule.scheme)]
+    asked = [own, *(s for rule in loaded.rules for s in (rule.scheme, *rule.schemes) if s)]
     os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
     if recipe.target.os is None and os < 18:
         # The package keeps its OS unless the budget would force one table on a whole weight.
         with suppress(BudgetError):
             affine = [s for s in suiting(os) if s == own or not isinstance(s, Palette)]
-            make_space(divide(source, loaded.rules), affine, **search.budget.model_dump())
+            search.goal(make_space(divide(source, loaded.rules), affine))
             return suiting(os)
     return suiting(recipe.target.os_number)
 
@@ -220,22 +221,3 @@ def _without_unjudged(
         fixed={**dict.fromkeys(unseen, scheme), **prepared.fixed},
         free=tuple(site for site in prepared.free if site not in unseen),
     )
-
-
-def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
-    """The samples to calibrate on and, for a search, others to score its trials on."""
-    everything = task.read(data.source, "calibration", data.context)
-    total = len(everything.samples)
-    to_fit = getattr(task, "calibration_samples", CALIBRATION_SAMPLES)
-    to_search = getattr(task, "search_samples", SEARCH_SAMPLES)
-    if recipe.search is None:
-        return everything.take(data.samples or min(to_fit, total)), None
-    reserved = recipe.search.samples or min(to_search, max(1, total // 4))
-    calibration = everything.take(data.samples or max(1, min(to_fit, total - reserved)))
-    rest = everything.without(calibration)
-    if not rest.samples:
-        raise InputError(
-            f"the search scores on samples that it did not calibrate on, but calibration takes all "
-            f"{total} of {everything.name}; lower `calibration.samples`, or give more data."
-        )
-    return calibration, rest.take(recipe.search.samples or min(to_search, len(rest.samples)))

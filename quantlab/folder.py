@@ -1,21 +1,23 @@
 """A run's folder: who may write to it, and when running again resumes."""
 
+import fcntl
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from quantlab.convert import is_package
-from quantlab.errors import InputError
+from quantlab.errors import DiskFullError, InputError, writing
 from quantlab.files import check_apart, staged
 from quantlab.mil.package import Package
 from quantlab.mil.parts import check_no_other_packages
+from quantlab.provenance import check_version
 from quantlab.recipe import dump_recipe
 from quantlab.recipe.schema import Recipe
+from quantlab.scratch import discard, try_lock
 
 RECIPE = "recipe.yaml"
 RESULTS = "results.csv"
@@ -23,9 +25,16 @@ SAMPLES = "samples.csv"
 STEPS = "steps.csv"
 LAYERS = "layers.csv"
 TRIALS = "trials.csv"
+PARETO = "pareto.csv"
+SENSITIVITY = "sensitivity.csv"
 STUDY = "study.db"
+CASES = "cases.zip"
+REPORT = "report.html"
 
-_TABLES = (RESULTS, SAMPLES, LAYERS, STEPS, TRIALS, STUDY)
+ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS)
+"""These must never stand beside a package that they do not describe."""
+
+_ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY, f"{STUDY}-journal")
 _LONE_PACKAGE = "model.mlpackage"
 _HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
 
@@ -37,6 +46,13 @@ _RECORD_VERSION = 1
 # A rerun may change these keys and still make the same model. Models and data count by content.
 _RESUMABLE = (
     "search.trials",
+    "search.point",
+    "search.sampler",
+    "search.pruning",
+    "search.heartbeat",
+    "search.storage",
+    "backend",
+    "trust_remote_code",
     "evaluate",
     "baselines",
     "device",
@@ -90,36 +106,71 @@ def check_folder(
 def claimed(
     out: Path, recipe: Recipe, digests: Mapping[str, str], force: bool, packages: Sequence[str]
 ) -> Iterator[None]:
-    """Hold the folder for one run of a resolved recipe, whose inputs have these `digests`."""
+    """Hold the folder for one run of a resolved recipe, whose inputs have these `digests`.
+
+    The workers of a shared study may hold it together.
+    """
+    made = what_is_made(recipe, digests)
+    is_worker = bool(recipe.search and recipe.search.storage)
+    with _lock_file(out) as lock:
+        with FileLock(out / ".claim.lock"):
+            if try_lock(lock, fcntl.LOCK_EX):
+                _begin(out, made, force, packages)
+            elif is_worker and not force and try_lock(lock, fcntl.LOCK_SH):
+                _check_same_run(out, made)
+            else:
+                raise _taken(out)
+            if is_worker:
+                fcntl.flock(lock, fcntl.LOCK_SH)
+            with staged(out / RECIPE) as draft:
+                draft.write_text(_HEADER + dump_recipe(recipe), encoding="utf-8")
+        yield
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Hold the folder alone."""
+    with _lock_file(out) as lock:
+        if not try_lock(lock, fcntl.LOCK_EX):
+            raise _taken(out)
+        yield
+
+
+def what_is_made(recipe: Recipe, digests: Mapping[str, str]) -> dict[str, Any]:
+    settings = _flatten(recipe.model_dump(exclude_none=True))
+    made = {key: value for key, value in settings.items() if not key.startswith(_RESUMABLE)}
+    # Workers may reach one database by different addresses, but its copy replaces `study.db`.
+    shared = {"search.storage": True} if "search.storage" in settings else {}
+    return made | shared | dict(digests)
+
+
+def _lock_file(out: Path) -> BinaryIO:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(
-            f"another run is writing to {out}; wait, or choose another folder."
-        ) from error
+        with writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            return (out / ".lock").open("a+b")
+    except DiskFullError:
+        raise
     except OSError as error:
         raise InputError(
             f"cannot write to {out}: {error.strerror}; choose another folder."
         ) from error
-    settings = _flatten(recipe.model_dump(exclude_none=True))
-    made = {key: value for key, value in settings.items() if not key.startswith(_RESUMABLE)}
-    made |= digests
-    with lock:
-        products = _products(out, packages)
-        if not force and any((out / name).exists() for name in products):
-            _check_same_run(out, made)
-        for path in (out / name for name in products if force):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-        with staged(out / _RECORD) as draft:
-            record = {"version": _RECORD_VERSION, "made": made, "packages": list(packages)}
-            draft.write_text(json.dumps(record, indent=1))
-        with staged(out / RECIPE) as draft:
-            draft.write_text(_HEADER + dump_recipe(recipe), encoding="utf-8")
-        yield
+
+
+def _taken(out: Path) -> InputError:
+    return InputError(f"another run is writing to {out}; wait, or choose another folder.")
+
+
+def _begin(out: Path, made: Mapping[str, Any], force: bool, packages: Sequence[str]) -> None:
+    products = _products(out, packages)
+    if force:
+        for name in products:
+            discard(out / name)
+    elif any((out / name).exists() for name in products):
+        _check_same_run(out, made)
+    with staged(out / _RECORD) as draft:
+        record = {"version": _RECORD_VERSION, "made": made, "packages": list(packages)}
+        draft.write_text(json.dumps(record, indent=1))
 
 
 def _products(out: Path, packages: Sequence[str]) -> list[str]:
@@ -128,12 +179,16 @@ def _products(out: Path, packages: Sequence[str]) -> list[str]:
     with suppress(OSError, ValueError, KeyError, TypeError):
         recorded = json.loads((out / _RECORD).read_text())["packages"]
         earlier = [path.name for path in out.glob("*.mlpackage") if path.name in recorded]
-    return [*_TABLES, _LONE_PACKAGE, *packages, *earlier]
+    return [*ABOUT_THE_PACKAGE, *_ABOUT_THE_SEARCH, _LONE_PACKAGE, *packages, *earlier]
 
 
 def _check_same_run(out: Path, made: Mapping[str, Any]) -> None:
     try:
-        before = dict(json.loads((out / _RECORD).read_text())["made"])
+        record = json.loads((out / _RECORD).read_text())
+        check_version(record["version"], _RECORD_VERSION, f"the run in {out}")
+        before = dict(record["made"])
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"the record of the run in {out} is damaged; {_REMEDY}") from error
     if changed := sorted(key for key in {*before, *made} if before.get(key) != made.get(key)):

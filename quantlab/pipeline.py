@@ -1,28 +1,26 @@
 """Running a recipe: calibrate, search, write the package, score it as written, and report."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantlab import folder
-from quantlab.errors import recorded_warnings
-from quantlab.experiment import Experiment, runnable, set_up
-from quantlab.files import user_path
-from quantlab.fitting.candidates import Candidates
+from quantlab import cache, folder
+from quantlab.comparison import score_packages
+from quantlab.errors import recorded_warnings, writing
+from quantlab.experiment import Experiment, set_up
+from quantlab.files import scratch_folder, user_path
 from quantlab.fitting.chain import OwnMethods
 from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
-from quantlab.plan import Plan, warn_of_surprises
 from quantlab.recipe import Loaded, load_recipe
 from quantlab.reports import tables
-from quantlab.schemes import parse_scheme
-from quantlab.search.run import Search
+from quantlab.searching import searched
 from quantlab.sites.parts import survey_parts
-from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
-from quantlab.tasks.task import Metrics
-from quantlab.variants import Builder, Variant
+from quantlab.tasks.score import is_rebuilt
+from quantlab.trust import trusting
+from quantlab.variants import Builder, Variant, baselines, planned
+from quantlab.written import Written, write_once
 
 
 @dataclass(frozen=True)
@@ -59,38 +57,47 @@ def run(
 
 
 def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
-    with recorded_warnings() as warnings:
-        source = loaded.document.path
-        folder.check_folder(out, loaded.recipe, source, force)
+    recipe, source = loaded.recipe, loaded.document.path
+    with (
+        recorded_warnings() as warnings,
+        cache.session(),
+        trusting(recipe.trust_remote_code),
+        writing(out),
+    ):
+        folder.check_folder(out, recipe, source, force)
         experiment = set_up(loaded)
         packages = file_names(experiment.source)
-        folder.check_folder(out, loaded.recipe, source, force, packages)
+        folder.check_folder(out, recipe, source, force, packages)
         with folder.claimed(out, experiment.recipe, experiment.digests, force, packages):
-            samples: list[tables.Row] = []
-            rows = _carry_out(experiment, out, samples)
-            if samples:
-                tables.write_csv(out / folder.SAMPLES, samples)
-            for row in rows.values():
-                row |= tables.version_columns() | {"warnings": " | ".join(warnings)}
-            tables.write_csv(out / folder.RESULTS, list(rows.values()))
-    return Result(out, folder.model_path(out, experiment.source), rows, tuple(warnings), samples)
+            builder = Builder(experiment) if experiment.calibration else None
+
+            def finish(variants: dict[str, Variant]) -> Written:
+                variants |= baselines(experiment, builder, variants["quantized"].plan)
+                return _write(experiment, variants, out, warnings)
+
+            if experiment.goal and builder:
+                with searched(experiment, builder, out) as search:
+                    written = write_once(search, experiment, out, finish, force)
+            else:
+                written = finish({"quantized": planned(experiment, builder)})
+    package = folder.model_path(written.folder, experiment.source)
+    return Result(written.folder, package, written.rows, tuple(warnings), written.samples)
 
 
-def _carry_out(
-    experiment: Experiment, out: Path, samples: list[tables.Row]
-) -> dict[str, tables.Row]:
-    """The rows of the results. Each sample's are added to `samples`."""
-    prepared, variants = experiment.prepared, _variants(experiment, out)
-    chosen = variants["quantized"]
-
-    # Results never stand beside a package that they do not describe.
-    for name in (folder.RESULTS, folder.SAMPLES, folder.STEPS):
+def _write(
+    experiment: Experiment, variants: Mapping[str, Variant], out: Path, warnings: Sequence[str]
+) -> Written:
+    prepared, chosen = experiment.prepared, variants["quantized"]
+    for name in folder.ABOUT_THE_PACKAGE:
         (out / name).unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(prefix="quantlab-") as scratch:
+    with scratch_folder() as scratch:
         packages = {"float": experiment.source}
         for name, variant in variants.items():
-            place = out if variant is chosen else Path(scratch, name)
-            packages[name] = variant.write(folder.model_path(place, prepared.package))
+            twin = next(other for other, v in variants.items() if v.is_same_package(variant))
+            place = folder.model_path(
+                out if variant is chosen else scratch / name, prepared.package
+            )
+            packages[name] = packages.get(twin) or variant.write(place)
         layers = tables.layer_rows(
             prepared.survey.sites, chosen.plan, chosen.codes, chosen.method_of, chosen.method
         )
@@ -98,90 +105,20 @@ def _carry_out(
         steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
         if steps and experiment.task:
             tables.write_csv(out / folder.STEPS, tables.step_rows(steps, experiment.task.objective))
-        scores = _score(experiment, packages, samples)
-        return {
+        scores, samples = score_packages(experiment, packages)
+        rows = {
             name: {"variant": name}
             | tables.size_columns(package, prepared.survey.weight_count)
             | scores.get(name, {})
             | _provenance(experiment, variants.get(name), package)
+            | tables.version_columns()
+            | {"warnings": " | ".join(warnings)}
             for name, package in packages.items()
         }
-
-
-def _variants(experiment: Experiment, out: Path) -> dict[str, Variant]:
-    recipe, prepared = experiment.recipe, experiment.prepared
-    builder = Builder(experiment) if experiment.calibration else None
-    if recipe.search and builder:
-        plans = _search(experiment, builder.candidates, out)
-    else:
-        plans = {"quantized": prepared.uniform(parse_scheme(recipe.quantize.scheme))}
-    plan = plans.pop("quantized")
-    warn_of_surprises(plan, recipe.target.compute)
-    variants = {"quantized": Variant(prepared.package, plan)}
-    if builder:
-        variants["quantized"] = builder.by_own_method(plan)
-        variants |= {name: builder.from_candidates(other) for name, other in plans.items()}
-    for method in list(experiment.chains)[1:]:
-        variants[method] = Variant(prepared.package, plan)
-        if builder and method != "rtn":
-            variants[method] = builder.by(method, plan)
-    for scheme, own in experiment.rounded.items():
-        variants[scheme.name] = Variant(own.package, own.uniform(scheme))
-    return variants
-
-
-def _search(experiment: Experiment, candidates: Candidates, out: Path) -> dict[str, Plan]:
-    """The winning plan, and the best uniform one that fits as a baseline."""
-    recipe, space, task = experiment.recipe, experiment.space, experiment.task
-    assert recipe.search and space and task and experiment.reference
-    assert experiment.calibration and experiment.held_out
-    search = Search(
-        space,
-        candidates,
-        task,
-        experiment.reference,
-        task.runner(runnable(experiment.prepared.package, recipe, recipe.precision)),
-        experiment.calibration,
-        experiment.held_out,
-        recipe.seed,
-    )
-    outcome = search.run(
-        out / folder.STUDY,
-        recipe.search.trials,
-        lambda trials: tables.write_csv(
-            out / folder.TRIALS, tables.trial_rows(trials, task.objective)
-        ),
-    )
-    plans = {"quantized": space.plan(outcome.choices)}
-    return plans if outcome.uniform is None else plans | {"uniform": space.plan(outcome.uniform)}
-
-
-def _score(
-    experiment: Experiment, packages: Mapping[str, Package], samples: list[tables.Row]
-) -> dict[str, Metrics]:
-    recipe, task, reference = experiment.recipe, experiment.task, experiment.reference
-    data = experiment.evaluation or experiment.calibration
-    if task is None or reference is None or data is None:
-        return {}
-    if recipe.precision == "fp32" or experiment.evaluation is None:
-        warn_if_half_breaks(
-            task.runner(runnable(packages["quantized"], recipe, "fp16")), data.samples[0]
-        )
-    if experiment.evaluation is None:
-        return {}
-    models = {
-        variant: reference
-        if (variant, recipe.precision) == ("float", "fp32")
-        else task.runner(runnable(package, recipe, recipe.precision))
-        for variant, package in packages.items()
-    }
-    return score(
-        task,
-        models,
-        reference,
-        experiment.evaluation,
-        lambda *scored: samples.append(tables.sample_row(*scored)),
-    )
+    if samples:
+        tables.write_csv(out / folder.SAMPLES, samples)
+    tables.write_csv(out / folder.RESULTS, list(rows.values()))
+    return Written(out, rows, samples)
 
 
 def _provenance(experiment: Experiment, variant: Variant | None, package: Package) -> tables.Row:
@@ -203,4 +140,5 @@ def _provenance(experiment: Experiment, variant: Variant | None, package: Packag
         else None,
         "seed": recipe.seed,
         "rebuilt": is_rebuilt(experiment.source),
+        **(variant.columns if variant else {}),
     }

@@ -1,7 +1,7 @@
 """The packages that a run writes and compares: the one asked for, and its baselines."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantlab.experiment import Experiment
@@ -12,15 +12,18 @@ from quantlab.fitting.run import fit_plan, split_off
 from quantlab.fitting.state import Record
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement
-from quantlab.plan import Plan, changes
+from quantlab.plan import Plan, changes, warn_of_surprises
 from quantlab.quantize import rounded, write_plan
-from quantlab.schemes import Encoded, Scheme
+from quantlab.schemes import Encoded, Scheme, parse_scheme
 from quantlab.sites import Site
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A plan for `package`, with the codes that `method` made. `extra` are its gains and biases."""
+    """A plan for `package`, with the codes that `method` made. `extra` are its gains and biases.
+
+    `columns` go into its row of the results.
+    """
 
     package: Package
     plan: Plan
@@ -30,9 +33,14 @@ class Variant:
     extra: Sequence[Replacement] = ()
     steps: Sequence[Record] = ()
     is_calibrated: bool = False
+    columns: Mapping[str, object] = field(default_factory=dict)
 
-    def write(self, out: Path) -> Package:
-        return write_plan(self.package, self.plan, out, self.codes, extra=self.extra)
+    def write(self, out: Path, metadata: Mapping[str, str] | None = None) -> Package:
+        return write_plan(self.package, self.plan, out, self.codes, metadata, self.extra)
+
+    def is_same_package(self, other: "Variant") -> bool:
+        alike = self.package is other.package and self.codes == other.codes
+        return alike and self.plan == other.plan
 
 
 class Builder:
@@ -48,10 +56,10 @@ class Builder:
         whole = Calibration(experiment.reference, experiment.task, data, *options)
         fitted_on, self._held_out = split_off(data)
         self._calibration = replace(whole, data=fitted_on)
-        self._is_one_sweep = is_one_sweep(steps)
+        self.is_one_sweep = is_one_sweep(steps)
         # A chain's candidates are fitted on the chain's own samples, to share its gradients.
         self.candidates = Candidates(
-            candidate_step(steps), whole if self._is_one_sweep else self._calibration
+            candidate_step(steps), whole if self.is_one_sweep else self._calibration
         )
 
     def from_candidates(self, plan: Plan) -> Variant:
@@ -61,7 +69,7 @@ class Builder:
         return Variant(package, plan, own.step.name, own.codes, own.method_of, is_calibrated=used)
 
     def by_own_method(self, plan: Plan) -> Variant:
-        return self.from_candidates(plan) if self._is_one_sweep else self.by(self._method, plan)
+        return self.from_candidates(plan) if self.is_one_sweep else self.by(self._method, plan)
 
     def by(self, method: str, plan: Plan) -> Variant:
         experiment = self._experiment
@@ -76,3 +84,22 @@ class Builder:
             fitted.state.records,
             is_calibrated=True,
         )
+
+
+def planned(experiment: Experiment, builder: Builder | None) -> Variant:
+    """The package of a recipe that has no search."""
+    recipe, prepared = experiment.recipe, experiment.prepared
+    plan = prepared.uniform(parse_scheme(recipe.quantize.scheme))
+    warn_of_surprises(plan, recipe.target.compute)
+    return builder.by_own_method(plan) if builder else Variant(prepared.package, plan)
+
+
+def baselines(experiment: Experiment, builder: Builder | None, plan: Plan) -> dict[str, Variant]:
+    """Those that the recipe lists: `plan` by other methods, and schemes rounded on every weight."""
+    variants = {}
+    for method in list(experiment.chains)[1:]:
+        plain = Variant(experiment.prepared.package, plan)
+        variants[method] = builder.by(method, plan) if builder and method != "rtn" else plain
+    for scheme, own in experiment.rounded.items():
+        variants[scheme.name] = Variant(own.package, own.uniform(scheme))
+    return variants

@@ -18,10 +18,9 @@ from quantlab import progress
 from quantlab.calibrate.matrices import as_matrix
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
-from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import to_tensor
 from quantlab.sites import Site
-from quantlab.tasks.runner import Runner, as_runner
+from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
 Alternatives = Callable[[Site], Iterable[np.ndarray | None]]
@@ -29,7 +28,7 @@ Alternatives = Callable[[Site], Iterable[np.ndarray | None]]
 
 
 def estimate_losses(
-    model: Model | Runner,
+    runner: Runner,
     task: Task,
     samples: Sequence[Sample],
     sites: Sequence[Site],
@@ -38,7 +37,6 @@ def estimate_losses(
     seed: int,
 ) -> np.ndarray:
     """[samples, sites, schemes]: the loss if that site alone took that scheme."""
-    runner = as_runner(model)
     losses = np.zeros((len(samples), len(sites), schemes))
     leaves = [to_tensor(site.values(), runner.model.device).requires_grad_() for site in sites]
     weights = {op: leaf for site, leaf in zip(sites, leaves, strict=True) for op in site.ops}

@@ -92,23 +92,11 @@ def _sqnr_db(site: Site, encoded: Encoded) -> float:
     return float(10 * np.log10(signal / noise)) if signal and noise else float("inf")
 
 
-def trial_rows(trials: Sequence[Any], objective: str) -> list[Row]:
-    """A row per Optuna trial that has ended."""
-    return [
-        {
-            "number": trial.number,
-            "state": trial.state.name,
-            objective: trial.value,
-            "bits_per_weight": trial.user_attrs.get("bits_per_weight"),
-            "schemes": scheme_counts(trial.user_attrs.get("plan", [""])),
-            "same_plan_as": trial.user_attrs.get("same_plan_as"),
-            "seconds": trial.duration.total_seconds() if trial.duration else None,
-            "error": trial.user_attrs.get("error"),
-        }
-        | trial.params
-        for trial in trials
-        if trial.state.is_finished()
-    ]
+def paired_columns(objective: str, losses: Sequence[float], winners: Sequence[float]) -> Row:
+    """How far a variant's loss lies above the winner's, on the same samples."""
+    from quantlab.tasks.intervals import with_interval
+
+    return with_interval(f"{objective}_over_winner", np.subtract(losses, winners).tolist())
 
 
 def step_rows(steps: Mapping[str, Sequence["Record"]], objective: str) -> list[Row]:
@@ -129,7 +117,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     columns = dict.fromkeys(column for row in rows for column in row)
     with staged(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(columns), lineterminator="\n")
-        writer.writeheader()
+        writer.writerow({column: _cell(column) for column in columns})
         for row in rows:
             writer.writerow({column: _cell(value) for column, value in row.items()})
 

@@ -54,6 +54,19 @@ def observed(observers: Mapping[Op, Observer]) -> Iterator[None]:
         _observers.reset(token)
 
 
+_steering: ContextVar["Callable[[Execution], None] | None"] = ContextVar("steering", default=None)
+
+
+@contextmanager
+def steered(steer: "Callable[[Execution], None]") -> Iterator[None]:
+    """Hand each unwatched execution to `steer` before it finishes, however a runner calls it."""
+    token = _steering.set(steer)
+    try:
+        yield
+    finally:
+        _steering.reset(token)
+
+
 @dataclass(frozen=True)
 class Step:
     """An op made ready: `fixed` arguments are the same on every run, `bound` ones looked up."""
@@ -173,13 +186,13 @@ class Execution:
     def __init__(
         self, executor: Executor, inputs: Mapping[str, Any], weights: Weights, watchers: Watchers
     ) -> None:
-        self._executor = executor
+        self.executor = executor
         self._function = executor.function
         self._weights = weights
         self._watchers = watchers
         self._observers = _observers.get() or {}
         self._steps = executor.steps[executor.function.block]
-        self._position = 0
+        self.position = 0
         # In a pipeline, one stage's integer output may be the next one's float input.
         self.values: dict[str, Any] = {
             name: _carried(inputs[name], declared)
@@ -188,24 +201,30 @@ class Execution:
 
     def run_to(self, op: Op) -> dict[str, Any]:
         """Run up to an op of the top block, and return the arguments that it will be given."""
-        stop = next(i for i in range(self._position, len(self._steps)) if self._steps[i].op is op)
-        self._advance(stop)
+        stop = next(i for i in range(self.position, len(self._steps)) if self._steps[i].op is op)
+        self.advance(stop)
         return self._arguments(self._steps[stop], self.values)
 
     def run_through(self, op: Op) -> None:
         """Run up to and including an op of the top block."""
         self.run_to(op)
-        self._advance(self._position + 1)
+        self.advance(self.position + 1)
 
     def finish(self) -> dict[str, Any]:
         """Run the remaining ops, and return the function's outputs."""
-        self._advance(len(self._steps))
+        if (steer := _steering.get()) is not None and not self._watchers:
+            steer(self)
+        self.advance(len(self._steps))
         return {name: self._value(name, self.values) for name in self._function.block.outputs}
 
-    def _advance(self, stop: int) -> None:
-        while self._position < stop:
-            self._run(self._steps[self._position], self.values)
-            self._position += 1
+    def skip_to(self, position: int, values: Mapping[str, Any]) -> None:
+        """Stand before a step, with the live values that an earlier execution had there."""
+        self.position, self.values = position, dict(values)
+
+    def advance(self, stop: int) -> None:
+        while self.position < stop:
+            self._run(self._steps[self.position], self.values)
+            self.position += 1
 
     def _value(self, argument: Argument, scope: Mapping[str, Any]) -> Any:
         if isinstance(argument, str):
@@ -214,7 +233,7 @@ class Execution:
             producer = self._function.producers.get(argument)
             if producer is not None and producer in self._weights:
                 return self._weights[producer]
-        return self._executor.constant(argument)
+        return self.executor.constant(argument)
 
     def _arguments(self, step: Step, scope: MutableMapping[str, Any]) -> dict[str, Any]:
         arguments = dict(step.fixed)
@@ -226,7 +245,7 @@ class Execution:
 
     def _call(self, block: Block, outer: MutableMapping[str, Any], *inputs: Any) -> tuple[Any, ...]:
         scope = ChainMap(dict(zip(block.inputs, inputs, strict=True)), outer)
-        for step in self._executor.steps[block]:
+        for step in self.executor.steps[block]:
             self._run(step, scope)
         return tuple(self._value(name, scope) for name in block.outputs)
 
@@ -245,7 +264,7 @@ class Execution:
             raise InputError(f"the {op} cannot run on this input: {first_line(error)}.") from error
         for (name, declared), value in outputs:
             value = _carried(value, declared)
-            is_half = self._executor.precision == "fp16" and declared.dtype.name == "fp16"
+            is_half = self.executor.precision == "fp16" and declared.dtype.name == "fp16"
             if is_half and isinstance(value, Tensor):
                 value = round_to_half(value, op, self._function, arguments.values())
             if op in self._observers and torch.is_grad_enabled():

@@ -5,7 +5,7 @@ from quantlab.schemes.palette import MIN_NEURAL_ENGINE_GROUP, Palette
 
 _BEFORE_IOS_18 = ("lut2", "lut4", "lut6", "int8", "fp16")
 _NEURAL_ENGINE = ("lut3-g16", "lut4-g16", "lut6-g16", "int8", "fp16")
-_GPU_OR_CPU = ("lut3-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16")
+_GPU_OR_CPU = ("lut3-g16", "lut4-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16")
 
 
 def search_schemes(os: int | None, compute: str | None) -> list[Scheme]:

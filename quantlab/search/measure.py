@@ -1,31 +1,75 @@
-"""The measured loss of a plan, put together from cached candidates."""
+"""A plan's measures on each sample, put together from cached candidates."""
 
-import numpy as np
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
 from torch import Tensor
 
 from quantlab.calibrate.matrices import decoded_weight
+from quantlab.data.samples import Sample
 from quantlab.fitting.bench import Bench
 from quantlab.fitting.candidates import Candidates
+from quantlab.mil.package import Package
 from quantlab.plan import Plan, changes
+from quantlab.quantize import write_plan
+from quantlab.runtime.prefixes import Prefixes
 from quantlab.schemes import Scheme
 from quantlab.sites import Site
+from quantlab.tasks.runner import Outputs, Runner
+from quantlab.tasks.task import Measures, Task
 
 
 class PlanBench:
-    """Between plans, only the sites whose scheme differs are decoded again."""
+    """Writes no package. Between plans, only the sites whose scheme differs are decoded again,
+    and the ops before the first of them are not run again."""
 
-    def __init__(self, bench: Bench, candidates: Candidates) -> None:
+    def __init__(self, bench: Bench, candidates: Candidates, sites: Collection[Site]) -> None:
         self._bench = bench
         self._candidates = candidates
         self._decoded: dict[Site, tuple[Scheme, Tensor]] = {}
+        self._prefixes = Prefixes({op for site in sites for op in site.ops}, len(bench.samples))
 
-    def loss(self, plan: Plan) -> float:
-        self._decode(changes(plan))
+    def measures(self, plan: Plan) -> Iterator[Measures]:
+        schemes = changes(plan)
+        self._decode(schemes)
         weights = {op: t for site, (_, t) in self._decoded.items() for op in site.ops}
-        return float(np.mean(list(self._bench.losses(weights))))
+        versions = {op: scheme for site, scheme in schemes.items() for op in site.ops}
+        return self._bench.measures(weights, partial(self._prefixes.reused, versions))
 
     def _decode(self, schemes: dict[Site, Scheme]) -> None:
         self._decoded = {s: held for s, held in self._decoded.items() if schemes.get(s) == held[0]}
         for site in schemes.keys() - self._decoded.keys():
             codes = self._candidates.codes(site, schemes[site])
             self._decoded[site] = schemes[site], decoded_weight(site, codes, self._bench.device)
+
+
+class PackageBench:
+    """Writes each plan at `place` and runs that. Free decoding, and so WER, needs a real package.
+
+    The float model's outputs stay in memory, as those of speech are small.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        reference: Runner,
+        runner_of: Callable[[Package], Runner],
+        samples: Sequence[Sample],
+        candidates: Candidates,
+        place: Path,
+    ) -> None:
+        self._task, self._reference, self._runner_of = task, reference, runner_of
+        self._samples, self._candidates, self._place = samples, candidates, place
+        self._expected: dict[int, Outputs] = {}
+
+    def measures(self, plan: Plan) -> Iterator[Measures]:
+        source = self._reference.model.package
+        runner = self._runner_of(write_plan(source, plan, self._place, self._candidates.codes))
+        for index, sample in enumerate(self._samples):
+            with torch.inference_mode():
+                if index not in self._expected:
+                    self._expected[index] = self._reference.run(sample)
+                measured = self._task.measure(sample, runner.run(sample), self._expected[index])
+            yield measured

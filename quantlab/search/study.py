@@ -1,176 +1,115 @@
-"""The Optuna study that refines the exact allocation, stored in SQLite so that it can resume."""
+"""Bringing a study to its number of trials, alone or beside other workers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna import samplers
+from optuna.trial import TrialState
 
 from quantlab import progress
-from quantlab.errors import InputError, first_line, warn
-from quantlab.runtime.half import HalfPrecisionError
-from quantlab.search.allocate import allocate
-from quantlab.search.knobs import find_knobs, scaled
-from quantlab.search.space import Space
-from quantlab.tasks.task import NonFiniteOutputError
+from quantlab.errors import InputError, warn
+from quantlab.search.objective import PLAN_FAULTS, Objective
+from quantlab.search.proposals import propose
+from quantlab.search.storage import Store
+from quantlab.search.trials import Tried, read_trials
 
-STUDY_NAME = "quantlab"
-FORMAT_VERSION = 1
+_RANDOM_TRIALS = 8
 
-_RANDOM_TRIALS = 5
+SAMPLERS: dict[str, Callable[[int], samplers.BaseSampler]] = {
+    "tpe": lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
+    "gp": lambda seed: samplers.GPSampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
+    "nsga2": lambda seed: samplers.NSGAIISampler(seed=seed, population_size=_RANDOM_TRIALS),
+    "random": lambda seed: samplers.RandomSampler(seed=seed),
+}
+
 _MAX_FAILURES = 5
 """So many failures in a row mean that the fault is not in the plans."""
 
-_FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
-
-Measure = Callable[[Sequence[int]], float]
+_WAIT_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """`uniform` is the best plan with one scheme, if any fits."""
+@dataclass
+class Worker:
+    """`losses` is the sensitivity table, as [sites, schemes]."""
 
-    choices: Sequence[int]
-    uniform: Sequence[int] | None
+    store: Store
+    objective: Objective
+    losses: np.ndarray
+    sampler: str
+    seed: int
+    _planless_since: dict[int, float] = field(default_factory=dict)
 
+    def run(self, trials: int) -> None:
+        """Return when the study has that many complete and pruned trials."""
+        done, failures = self._finished(), 0
+        with progress.stage("Searching", max(trials - done, 0)) as advance:
+            while done < trials:
+                try:
+                    if self._take_turn(trials):
+                        failures = 0
+                    else:
+                        time.sleep(_WAIT_SECONDS)
+                except PLAN_FAULTS as error:
+                    failures += 1
+                    if failures == _MAX_FAILURES:
+                        raise InputError(f"{failures} trials in a row failed: {error}") from error
+                    warn(f"a trial failed: {error}")
+                before, done = done, self._finished()
+                for _ in range(done - before):
+                    advance()
 
-@contextmanager
-def open_study(file: Path, identity: Mapping[str, str], seed: int) -> Iterator[optuna.Study]:
-    """The study in `file`, which must be new or have been made for the same `identity`."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        storage = _open_storage(file)
-        study = optuna.create_study(
-            storage=storage, study_name=STUDY_NAME, direction="minimize", load_if_exists=True
-        )
-        _check_identity(study, {"format_version": FORMAT_VERSION, **identity}, file)
-        _retry_interrupted(study)
-        # Seeded alike, a resumed sampler would draw its first trials again.
-        seed = int(np.random.SeedSequence([seed, len(study.trials)]).generate_state(1)[0])
-        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
-        try:
-            yield study
-        finally:
-            storage.engine.dispose()
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    def _finished(self) -> int:
+        return sum(trial.counts for trial in read_trials(self.store.study))
 
+    def _take_turn(self, wanted: int) -> bool:
+        """Run one trial, unless other workers are running all that are still wanted."""
+        study = self.store.study
+        with ExitStack() as turn:
+            turn.enter_context(self.store.lock("turn"))
+            self._fail_dead_trials()
+            trials = read_trials(study)
+            if sum(t.counts or t.state == TrialState.RUNNING for t in trials) >= wanted:
+                return False
+            live = [t for t in trials if not t.is_interrupted and t.state != TrialState.WAITING]
+            if not any(trial.state == TrialState.WAITING for trial in trials):
+                self._enqueue(trials, live)
+            # Seeded by its place, a trial is the same whether or not the study was resumed.
+            seed = np.random.SeedSequence([self.seed, len(live)]).generate_state(1)[0]
+            study.sampler = SAMPLERS[self.sampler](int(seed))
 
-def _open_storage(file: Path) -> optuna.storages.RDBStorage:
-    from sqlalchemy import URL
-    from sqlalchemy.exc import SQLAlchemyError
+            def run(trial: optuna.Trial) -> float | tuple[float, float]:
+                self.objective.choose(trial)
+                turn.close()
+                return self.objective.score(trial)
 
-    try:
-        return optuna.storages.RDBStorage(
-            URL.create("sqlite", database=str(file)).render_as_string()
-        )
-    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
-        raise InputError(
-            f"{file} is not a study that can be opened ({first_line(error)}); move it away, or "
-            "choose another folder."
-        ) from error
+            study.optimize(run, n_trials=1)
+        return True
 
+    def _enqueue(self, trials: Sequence[Tried], live: Sequence[Tried]) -> None:
+        retried = {number for trial in trials for number in trial.retry_of}
+        lost = (t for t in trials if t.is_interrupted and t.plan and t.number not in retried)
+        if (trial := next(lost, None)) is not None:
+            params, origin, target = trial.frozen.params, trial.origin, trial.target
+            chain = [*trial.retry_of, trial.number]
+        else:
+            proposal = propose(self.objective.goal, self.losses, live)
+            params = dict(self.objective.parameters.fixed_by(proposal))
+            origin, target, chain = proposal.origin, proposal.size, []
+        attributes = {"origin": origin, "target": target} | ({"retry_of": chain} if chain else {})
+        self.store.study.enqueue_trial(params, attributes)
 
-def _check_identity(study: optuna.Study, identity: dict[str, Any], file: Path) -> None:
-    stored = study.user_attrs.get("identity")
-    if stored is None:
-        study.set_user_attr("identity", identity)
-    elif changed := [key for key in identity if stored.get(key) != identity[key]]:
-        raise InputError(
-            f"the study in {file} cannot be resumed, as this has changed: {', '.join(changed)}. "
-            "Choose another folder, or start afresh with --force."
-        )
-
-
-def _retry_interrupted(study: optuna.Study) -> None:
-    """A run holds its folder's lock, so any trial still running belongs to one that was killed."""
-    for trial in study.get_trials(states=(TrialState.RUNNING,)):
-        study.tell(trial.number, state=TrialState.FAIL)
-        if "plan" in trial.user_attrs:
-            study.enqueue_trial(trial.params)
-
-
-def optimize(
-    study: optuna.Study, space: Space, losses: np.ndarray, measure: Measure, trials: int
-) -> Outcome:
-    """Bring the study to `trials` finished trials. `losses` is [samples, sites, schemes]."""
-    mean, room = losses.mean(axis=0), space.budget_bytes - space.other_bytes
-    knobs = find_knobs(space.sites, losses, allocate(mean, space.sizes, room))
-    uniform = _measure_uniform(study, space, measure)
-    exact = {knob.name: 1.0 for knob in knobs}
-    if not any(
-        t.params == exact for t in study.get_trials(states=_FINISHED)
-    ) and not study.get_trials(states=(TrialState.WAITING,)):
-        study.enqueue_trial(exact)
-
-    def objective(trial: optuna.Trial) -> float:
-        factors = [trial.suggest_float(k.name, 1 / k.reach, k.reach, log=True) for k in knobs]
-        choices = allocate(scaled(mean, knobs, factors), space.sizes, room).tolist()
-        size = space.total_bytes(choices)
-        # One attribute: SQLite takes seconds to store hundreds of them.
-        trial.set_user_attr("plan", [space.schemes[index].name for index in choices])
-        trial.set_user_attr("bits_per_weight", 8 * size / space.prepared.survey.weight_count)
-        for earlier in study.get_trials(deepcopy=False, states=(TrialState.COMPLETE,)):
-            if earlier.user_attrs["plan"] == trial.user_attrs["plan"] and earlier.value is not None:
-                trial.set_user_attr("same_plan_as", earlier.number)
-                return earlier.value
-        try:
-            return measure(choices)
-        except (HalfPrecisionError, NonFiniteOutputError) as error:
-            trial.set_user_attr("error", str(error))
-            raise
-
-    _run_trials(study, objective, trials)
-    names = [scheme.name for scheme in space.schemes]
-    best = min(study.get_trials(states=(TrialState.COMPLETE,)), key=_value)
-    choices = [names.index(name) for name in best.user_attrs["plan"]]
-    if not uniform:
-        return Outcome(choices, None)
-    name = min(uniform, key=uniform.__getitem__)
-    plain = space.uniform_plans()[name]
-    if uniform[name] < _value(best):
-        warn(f"no trial beat {name} on every weight, so that plan is the one written.")
-        choices = plain
-    return Outcome(choices, plain)
-
-
-def _value(trial: FrozenTrial) -> float:
-    assert trial.value is not None
-    return trial.value
-
-
-def _measure_uniform(study: optuna.Study, space: Space, measure: Measure) -> dict[str, float]:
-    """The loss of each uniform plan that fits and runs, kept in the study for a resume."""
-    losses: dict[str, float | None] = study.user_attrs.get("uniform_losses", {})
-    if todo := [(name, plan) for name, plan in space.uniform_plans().items() if name not in losses]:
-        for name, plan in progress.track(todo, "Measuring uniform plans"):
-            try:
-                losses[name] = measure(plan)
-            except (HalfPrecisionError, NonFiniteOutputError) as error:
-                warn(f"{name} on every weight fails: {error}")
-                losses[name] = None
-            study.set_user_attr("uniform_losses", losses)
-    return {name: loss for name, loss in losses.items() if loss is not None}
-
-
-def _run_trials(
-    study: optuna.Study, objective: Callable[[optuna.Trial], float], trials: int
-) -> None:
-    remaining, failures = trials - len(study.get_trials(states=_FINISHED)), 0
-    with progress.stage("Searching", max(remaining, 0)) as advance:
-        while remaining > 0:
-            try:
-                study.optimize(objective, n_trials=1)
-            except (HalfPrecisionError, NonFiniteOutputError) as error:
-                failures += 1
-                if failures == _MAX_FAILURES:
-                    raise InputError(f"{failures} trials in a row failed: {error}") from error
-                warn(f"a trial failed: {error}")
-            else:
-                remaining, failures = remaining - 1, 0
-                advance()
+    def _fail_dead_trials(self) -> None:
+        study, grace = self.store.study, self.store.grace_seconds
+        optuna.storages.fail_stale_trials(study)
+        for trial in read_trials(study):
+            if trial.state != TrialState.RUNNING:
+                continue
+            # A worker that dies before its first heartbeat leaves a trial that never goes stale.
+            since = self._planless_since.setdefault(trial.number, time.monotonic())
+            if grace is None or (trial.plan is None and time.monotonic() - since > grace):
+                with suppress(optuna.exceptions.UpdateFinishedTrialError):
+                    study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)

@@ -29,7 +29,7 @@ def score(
     data: Dataset,
     report: Report | None = None,
 ) -> dict[str, Metrics]:
-    """Each model's metrics and protocol. The reference runs once a sample, for all of them."""
+    """Each model's metrics and protocol. A runner, the reference too, runs once a sample."""
     if any(is_rebuilt(runner.model.package) for runner in models.values()):
         warn(
             "the model was rebuilt from a dump and has stand-in weights, so its scores test "
@@ -49,15 +49,17 @@ def score(
             start = time.process_time()
             expected = None if reference is None else reference.run(sample)
             for_reference = time.process_time() - start
+            found: dict[Runner, Measures] = {}
             for name, model in models.items():
-                start = time.process_time() - (for_reference if model is reference else 0)
-                reuse = expected if model is reference else None
-                outputs = reuse or model.run(sample)
-                measures[name].append(task.measure(sample, outputs, expected))
+                if model not in found:
+                    start = time.process_time() - (for_reference if model is reference else 0)
+                    reuse = expected if model is reference else None
+                    measured = task.measure(sample, reuse or model.run(sample), expected)
+                    found[model] = {**measured, "cpu_seconds": time.process_time() - start}
+                    free_if_crowded(model)
+                measures[name].append(found[model])
                 if report is not None:
-                    seconds = time.process_time() - start
-                    report(name, sample, {**measures[name][-1], "cpu_seconds": seconds})
-                free_if_crowded(model)
+                    report(name, sample, found[model])
     return {
         name: task.summarize(measures[name])
         | {

@@ -11,7 +11,6 @@ from quantlab.quantize import rounded
 from quantlab.schemes import parse_scheme
 from quantlab.sites import survey
 from quantlab.tasks import TASKS
-from quantlab.tasks.task import run_sample
 
 SCHEMES = [parse_scheme("int4-b16"), parse_scheme("int8")]
 
@@ -22,12 +21,13 @@ def estimated_over_measured(model, task, samples):
     def alternatives(site):
         return [rounded(site, scheme.fitted(site.layout)).decode() for scheme in SCHEMES]
 
-    estimated = estimate_losses(model, task, samples, sites, alternatives, 2, seed=0).mean(axis=0)
-    expected = [run_sample(model, sample) for sample in samples]
+    runner = task.runner(model)
+    estimated = estimate_losses(runner, task, samples, sites, alternatives, 2, seed=0).mean(axis=0)
+    expected = [runner.run(sample) for sample in samples]
 
     def measured(site, matrix):
         weights = dict.fromkeys(site.ops, torch.tensor(site.layout.from_matrix(matrix)))
-        outputs = (run_sample(model, sample, weights) for sample in samples)
+        outputs = (runner.run(sample, weights) for sample in samples)
         return np.mean(
             [
                 task.loss(task.measure(*args))

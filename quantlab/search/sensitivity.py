@@ -1,0 +1,182 @@
+"""The table that allocations are solved from: each site's loss in each scheme alone.
+
+All of it is estimated from gradients. Where that estimate is least to be trusted, the loss is
+measured too. Both are cached scheme by scheme, and neither depends on the budget.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from quantlab import progress
+from quantlab.cache import cached, entry_path, fingerprint, reading
+from quantlab.calibrate.sensitivity import estimate_losses
+from quantlab.data.samples import Dataset
+from quantlab.errors import warn
+from quantlab.files import scratch_folder
+from quantlab.fitting.bench import Bench
+from quantlab.fitting.candidates import Candidates
+from quantlab.schemes import Scheme
+from quantlab.schemes.half import Half
+from quantlab.search.measure import PlanBench
+from quantlab.search.space import Space
+from quantlab.sites import Site
+from quantlab.tasks.runner import Runner
+from quantlab.tasks.task import NonFiniteOutputError, Task
+
+SAMPLES = 8
+PROBE_SAMPLES = 4
+
+_VERSION = 2
+"""Part of the cache key: raise it when the same input would give another table."""
+
+_OUTLIER = 8
+"""A site is an outlier if its loss per weight is so many times the median site's."""
+
+_OUTLIERS_PROBED = 3
+_LOW_BITS = 3
+_LOW_BIT_QUANTILES = (0.3, 0.5, 0.7, 0.9)
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """`estimates` is [samples, sites, schemes], and `measured` [sites, schemes], NaN if unprobed.
+
+    `losses` are the estimates, each scaled by what the probes found.
+    """
+
+    estimates: np.ndarray
+    measured: np.ndarray
+    losses: np.ndarray
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """`reference` runs the float model in fp32, and `data` is the calibration's."""
+
+    space: Space
+    candidates: Candidates
+    task: Task
+    reference: Runner
+    data: Dataset
+    seed: int
+
+    def table(self, probes: bool) -> Sensitivity:
+        estimates = self._estimates()
+        self._warn_of_idle(estimates)
+        mean = estimates.mean(axis=0)
+        measured = np.full_like(mean, np.nan)
+        if probes:
+            self._probe(doubtful(self.space, mean), measured)
+        return Sensitivity(estimates, measured, estimates * corrections(self.space, mean, measured))
+
+    def _taken(self, count: int) -> Dataset:
+        return self.data.take(min(count, len(self.data.samples)))
+
+    def _name(self, *parts: object) -> str:
+        key = fingerprint(_VERSION, self.candidates.key, self.data.digest, self.task.name, parts)
+        return f"sensitivity/{key}.npy"
+
+    def _estimates(self) -> np.ndarray:
+        space, samples = self.space, self._taken(SAMPLES).samples
+        allowed = space.nearest == np.arange(len(space.schemes))
+        number = {site: index for index, site in enumerate(space.sites)}
+        names = [
+            self._name([site.name for site in space.sites], column.tolist(), scheme.name, self.seed)
+            for scheme, column in zip(space.schemes, allowed.T, strict=True)
+        ]
+        found: dict[int, np.ndarray] = {}
+
+        def alternatives(wanted: Sequence[int], site: Site) -> Iterator[np.ndarray | None]:
+            for index in wanted:
+                fitted = space.schemes[index].fitted(site.layout)
+                is_new = allowed[number[site], index] and not site.is_stored_in(fitted)
+                yield self.candidates.codes(site, fitted).decode() if is_new else None
+
+        def write(index: int, out: Path) -> None:
+            if index not in found:
+                # The same backward passes serve every scheme that the cache lacks.
+                later = range(index + 1, len(names))
+                wanted = [index, *(i for i in later if not entry_path(names[i]).exists())]
+                arguments = samples, space.sites, partial(alternatives, wanted), len(wanted)
+                losses = estimate_losses(self.reference, self.task, *arguments, self.seed)
+                found.update(zip(wanted, np.moveaxis(losses, 2, 0), strict=True))
+            np.save(out, found[index])
+
+        files = (cached(name, partial(write, index)) for index, name in enumerate(names))
+        return np.stack([_load(file) for file in files], axis=2)
+
+    def _probe(self, pairs: Sequence[tuple[int, int]], measured: np.ndarray) -> None:
+        space, samples = self.space, self._taken(PROBE_SAMPLES).samples
+        with scratch_folder() as scratch:
+
+            @cache
+            def bench() -> PlanBench:
+                plain = Bench(self.reference, self.reference, self.task, samples, scratch)
+                return PlanBench(plain, self.candidates, space.sites)
+
+            # Last site first: each probe then finds the float model's values just before it.
+            for row, column in progress.track(sorted(pairs, reverse=True), "Probing sensitivity"):
+                site, scheme = space.sites[row], space.schemes[column]
+                write = partial(self._write_probe, bench, site, column)
+                measured[row, column] = _load(cached(self._name(site.name, scheme.name), write))
+
+    def _write_probe(
+        self, bench: Callable[[], PlanBench], site: Site, scheme: int, out: Path
+    ) -> None:
+        try:
+            measures = bench().measures({site: self.space.schemes[scheme]})
+            np.save(out, np.mean([self.task.loss(measured) for measured in measures]))
+        except NonFiniteOutputError:
+            np.save(out, np.inf)
+
+    def _warn_of_idle(self, estimates: np.ndarray) -> None:
+        by_site = zip(self.space.sites, estimates.swapaxes(0, 1), strict=True)
+        if idle := [site for site, own in by_site if not own.any()]:
+            warn(
+                f"{len(idle)} weight(s), such as '{idle[0].name}', have no effect on the "
+                "calibration data, so they take the smallest scheme; fix them by a rule if "
+                "other data uses them."
+            )
+
+
+def doubtful(space: Space, estimates: np.ndarray) -> list[tuple[int, int]]:
+    """The pairs of site and scheme to measure. The estimate holds for small changes, so these are
+    the large ones: the outlier sites below 8 bits, and a spread of sites at 3 bits or fewer."""
+    elements = np.array([site.layout.size for site in space.sites])
+    pairs: list[tuple[int, int]] = []
+    for column, scheme in enumerate(space.schemes):
+        own = estimates[:, column]
+        ranked = [int(site) for site in np.argsort(own, kind="stable") if own[site] > 0]
+        if _bits(scheme) >= 8 or not ranked:
+            continue
+        usual = np.median(own[ranked] / elements[ranked])
+        sites = [s for s in ranked if own[s] / elements[s] > _OUTLIER * usual][-_OUTLIERS_PROBED:]
+        if _bits(scheme) <= _LOW_BITS:
+            sites += [ranked[int(share * len(ranked))] for share in _LOW_BIT_QUANTILES]
+        pairs += [(site, column) for site in dict.fromkeys(sites)]
+    return pairs
+
+
+def corrections(space: Space, estimates: np.ndarray, measured: np.ndarray) -> np.ndarray:
+    """[sites, schemes] factors: each probe's own, and at low bits their median for the rest."""
+    factors, is_probed = np.ones_like(estimates), ~np.isnan(measured)
+    # A probe that gave NaN costs more than all the other losses together, so is a last resort.
+    found = np.where(np.isinf(measured), 10 * estimates.sum(), np.maximum(measured, 0))
+    ratios = np.divide(found, estimates, out=factors.copy(), where=is_probed)
+    for column, scheme in enumerate(space.schemes):
+        if _bits(scheme) <= _LOW_BITS and (sound := np.isfinite(measured[:, column])).any():
+            factors[:, column] = np.median(ratios[sound, column])
+    return np.where(is_probed, ratios, factors)
+
+
+def _bits(scheme: Scheme) -> int:
+    return 16 if isinstance(scheme, Half) else scheme.bits
+
+
+def _load(entry: Path) -> np.ndarray:
+    with reading(entry):
+        return np.load(entry)

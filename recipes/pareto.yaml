@@ -1,0 +1,7 @@
+# Size against quality in one study. Write another point of pareto.csv with --set search.point=N.
+model: HuggingFaceTB/SmolLM2-135M
+target: {os: ios18, compute: gpu}
+calibration: {data: wikitext2-valid, samples: 64}
+quantize: {method: best}
+search: {pareto: {bits_per_weight: [3.5, 7]}, trials: 24}
+evaluate: {data: wikitext2-test, samples: 16}
