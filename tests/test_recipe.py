@@ -1,3 +1,4 @@
+import traceback
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from quantlab.errors import InputError
 from quantlab.recipe import dump_recipe, load_recipe
 from quantlab.recipe.document import parse_setting
+from quantlab.recipe.grid import load_grid
 from quantlab.shipped import shipped
 
 FULL = """\
@@ -46,8 +48,8 @@ def test_shipped_recipes_load_and_survive_being_written(name, load, tmp_path):
     (tmp_path / "sample.npz").touch()
     settings = {"model": "an/id", "calibration.data": str(tmp_path)}
     overrides = {key: value for key, value in settings.items() if f"--set {key}=" in text}
-    recipe = load_recipe(name, overrides).recipe
-    assert load(dump_recipe(recipe)) == recipe
+    for cell in load_grid(name, overrides).cells:
+        assert load(dump_recipe(cell.loaded.recipe)) == cell.loaded.recipe
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -89,10 +91,105 @@ def test_a_fault_gives_its_line_and_a_remedy(right, wrong, message, load):
         load(FULL.replace(right, wrong))
 
 
-def test_aliases_cannot_blow_up(load):
-    levels = [f"k{i}: &k{i} [{', '.join([f'*k{i - 1}'] * 9)}]" for i in range(1, 12)]
+@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"])
+def test_aliases_cannot_blow_up(level, load):
+    levels = ["k0: &k0 {a: x}"]
+    levels += [f"k{i}: &k{i} {level.format(', '.join([f'*k{i - 1}'] * 9))}" for i in range(1, 12)]
     with pytest.raises(InputError, match="more than 10,000 values"):
-        load("\n".join(["k0: &k0 x", *levels]))
+        load("\n".join(levels))
+    with pytest.raises(InputError, match="--set seed expands to more than 10,000 values"):
+        load(FULL, f"seed={{{', '.join(levels)}}}")
+
+
+def test_merge_keys_share_a_section_and_an_override_changes_one_copy(load):
+    text = (
+        "model: an/id\ncalibration: &text {data: wikitext2-valid, samples: 4, context: 64}\n"
+        "evaluate: {<<: *text, data: wikitext2-test}"
+    )
+    recipe = load(text, "calibration.context=32")
+    assert (recipe.evaluate.data, recipe.evaluate.samples) == ("wikitext2-test", 4)
+    assert (recipe.calibration.context, recipe.evaluate.context) == (32, 64)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "!!python/object/apply:os.mkdir [{made}]",
+        "!!python/object/new:os.mkdir [{made}]",
+        "!!bool maybe",
+        "!!timestamp never",
+        "!!omap [{{a: 1}}, {{a: 2}}]",
+        "!!set {{a}}",
+        "!!binary AAAA",
+        "{{[a]: 1}}",
+        "2024-13-45",
+        "9" * 5000,
+        "[" * 2000,
+    ],
+    ids=lambda value: value[:24],
+)
+def test_no_yaml_runs_code_or_escapes_as_a_traceback(value, load, tmp_path):
+    value = value.format(made=tmp_path / "made")
+    with pytest.raises(InputError, match=r"recipe\.yaml"):
+        load(FULL.replace("seed: 0", f"seed: {value}"))
+    with pytest.raises(InputError, match="--set seed"):
+        load(FULL, f"seed={value}")
+    assert not (tmp_path / "made").exists()
+
+
+def test_paths_may_hold_a_tilde_spaces_and_accents(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "José"))
+    data = tmp_path / "José/mes données/été 1.txt"
+    data.parent.mkdir(parents=True)
+    data.touch()
+    for typed in ("~/mes données/été 1.txt", "José/mes données/été 1.txt"):
+        recipe = load(f"model: ~/my model.mlpackage\nevaluate:\n  data: {typed}", encoding="utf-16")
+        assert (recipe.model, recipe.evaluate.data) == (
+            str(tmp_path / "José/my model.mlpackage"),
+            str(data),
+        )
+        assert load(dump_recipe(recipe)) == recipe
+    assert load(FULL, "evaluate.data=~/mes données/été 1.txt").evaluate.data == str(data)
+
+
+def test_numbers_may_have_an_exponent(load):
+    recipe = load(FULL.replace("bits_per_weight: 5.5", "megabytes: 1e-2"), "search.trials=1e2")
+    assert (recipe.search.budget.megabytes, recipe.search.trials) == (0.01, 100)
+
+
+URL = "postgresql://me:hunter2@db/studies"
+
+
+@pytest.mark.parametrize(
+    ("line", "setting"),
+    [
+        *((line, "seed=0") for line in (f"storage: {URL}", f"{URL}: 1", f"precision: {URL}")),
+        (f"seed: {URL}", "device=cpu"),
+        (f"interface: {{storage:{URL}}}", "seed=0"),
+        ("interface: {tokens: postgresql://me:a,hunter2@db/studies}", "seed=0"),
+        (f"language: '{URL}", "seed=0"),
+        (f"language: [{URL}", "seed=0"),
+        (f"language: !!int {URL}", "seed=0"),
+        (f"sweep: {{search.storage: ['{URL}', sqlite:///a.db]}}", "seed=0"),
+        ("", f"search.storage=['{URL}']"),
+        ("", f"search.storage:{URL}"),
+        ("", f"search.storage:{URL.replace('2', '2=')}"),
+        ("", f"search.storag={URL}"),
+        ("", f"search={URL}"),
+        ("", f"search={{storage: '{URL}'"),
+        ("", f"search={{storage: '{URL}'}}"),
+        ("", f"search.trials={URL.replace('me:', 'me:a b')}"),
+        ("", "search.trials=postgresql://db/studies?password=hunter2"),
+        ("", f"evaluate.data={URL}"),
+        ("", f"quantize.scheme={URL}"),
+    ],
+)
+def test_no_error_shows_a_password(line, setting, tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(FULL.replace("seed: 0", line))
+    with pytest.raises(InputError) as raised:
+        load_grid(path, dict([parse_setting(setting)]))
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
 @given(st.integers(0, len(FULL)), st.integers(0, 8), st.text(":-{}[],&*!#?'\"\n 1a.~/", max_size=4))
@@ -136,6 +233,9 @@ def test_settings_override_any_key(load):
         ("seed.value=5", "has no part 'value'"),
         ("quantize.rules.7.scheme=int8", "has no part '7'"),
         ("trials", "write KEY=VALUE"),
+        ("trials=5", "did you mean 'search.trials'"),
+        ("model=null", "give --set model="),
+        ("target={os: 17, os: 18}", "the key 'os' is repeated"),
     ],
 )
 def test_a_bad_setting_is_named(setting, message, load):

@@ -48,7 +48,8 @@ def test_each_cell_equals_the_plain_run(recipe, cli, tmp_path):
     assert list(rows[0])[:4] == ["run", "quantize.scheme", "evaluate.samples", "variant"]
     names = [f"samples={n},scheme={s}" for s in ("int8", "int4-b32") for n in (2, 3)]
     assert [row["run"] for row in rows if row["variant"] == "quantized"] == names
-    assert all(name in output for name in names)
+    report = (out / "report.html").read_text()
+    assert all(name in output and name in report for name in names)
 
     pinned = {"quantize.scheme": "int4-b32", "evaluate.samples": 3}
     plain = quantlab.run(path, tmp_path / "plain", overrides=pinned)
@@ -116,7 +117,9 @@ def test_a_bad_cell_is_named_first_and_the_others_run(recipe, llama_package, cli
     assert "1 of the sweep's 2 cells failed" in errors
     *good, bad = read_csv(out / "results.csv")
     assert [row["variant"] for row in good] == ["float", "quantized"]
-    assert (bad["model"], "absent.mlpackage" in bad["error"]) == ("absent.mlpackage", True)
+    assert (bad["model"], bad["variant"]) == ("absent.mlpackage", "failed")
+    assert "absent.mlpackage" in bad["error"]
+    assert (out / "report.html").exists()
 
 
 def test_cells_share_their_cached_work(recipe, llama_package, texts, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, as torch takes seconds."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Annotated
 
 import typer
@@ -10,8 +11,12 @@ from quantlab.cli.convert import convert_command, rebuild_command
 from quantlab.cli.evaluate import eval_command
 from quantlab.cli.inspect import inspect_command
 from quantlab.cli.quantize import quantize_command
+from quantlab.cli.report import report_command
 from quantlab.cli.run import run_command
+from quantlab.cli.schema import schema_command
 from quantlab.cli.terminal import faults_explained, only_own_messages
+from quantlab.cli.verify import verify_command
+from quantlab.errors import writing
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run_command,
@@ -20,8 +25,25 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": inspect_command,
     "convert": convert_command,
     "rebuild": rebuild_command,
+    "report": report_command,
+    "verify": verify_command,
     "cache": cache_command,
+    "schema": schema_command,
 }
+
+
+def _as_job(command: Callable[..., None]) -> Callable[..., None]:
+    """What every command runs within, and `--help` need not wait for."""
+
+    @wraps(command)
+    def job(**arguments: object) -> None:
+        from quantlab import cache
+
+        with only_own_messages(), cache.session(), writing("quantlab's files"):
+            command(**arguments)
+
+    return job
+
 
 app = typer.Typer(
     help="Calibrate, search, quantize and score Core ML packages on any machine.",
@@ -34,7 +56,7 @@ app = typer.Typer(
 )
 for name, command in COMMANDS.items():
     # Left to itself, the list of commands cuts each summary off at the end of the line.
-    app.command(name, short_help=(command.__doc__ or "").partition("\n\n")[0])(command)
+    app.command(name, short_help=(command.__doc__ or "").partition("\n\n")[0])(_as_job(command))
 
 
 def _print_version(is_asked: bool) -> None:
@@ -56,5 +78,5 @@ def _options(
 
 
 def main() -> None:
-    with faults_explained(), only_own_messages():
+    with faults_explained():
         app(prog_name="quantlab")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force
+from quantlab.cli.options import Force, TrustOption
 
 
 def run_command(
@@ -20,14 +20,26 @@ def run_command(
         Path | None, typer.Option(help="The run's folder; runs/RECIPE by default.")
     ] = None,
     force: Force = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, its size and a rough time, and stop.")
+    ] = False,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Calibrate, search, write a package and score it, as a recipe says."""
+    from quantlab.dry_run import preview
     from quantlab.recipe.document import parse_setting
     from quantlab.reports.summary import print_summary
     from quantlab.reports.sweep_summary import print_sweep
     from quantlab.sweep import run
 
-    result = run(recipe, out, overrides=dict(map(parse_setting, settings or [])), force=force)
+    overrides = dict(map(parse_setting, settings or []))
+    if trust_remote_code:
+        overrides["trust_remote_code"] = True
+    if dry_run:
+        for text in preview(recipe, out, overrides, force):
+            print(text, flush=True)
+        return
+    result = run(recipe, out, overrides=overrides, force=force)
     rows = list(result.rows.values())
     if "run" in rows[0]:
         print_sweep(rows)

@@ -196,5 +196,6 @@ def _place(location: Key) -> tuple[Key, list[str]]:
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
-    options = (annotation, *typing.get_args(annotation))
-    return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

@@ -1,11 +1,12 @@
 """Running any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantlab import folder, pipeline, progress
+from quantlab import cache, folder, pipeline, progress
 from quantlab.cache import fingerprint
 from quantlab.errors import InputError, recorded_warnings, warn
 from quantlab.experiment import Experiment, set_up
@@ -16,8 +17,10 @@ from quantlab.pipeline import Result
 from quantlab.recipe import Loaded
 from quantlab.recipe.grid import Grid, load_grid
 from quantlab.reports import tables
+from quantlab.reports.report import write_report
 from quantlab.sweep import records
 from quantlab.sweep.names import columns
+from quantlab.trust import trusting
 
 # Models and data count by their content, so that files may move.
 _PATHS: Any = {
@@ -43,7 +46,7 @@ class _Job:
 
     def rows(self) -> list[tables.Row]:
         """Its part of the sweep's table, which is empty while it is still to be run."""
-        first = {"run": self.out.name} | columns(self.values) | {"variant": None}
+        first = {"run": self.out.name} | columns(self.values) | {"variant": "failed"}
         if self.error:
             return [first | {"error": self.error}]
         own = [] if self.is_due else records.finished_rows(self.out, self.identity)
@@ -86,6 +89,17 @@ def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
     return out
 
 
+@contextmanager
+def checked(loaded: Loaded, out: Path, force: bool) -> Iterator[Experiment]:
+    """All that a run into `out` needs, opened and checked. Nothing is written there."""
+    recipe, source = loaded.recipe, loaded.document.path
+    with trusting(recipe.trust_remote_code), cache.session():
+        folder.check_folder(out, recipe, source, force)
+        experiment = set_up(loaded)
+        folder.check_folder(out, recipe, source, force, file_names(experiment.source))
+        yield experiment
+
+
 def identity(experiment: Experiment) -> str:
     """Of a cell's recipe, its inputs' content, and the libraries that run it."""
     data = (experiment.calibration, experiment.held_out, experiment.evaluation)
@@ -97,7 +111,7 @@ def identity(experiment: Experiment) -> str:
     )
 
 
-def has_own_method(experiment: Experiment) -> bool:
+def _has_own_method(experiment: Experiment) -> bool:
     """Its code may have changed under its name, so a cell that uses one is always run."""
     return any(step.identity is None for chain in experiment.chains.values() for step in chain)
 
@@ -153,12 +167,9 @@ def _shared_studies(grid: Grid) -> object:
 def _check(job: _Job, force: bool) -> None:
     """The experiment is dropped again, as a grid's models may not fit in memory together."""
     try:
-        experiment = set_up(job.loaded)
-        job.packages = file_names(experiment.source)
-        folder.check_folder(
-            job.out, job.loaded.recipe, job.loaded.document.path, force, job.packages
-        )
-        job.identity, job.is_due = identity(experiment), has_own_method(experiment)
+        with checked(job.loaded, job.out, force) as experiment:
+            job.packages = file_names(experiment.source)
+            job.identity, job.is_due = identity(experiment), _has_own_method(experiment)
     except InputError as error:
         job.error = str(error)
 
@@ -186,6 +197,8 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
             tables.write_csv(out / folder.RESULTS, rows)
         else:
             (out / folder.RESULTS).unlink(missing_ok=True)
+        if with_report and not all(job.error for job in jobs):
+            write_report(out)
     return rows
 
 

@@ -1,0 +1,8 @@
+"""`quantlab schema`."""
+
+
+def schema_command() -> None:
+    """Print the JSON Schema of recipes, for an editor."""
+    from quantlab.recipe.json_schema import schema_text
+
+    print(schema_text(), end="")
