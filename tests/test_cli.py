@@ -16,7 +16,7 @@ from quantlab.cli import COMMANDS
 
 OWN_LINE = re.compile(r".*: done in [\d.]+ s|warning: .*")
 FOR_HELP = {
-    *("quantlab", "rich", "attr", "typer", "click", "shellingham", "annotated_doc"),
+    *("quantlab", "typer", "click", "shellingham", "annotated_doc"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_inspection", "typing_extensions"),
 }
 """typer itself imports pydantic."""
@@ -127,7 +127,8 @@ def test_ctrl_c_is_known_though_a_library_raises_something_else(cli, monkeypatch
 @pytest.mark.parametrize(
     ("error", "status", "message"),
     [
-        (OSError(errno.ENOSPC, "No space left", "a.bin"), 1, "error: a.bin: No space left.\n"),
+        (OSError(errno.ENOSPC, "No space left"), 1, "error: there is no space left to write"),
+        (OSError(errno.EIO, "I/O error", "a.bin"), 1, "error: a.bin: I/O error.\n"),
         (OSError(errno.EACCES, "Permission denied"), 2, "error: Permission denied.\n"),
         (MemoryError(), 1, "error: out of memory; use fewer samples, or a shorter length.\n"),
     ],
@@ -137,7 +138,9 @@ def test_a_fault_of_the_machine_gets_one_line(cli, monkeypatch, error, status, m
         raise error
 
     monkeypatch.setattr("quantlab.inspection.inspect_model", failing)
-    assert cli("inspect", "model.mlpackage") == (status, "", message)
+    ended, output, errors = cli("inspect", "model.mlpackage")
+    assert (ended, output, errors.count("\n")) == (status, "", 1)
+    assert errors.startswith(message)
 
 
 def test_a_bug_keeps_its_traceback(cli, monkeypatch):

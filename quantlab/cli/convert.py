@@ -4,10 +4,19 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force, OsOption, PackageOut, TaskOption, any_case, not_empty
+from quantlab.cli.options import (
+    Force,
+    OsOption,
+    PackageOut,
+    TaskOption,
+    TrustOption,
+    any_case,
+    not_empty,
+)
 from quantlab.cli.output import checked_output, open_for_writing
 from quantlab.errors import InputError, unknown
 from quantlab.files import user_path
+from quantlab.trust import trusting
 
 
 def convert_command(
@@ -34,11 +43,13 @@ def convert_command(
     task: TaskOption = None,
     os: OsOption = None,
     force: Force = False,
+    is_trusted: TrustOption = False,
 ) -> None:
     """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
     from quantlab.convert import is_hugging_face
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
+    from quantlab.provenance import without_folder
     from quantlab.quantize import raised_to
 
     if task is not None:
@@ -51,10 +62,12 @@ def convert_command(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
     target = None if os is None else parse_os(os)
-    package, out = open_for_writing(
-        model, out, force, layout=layout, length=length, os=target, task=task
-    )
-    written = write_package(raised_to(package, target or package.os), out)
+    with trusting(is_trusted):
+        package, out = open_for_writing(
+            model, out, force, layout=layout, length=length, os=target, task=task
+        )
+    raised = raised_to(package, target or package.os)
+    written = write_package(raised, out, metadata=without_folder(package))
     print(f"Wrote {out} for iOS {written.os}")
 
 

@@ -6,8 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from quantlab.cli.options import JsonOption, ModelArgument, TaskOption, any_case, not_empty
+from quantlab.cli.options import (
+    JsonOption,
+    ModelArgument,
+    TaskOption,
+    TrustOption,
+    any_case,
+    not_empty,
+)
 from quantlab.errors import InputError, recorded_warnings
+from quantlab.trust import trusting
 
 
 def eval_command(
@@ -33,6 +41,16 @@ def eval_command(
     device: Annotated[
         str, typer.Option(help="auto, cpu, cuda or mps.", callback=any_case)
     ] = "auto",
+    backend: Annotated[
+        str,
+        typer.Option(help="torch, or coreml to score through Core ML on macOS.", callback=any_case),
+    ] = "torch",
+    compute: Annotated[
+        str | None,
+        typer.Option(
+            help="With --backend coreml: cpu, gpu or ane; all by default.", callback=any_case
+        ),
+    ] = None,
     split: Annotated[str | None, typer.Option(help="A Hugging Face data set's split.")] = None,
     config: Annotated[
         str | None, typer.Option(help="A Hugging Face data set's configuration.")
@@ -49,6 +67,7 @@ def eval_command(
     ] = None,
     streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
+    is_trusted: TrustOption = False,
 ) -> None:
     """Score a package by running that very file."""
     from quantlab.data.source import DataSource
@@ -58,7 +77,7 @@ def eval_command(
 
     roles = _columns(columns) if columns else None
     scored: list[dict[str, Any]] = []
-    with recorded_warnings() as issued:
+    with recorded_warnings() as issued, trusting(is_trusted):
         row = evaluate(
             model,
             DataSource(data, split, config, column and _column(column), streaming, rows, roles),
@@ -71,6 +90,8 @@ def eval_command(
             function=function,
             precision=precision,
             device=device,
+            backend=backend,
+            compute=compute,
             report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
         )
     if as_json:

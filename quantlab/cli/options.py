@@ -40,4 +40,7 @@ TaskOption = Annotated[
     ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is at --out.")]
+TrustOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force, ModelArgument, OsOption, PackageOut
+from quantlab.cli.options import Force, ModelArgument, OsOption, PackageOut, TrustOption
 from quantlab.cli.output import open_for_writing
+from quantlab.trust import trusting
 
 
 def quantize_command(
@@ -14,21 +15,26 @@ def quantize_command(
     out: PackageOut,
     os: OsOption = None,
     force: Force = False,
+    is_trusted: TrustOption = False,
 ) -> None:
     """Quantize every weight by rounding, with no data."""
     from quantlab.mil.versions import parse_os
     from quantlab.plan import warn_of_surprises
+    from quantlab.provenance import quantize_metadata
     from quantlab.quantize import prepare, write_plan
     from quantlab.reports.summary import print_summary
     from quantlab.reports.tables import size_columns
     from quantlab.schemes import parse_scheme
 
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
-    source, out = open_for_writing(model, out, force, os=target)
+    with trusting(is_trusted):
+        source, out = open_for_writing(model, out, force, os=target)
     prepared = prepare(source, [parsed], [], target)
     plan = prepared.uniform(parsed)
     warn_of_surprises(plan, None)
-    packages = {"float": source, "quantized": write_plan(prepared.package, plan, out)}
+    metadata = quantize_metadata(source, model, parsed.name, prepared.package.os)
+    written = write_plan(prepared.package, plan, out, metadata=metadata)
+    packages = {"float": source, "quantized": written}
     count = prepared.survey.weight_count
     print_summary([{"variant": name} | size_columns(p, count) for name, p in packages.items()])
     print(f"Wrote {out} for iOS {prepared.package.os}")
