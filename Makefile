@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test
+.PHONY: install demo test check-wheel
 
 install: $(VENV)/.installed
 
@@ -15,6 +15,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+check-wheel: install
+	$(BIN)/python scripts/check_wheel.py
 
 # torch goes first and alone, by its exact version, so that pip takes a local CPU build if it has one.
 $(VENV)/.installed: pyproject.toml constraints.txt
