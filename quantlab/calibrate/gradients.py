@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from quantlab import progress
+from quantlab.cache import reading
 from quantlab.calibrate.matrices import product_dtype, stand_ins, stored_weight
 from quantlab.calibrate.statistics import Gradients
 from quantlab.calibrate.taps import Tap, find_lookups, find_taps
@@ -48,7 +49,9 @@ class Profile:
     """A file that `write_profile` made, read an array at a time."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._stored, self._device = np.load(path), device
+        self._entry, self._device = path.parent, device
+        with reading(self._entry):
+            self._stored = np.load(path)
         self._names = set(self._stored)
         weakref.finalize(self, self._stored.close)
 
@@ -61,13 +64,15 @@ class Profile:
         name = f"{find_taps(site).index(tap)} {site.name}"
         if (weights := self._read(f"positions {name}")) is None:
             return {}
-        digests, counts = (
-            self._stored[f"{part} {name}"].tolist() for part in ("samples", "counts")
-        )
+        digests, counts = (self._array(f"{part} {name}").tolist() for part in ("samples", "counts"))
         return dict(zip(digests, weights.split(counts), strict=True))
 
     def _read(self, name: str) -> Tensor | None:
-        return to_tensor(self._stored[name], self._device) if name in self._names else None
+        return to_tensor(self._array(name), self._device) if name in self._names else None
+
+    def _array(self, name: str) -> np.ndarray:
+        with reading(self._entry):
+            return self._stored[name]
 
 
 def digest_for(tap: Tap, sample: Sample) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from quantlab import progress
-from quantlab.cache import cache_root, cached, fingerprint
+from quantlab.cache import cached, entry_path, fingerprint, reading
 from quantlab.calibrate.matrices import float_matrix
 from quantlab.calibrate.statistics import Statistics
 from quantlab.fitting.chain import Step
@@ -63,7 +63,7 @@ class Candidates:
     def codes(self, site: Site, scheme: Scheme) -> Encoded:
         if not self._is_stored(scheme):
             return rounded(site, scheme)
-        with np.load(self._path(site, scheme)) as stored:
+        with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:
             return codes_of({name: stored[name] for name in stored if name != "seen"})
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
@@ -78,7 +78,7 @@ class Candidates:
         return f"candidates/{self.key}/{fingerprint(site.name)}.{scheme.name}.npz"
 
     def _path(self, site: Site, scheme: Scheme) -> Path:
-        return cache_root() / self._name(site, scheme)
+        return entry_path(self._name(site, scheme))
 
     def _write(self, site: Site, scheme: Scheme, statistics: Statistics | None, out: Path) -> None:
         assert isinstance(scheme, Affine | Palette)
@@ -90,6 +90,6 @@ class Candidates:
         np.savez(out, seen=seen_by(layer), **vars(layer.encoded()))
 
     def _seen(self, site: Site, scheme: Scheme) -> Seen:
-        with np.load(self._path(site, scheme)) as stored:
+        with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:
             rows, inputs = stored["seen"].tolist()
         return rows, inputs

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from quantlab.cache import cached, fingerprint
+from quantlab.cache import cached, fingerprint, reading
 from quantlab.calibrate import gradients
 from quantlab.calibrate.gradients import Profile
 from quantlab.calibrate.hessians import input_statistics
@@ -63,7 +63,8 @@ class Calibration:
     @property
     def profile_seconds(self) -> tuple[float, float]:
         """The wall and CPU time that the gradients took, whenever that was."""
-        wall, cpu = json.loads((self._profile_folder / "seconds.json").read_text())
+        with reading(self._profile_folder) as folder:
+            wall, cpu = json.loads((folder / "seconds.json").read_text())
         return wall, cpu
 
     @cached_property

@@ -1,21 +1,20 @@
 """Taking a plan through a chain of methods. Each step is measured, undone if it harms, and cached,
 so that a run which is killed goes on from its last finished step."""
 
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from quantlab import progress
-from quantlab.cache import cached, fingerprint
+from quantlab.cache import cached, fingerprint, reading
 from quantlab.calibrate.matrices import decoded_weight
 from quantlab.calibrate.vectors import Vector, find_vectors
 from quantlab.data.samples import Dataset
 from quantlab.errors import warn
+from quantlab.files import scratch_folder
 from quantlab.fitting.bench import Bench
 from quantlab.fitting.chain import Step
 from quantlab.fitting.layers import Calibration, seen_by, sweep, through, warn_of_few_rows
@@ -87,11 +86,8 @@ def fit_plan(
     fitted_on = calibration.profile_key, held_out.digest, calibration.negative_scales
     key: str | None = fingerprint(_VERSION, fitted_on, names)
     state = State()
-    with (
-        tempfile.TemporaryDirectory(prefix="quantlab-") as scratch,
-        repeatable(runner.model.device),
-    ):
-        bench = Bench(runner, runner, calibration.task, held_out.samples, Path(scratch))
+    with scratch_folder() as scratch, repeatable(runner.model.device):
+        bench = Bench(runner, runner, calibration.task, held_out.samples, scratch)
         network = partial(
             SiteNetwork, calibration, formats, vectors, bench if held_out.samples else None
         )
@@ -107,8 +103,8 @@ def fit_plan(
 def _cached_state(
     key: str, take: Callable[[], State], sites: Sequence[Site], vectors: Sequence[Vector]
 ) -> State:
-    path = cached(f"steps/{key}.npz", lambda out: save_state(take(), out))
-    return load_state(path, sites, vectors)
+    with reading(cached(f"steps/{key}.npz", lambda out: save_state(take(), out))) as entry:
+        return load_state(entry, sites, vectors)
 
 
 def _take(

@@ -17,7 +17,7 @@ from quantlab.tasks import vectors
 from quantlab.tasks.calls import is_flexible
 from quantlab.tasks.embedder import Embedder, find_interface
 from quantlab.tasks.intervals import with_interval
-from quantlab.tasks.pooling import model_folder, read_pooling, read_settings
+from quantlab.tasks.pooling import model_folder, read_pooling, read_settings, token_limit
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.step_masks import MASKS
@@ -28,7 +28,6 @@ _GROUP = 16
 """The most sentences in a calibration sample. One sentence says little about any weight."""
 
 _FEWEST_GROUPS = 80
-_UNSTATED_LENGTH = 512
 
 
 class Embedding(Task):
@@ -47,8 +46,7 @@ class Embedding(Task):
         limits = [self._interface.length]
         if model.package.metadata.get("quantlab.task") != self.name:
             limits.append(self._settings.length or self._tokenizer.model_max_length)
-        # A tokenizer with no limit gives 1e30.
-        self._length = min((n for n in limits if n and n < 2**31), default=_UNSTATED_LENGTH)
+        self._length = token_limit(*limits)
         is_masked = not MASKS.keys().isdisjoint(self._interface.others.values())
         if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")

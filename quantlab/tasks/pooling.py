@@ -21,6 +21,7 @@ from quantlab.quiet import silenced
 _SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _STAGE_FILES = ["*/config.json", "*/model.safetensors"]
 
+_UNSTATED_LENGTH = 512
 _SMALLEST = torch.finfo(torch.float16).tiny
 _LOWEST = torch.finfo(torch.float16).min
 
@@ -112,6 +113,11 @@ class TextSettings:
 
     def prepare(self, sentence: str) -> str:
         return (self.prompt + sentence).lower() if self.lowers_case else self.prompt + sentence
+
+
+def token_limit(*limits: int | None) -> int:
+    """The least of those that are stated. A tokenizer with no limit gives 1e30."""
+    return min((n for n in limits if n and n < 2**31), default=_UNSTATED_LENGTH)
 
 
 def model_folder(name: str, with_stages: bool) -> Path:

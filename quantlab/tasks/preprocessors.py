@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from quantlab.errors import InputError, first_line
 from quantlab.files import user_path
 from quantlab.quiet import silenced
+from quantlab.tasks.tokenizer import loading
+from quantlab.trust import is_trusted
 
 
 def load_feature_extractor(name: str) -> Any:
@@ -33,13 +34,5 @@ def class_names(name: str) -> list[str]:
 
 
 def _load(auto_class: Any, kind: str, name: str, **options: str) -> Any:
-    try:
-        with silenced():
-            return auto_class.from_pretrained(
-                str(user_path(name)), trust_remote_code=False, **options
-            )
-    except Exception as error:  # transformers and the hub's client raise many kinds.
-        raise InputError(
-            f"cannot load {kind} from {name} ({first_line(error)}); set `tokenizer` or "
-            "--tokenizer to a hub id, or a folder with a preprocessor_config.json."
-        ) from error
+    with loading(kind, name, "preprocessor_config.json") as place:
+        return auto_class.from_pretrained(place, trust_remote_code=is_trusted(), **options)

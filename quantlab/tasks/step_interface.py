@@ -67,43 +67,9 @@ def find_step_interface(model: Model, names: Names, given: Collection[str] = ())
         if model.outputs[output].shape != shapes[name] and slot_axis(model, name, output) is None:
             raise _failure(model, f"how the output '{output}' fits the cache '{name}'")
 
-    results = {
-        name: math.prod(size or 1 for size in kind.shape or ())
-        for name, kind in model.outputs.items()
-        if name == names.logits or (kind.dtype.is_float and name not in caches.values())
-    }
     scalars = [n for n in free if math.prod(shapes[n]) == 1 and n not in caches]
-    tables = {name: table_rows(function, name) for name in [*scalars, names.tokens] if name}
-    looked_up = {rows for found in tables.values() for rows in found}
-    logits = names.logits or max(
-        results, key=lambda name: (results[name] in looked_up, results[name]), default=None
-    )
-    if logits is None:
-        raise _failure(model, "which output holds the logits")
-    gaps = {
-        name: min(abs(rows - results[logits]) for rows in found)
-        for name, found in tables.items()
-        if found
-    }
-    nearest = [name for name in gaps if gaps[name] == min(gaps.values())]
-    tokens = names.tokens or (nearest[0] if len(nearest) == 1 else None)
-    if tokens is None or math.prod(shapes[tokens]) != 1:
-        raise _failure(model, "which input takes the token")
-
-    counters = dict.fromkeys(names.positions, 0) | dict.fromkeys(names.lengths, 1)
-    for name in scalars:
-        if name != tokens and model.inputs[name].dtype.name == "int32":
-            counters[name] = 0
-            # A lone counter that is used as it is picks the slot, whatever it is called.
-            is_lone = len(scalars) == 2 and not (names.positions or names.lengths)
-            is_shifted = any(op.type == "sub" for op, _ in function.consumers(name))
-            if ("len" in name.lower() or "count" in name.lower()) and (is_shifted or not is_lone):
-                warn(
-                    f"the input '{name}' is fed the position, counting from 0; say which it is by "
-                    "naming it under `interface.positions`, or `interface.lengths` to count from 1."
-                )
-    if wide := [name for name in counters if math.prod(shapes[name]) != 1]:
-        raise _failure(model, f"what '{wide[0]}' takes, as it is not one number")
+    tokens, logits, vocabulary = _tokens_and_logits(model, names, scalars, caches.values())
+    counters = _counters(model, names, scalars, tokens)
     stores = [*caches, *model.states]
     cached = downstream(function, stores, stop=MIXERS)
     dimensions = {
@@ -126,9 +92,55 @@ def find_step_interface(model: Model, names: Names, given: Collection[str] = ())
     masks = {name: Mask(kind, shapes[name], order) for name, kind in kinds.items()}
     if short := [name for name in masks if math.prod(shapes[name]) == 1]:
         raise _failure(model, f"what '{short[0]}' takes, as it has no value per slot")
-    return StepInterface(
-        tokens, logits, results[logits], length, counters, masks, caches, tuple(given)
+    return StepInterface(tokens, logits, vocabulary, length, counters, masks, caches, tuple(given))
+
+
+def _tokens_and_logits(
+    model: Model, names: Names, scalars: Sequence[str], cache_outputs: Collection[str]
+) -> tuple[str, str, int]:
+    """Their names and the vocabulary: the token is looked up in a table as long as the logits."""
+    function = model.executors[0].function
+    results = {
+        name: math.prod(size or 1 for size in kind.shape or ())
+        for name, kind in model.outputs.items()
+        if name == names.logits or (kind.dtype.is_float and name not in cache_outputs)
+    }
+    tables = {name: table_rows(function, name) for name in [*scalars, names.tokens] if name}
+    looked_up = {rows for found in tables.values() for rows in found}
+    logits = names.logits or max(
+        results, key=lambda name: (results[name] in looked_up, results[name]), default=None
     )
+    if logits is None:
+        raise _failure(model, "which output holds the logits")
+    gaps = {
+        name: min(abs(rows - results[logits]) for rows in found)
+        for name, found in tables.items()
+        if found
+    }
+    nearest = [name for name in gaps if gaps[name] == min(gaps.values())]
+    tokens = names.tokens or (nearest[0] if len(nearest) == 1 else None)
+    if tokens is None or math.prod(input_shape(model, tokens)) != 1:
+        raise _failure(model, "which input takes the token")
+    return tokens, logits, results[logits]
+
+
+def _counters(model: Model, names: Names, scalars: Sequence[str], tokens: str) -> dict[str, int]:
+    function = model.executors[0].function
+    counters = dict.fromkeys(names.positions, 0) | dict.fromkeys(names.lengths, 1)
+    for name in scalars:
+        if name != tokens and model.inputs[name].dtype.name == "int32":
+            counters[name] = 0
+            # A lone counter that is used as it is picks the slot, whatever it is called.
+            is_lone = len(scalars) == 2 and not (names.positions or names.lengths)
+            is_shifted = any(op.type == "sub" for op, _ in function.consumers(name))
+            if ("len" in name.lower() or "count" in name.lower()) and (is_shifted or not is_lone):
+                warn(
+                    f"the input '{name}' is fed the position, counting from 0; say which it is by "
+                    "naming it under `interface.positions`, or `interface.lengths` to count from 1."
+                )
+    if wide := [name for name in counters if math.prod(input_shape(model, name)) != 1]:
+        raise _failure(model, f"what '{wide[0]}' takes, as it is not one number")
+    return counters
 
 
 def slot_axis(model: Model, cache: str, output: str) -> int | None:

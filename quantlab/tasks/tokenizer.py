@@ -1,11 +1,15 @@
 """Finding and loading the tokenizer that goes with a package."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from quantlab.errors import InputError, first_line
 from quantlab.files import user_path
 from quantlab.mil.package import Package
 from quantlab.provenance import source_of
+from quantlab.quiet import silenced
+from quantlab.trust import check_for_code, is_trusted
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:
@@ -18,17 +22,32 @@ def tokenizer_name(package: Package, given: str | None) -> str:
     )
 
 
-def load_tokenizer(name: str) -> Any:
-    remedy = "set `tokenizer` or --tokenizer to a hub id, or a folder with a tokenizer.json"
+@contextmanager
+def loading(what: str, name: str, file: str) -> Iterator[str]:
+    """Yield the place for transformers to load from. `file` is what a folder needs for `what`."""
+    place = user_path(name)
+    if name.startswith((".", "/", "~")) and not place.exists():
+        raise InputError(f"cannot load {what} from {name}, which does not exist; check the path.")
     try:
+        with silenced():
+            yield str(place)
+    except Exception as error:  # transformers and the hub's client raise many kinds.
+        check_for_code(error, name)
+        raise InputError(
+            f"cannot load {what} from {name} ({first_line(error)}); {_remedy(file)}."
+        ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    with loading("a tokenizer", name, "tokenizer.json") as place:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(str(user_path(name)), trust_remote_code=False)
-    except Exception as error:  # transformers and the hub's client raise many kinds.
-        raise InputError(
-            f"cannot load a tokenizer from {name} ({first_line(error)}); {remedy}."
-        ) from error
+        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=is_trusted())
     # For a folder with no tokenizer files, transformers makes one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise InputError(f"{name} has no tokenizer; {remedy}.")
+        raise InputError(f"{name} has no tokenizer; {_remedy('tokenizer.json')}.")
     return tokenizer
+
+
+def _remedy(file: str) -> str:
+    return f"set `tokenizer` or --tokenizer to a hub id, or a folder with a {file}"

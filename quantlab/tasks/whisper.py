@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from quantlab import progress
-from quantlab.cache import cached, fingerprint
+from quantlab.cache import cached, fingerprint, reading
 from quantlab.data.audio import Utterance
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
@@ -184,8 +184,8 @@ class Hearing(Mapping[str, Tensor]):
         model = self._listener.model
         place = model.backend if model.runs_whole else model.device.type
         key = fingerprint(model.package.digest, (version("quantlab"), model.precision, place))
-        entry = cached(f"transcripts/{key}/{self._sample.digest}.json", write)
-        return json.loads(entry.read_text())
+        with reading(cached(f"transcripts/{key}/{self._sample.digest}.json", write)) as entry:
+            return json.loads(entry.read_text())
 
     @property
     def text(self) -> str:

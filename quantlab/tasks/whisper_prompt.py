@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from quantlab.errors import InputError, first_line, unknown
-from quantlab.files import user_path
-from quantlab.quiet import silenced
+from quantlab.errors import InputError, unknown
+from quantlab.tasks.tokenizer import loading
+from quantlab.trust import is_trusted
 
 _MULTILINGUAL_VOCABULARY = 51865
 
@@ -57,16 +57,9 @@ def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
 def _generation_config(name: str) -> Any:
     from transformers import AutoConfig, GenerationConfig
 
-    place = str(user_path(name))
-    try:
-        with silenced():
-            try:
-                return GenerationConfig.from_pretrained(place)
-            except OSError:  # Older checkpoints keep these settings in config.json.
-                config = AutoConfig.from_pretrained(place, trust_remote_code=False)
-                return GenerationConfig.from_model_config(config)
-    except Exception as error:  # transformers and the hub's client raise many kinds.
-        raise InputError(
-            f"cannot load Whisper's decoding settings from {name} ({first_line(error)}); set "
-            "`tokenizer` or --tokenizer to a hub id, or a folder with a generation_config.json."
-        ) from error
+    with loading("Whisper's decoding settings", name, "generation_config.json") as place:
+        try:
+            return GenerationConfig.from_pretrained(place)
+        except OSError:  # Older checkpoints keep these settings in config.json.
+            config = AutoConfig.from_pretrained(place, trust_remote_code=is_trusted())
+            return GenerationConfig.from_model_config(config)

@@ -45,24 +45,13 @@ def test_hessians_equal_those_from_hooks_on_the_source(real, llama, llama_packag
     assert shared[0] is shared[1] is shared[2]
 
 
-def looped(x, w):
+def looped(x, w, carries_weight=False):
     def step(i, value, _):
-        return mb.add(x=i, y=1), value, mb.matmul(x=value, y=w)
+        operands = {"x": x, "y": value} if carries_weight else {"x": value, "y": w}
+        return mb.add(x=i, y=1), value, mb.matmul(**operands)
 
-    start = np.zeros((5, 48), np.float32)
-    return mb.while_loop(
-        _cond=lambda i, *_: mb.less(x=i, y=1), _body=step, loop_vars=(0, x, start)
-    )[2]
-
-
-def carried(x, w):
-    def step(i, weight, _):
-        return mb.add(x=i, y=1), weight, mb.matmul(x=x, y=weight)
-
-    start = np.zeros((5, 48), np.float32)
-    return mb.while_loop(
-        _cond=lambda i, *_: mb.less(x=i, y=1), _body=step, loop_vars=(0, w, start)
-    )[2]
+    start = 0, w if carries_weight else x, np.zeros((5, 48), np.float32)
+    return mb.while_loop(_cond=lambda i, *_: mb.less(x=i, y=1), _body=step, loop_vars=start)[2]
 
 
 # name: (op, input shape, weight shape)
@@ -119,7 +108,7 @@ PRODUCTS = {
         (1, 96, 4),
         (96, 1, 25),
     ),
-    "as a loop variable": (carried, (5, 64), (64, 48)),
+    "as a loop variable": (lambda x, w: looped(x, w, carries_weight=True), (5, 64), (64, 48)),
     "in a loop": (looped, (5, 64), (64, 48)),
 }
 
