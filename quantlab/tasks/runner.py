@@ -92,10 +92,6 @@ class OneCall:
         return sweep_together(self.executors, values, samples, ops, record, weights)
 
 
-def as_runner(model: Model | Runner) -> Runner:
-    return OneCall(model) if isinstance(model, Model) else model
-
-
 def release_constants(runner: Runner) -> None:
     for executor in runner.executors:
         executor.release_constants()

@@ -9,9 +9,8 @@ from torch import Tensor
 from quantlab.data.samples import Dataset, Sample
 from quantlab.data.source import DataSource, Purpose
 from quantlab.errors import InputError
-from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
-from quantlab.tasks.runner import Outputs, Runner, as_runner
+from quantlab.tasks.runner import Outputs, Runner
 
 Measures = Mapping[str, Any]
 """What is kept of one sample for a task's metrics: numbers and strings, which are also the columns
@@ -65,8 +64,3 @@ class Task(Protocol):
 
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """A random scalar whose gradient g has E[(g . d)^2] = `loss`, for a small change d."""
-
-
-def run_sample(model: Model | Runner, sample: Sample, weights: Weights | None = None) -> Outputs:
-    """A bare `Model` takes the sample in one call."""
-    return as_runner(model).run(sample, weights)

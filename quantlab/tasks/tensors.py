@@ -113,7 +113,7 @@ class Tensors(Task):
             # A sample need not call every function.
             own = [m for m in measures if f"signal.{n}" in m]
             energies = [[m[f"signal.{n}"], m[f"noise.{n}"]] for m in own]
-            sqnr[n] = with_interval("sqnr_db", energies, _decibels)
+            sqnr[n] = with_interval("sqnr_db", energies, lambda mean: decibels(*mean.T))
             cosine[n] = with_interval("cosine", [m[f"cosine.{n}"] for m in own])
         metrics: Metrics = {}
         for key, by_output in (("sqnr_db", sqnr), ("cosine", cosine)):
@@ -160,8 +160,8 @@ def _names(measures: Measures) -> list[str]:
     return [key.removeprefix("signal.") for key in measures if key.startswith("signal.")]
 
 
-def _decibels(mean: np.ndarray) -> np.ndarray:
-    signal, noise = mean[..., 0], mean[..., 1]
+def decibels(signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The ratio of two energies, within `MAX_SQNR_DB` of zero."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        decibels = np.where(noise == 0, MAX_SQNR_DB, 10 * np.log10(signal / noise))
-    return decibels.clip(-MAX_SQNR_DB, MAX_SQNR_DB)
+        ratio = np.where(noise == 0, MAX_SQNR_DB, 10 * np.log10(signal / noise))
+    return ratio.clip(-MAX_SQNR_DB, MAX_SQNR_DB)
