@@ -7,6 +7,7 @@ from quantlab.errors import warn
 from quantlab.experiment import Experiment
 from quantlab.mil.package import Package
 from quantlab.reports import tables
+from quantlab.runtime.coreml import CoreMLModel
 from quantlab.search.goal import Limit
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.score import score, warn_if_half_breaks
@@ -44,13 +45,22 @@ def score_packages(
 
 def _runners(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str, Runner]:
     """Variants that are one package share a runner, and so are scored once."""
-    known: dict[int, Runner] = {}
-    if experiment.reference and experiment.recipe.precision == "fp32":
+    recipe, known = experiment.recipe, dict[int, Runner]()
+    if experiment.reference and (recipe.backend, recipe.precision) == ("torch", "fp32"):
         known[id(packages["float"])] = experiment.reference
     for package in packages.values():
         if id(package) not in known:
-            known[id(package)] = experiment.runner(package)
+            known[id(package)] = _runner(experiment, package)
     return {name: known[id(package)] for name, package in packages.items()}
+
+
+def _runner(experiment: Experiment, package: Package) -> Runner:
+    recipe = experiment.recipe
+    if recipe.backend == "torch":
+        return experiment.runner(package)
+    assert experiment.task
+    unit = recipe.target.compute or "all"
+    return experiment.task.runner(CoreMLModel(package, recipe.function, unit, recipe.device))
 
 
 def _warn_if_past(limit: Limit, metrics: Metrics) -> None:

@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from quantlab import cache, folder
-from quantlab.comparison import score_packages
 from quantlab.errors import recorded_warnings, writing
-from quantlab.experiment import Experiment, set_up
-from quantlab.files import scratch_folder, user_path
+from quantlab.experiment import set_up
+from quantlab.files import user_path
 from quantlab.fitting.chain import OwnMethods
-from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
+from quantlab.products import write_products
 from quantlab.recipe import Loaded, load_recipe
-from quantlab.reports import tables
+from quantlab.runtime.coreml import require_coreml
 from quantlab.searching import searched
-from quantlab.sites.parts import survey_parts
-from quantlab.tasks.score import is_rebuilt
 from quantlab.trust import trusting
 from quantlab.variants import Builder, Variant, baselines, planned
 from quantlab.written import Written, write_once
@@ -65,7 +62,11 @@ def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
         writing(out),
     ):
         folder.check_folder(out, recipe, source, force)
+        if recipe.backend == "coreml":
+            require_coreml()
         experiment = set_up(loaded)
+        if recipe.backend == "coreml":
+            require_coreml(experiment.prepared.package, recipe.function)
         packages = file_names(experiment.source)
         folder.check_folder(out, recipe, source, force, packages)
         with folder.claimed(out, experiment.recipe, experiment.digests, force, packages):
@@ -73,7 +74,7 @@ def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
 
             def finish(variants: dict[str, Variant]) -> Written:
                 variants |= baselines(experiment, builder, variants["quantized"].plan)
-                return _write(experiment, variants, out, warnings)
+                return write_products(experiment, variants, out, warnings)
 
             if experiment.goal and builder:
                 with searched(experiment, builder, out) as search:
@@ -82,63 +83,3 @@ def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
                 written = finish({"quantized": planned(experiment, builder)})
     package = folder.model_path(written.folder, experiment.source)
     return Result(written.folder, package, written.rows, tuple(warnings), written.samples)
-
-
-def _write(
-    experiment: Experiment, variants: Mapping[str, Variant], out: Path, warnings: Sequence[str]
-) -> Written:
-    prepared, chosen = experiment.prepared, variants["quantized"]
-    for name in folder.ABOUT_THE_PACKAGE:
-        (out / name).unlink(missing_ok=True)
-    with scratch_folder() as scratch:
-        packages = {"float": experiment.source}
-        for name, variant in variants.items():
-            twin = next(other for other, v in variants.items() if v.is_same_package(variant))
-            place = folder.model_path(
-                out if variant is chosen else scratch / name, prepared.package
-            )
-            packages[name] = packages.get(twin) or variant.write(place)
-        layers = tables.layer_rows(
-            prepared.survey.sites, chosen.plan, chosen.codes, chosen.method_of, chosen.method
-        )
-        tables.write_csv(out / folder.LAYERS, layers)
-        steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
-        if steps and experiment.task:
-            tables.write_csv(out / folder.STEPS, tables.step_rows(steps, experiment.task.objective))
-        scores, samples = score_packages(experiment, packages)
-        rows = {
-            name: {"variant": name}
-            | tables.size_columns(package, prepared.survey.weight_count)
-            | scores.get(name, {})
-            | _provenance(experiment, variants.get(name), package)
-            | tables.version_columns()
-            | {"warnings": " | ".join(warnings)}
-            for name, package in packages.items()
-        }
-    if samples:
-        tables.write_csv(out / folder.SAMPLES, samples)
-    tables.write_csv(out / folder.RESULTS, list(rows.values()))
-    return Written(out, rows, samples)
-
-
-def _provenance(experiment: Experiment, variant: Variant | None, package: Package) -> tables.Row:
-    recipe = experiment.recipe
-    calibration = experiment.calibration if variant and variant.is_calibrated else None
-    names = (Path(m).name if Path(m).is_absolute() else m for m in recipe.model_paths)
-    return {
-        "model": " + ".join(names),
-        "revision": experiment.source.metadata.get("quantlab.revision"),
-        "os": f"ios{package.os}",
-        "schemes": tables.scheme_counts(
-            [s.scheme for s in survey_parts(package).sites if s.is_weight]
-        ),
-        "method": variant and variant.method,
-        "calibration": calibration and calibration.name,
-        "calibration_samples": calibration and len(calibration.samples),
-        "fit_cpu_seconds": sum(step.cpu_seconds for step in variant.steps) or None
-        if variant
-        else None,
-        "seed": recipe.seed,
-        "rebuilt": is_rebuilt(experiment.source),
-        **(variant.columns if variant else {}),
-    }

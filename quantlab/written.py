@@ -60,4 +60,5 @@ def _key(search: Search, experiment: Experiment) -> str:
         recipe.search and recipe.search.point,
         [baseline.model_dump() for baseline in recipe.baselines],
         evaluation and evaluation.digest,
+        recipe.backend,
     )

@@ -68,7 +68,7 @@ def score(
             "data": data.name,
             "data_hash": data.digest,
             "precision": runner.model.precision,
-            "backend": f"quantlab-torch-{runner.model.device.type}",
+            "backend": runner.model.backend,
         }
         for name, runner in models.items()
     }
