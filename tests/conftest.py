@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -36,6 +37,14 @@ def private_cache(tmp_path_factory):
         patch.setenv("QUANTLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("QUANTLAB_DATA", raising=False)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """coremltools collects garbage after every conversion. Searching all that torch and the rest
+    have imported would take longer than the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
