@@ -89,6 +89,20 @@ def test_what_is_swept_and_that_the_written_recipe_repeats_it(text, settings, va
     assert not values or names(again) == names(grid)
 
 
+def test_a_pareto_range_is_no_sweep_but_ranges_can_be_swept(load):
+    assert load("search: {pareto: {bits_per_weight: [4, 7]}}").values == {}
+    grid = load("sweep: {search.pareto.bits_per_weight: [[4, 7], [3, 5]]}")
+    assert names(grid) == ["bits_per_weight=4_7", "bits_per_weight=3_5"]
+
+
+@pytest.mark.parametrize("where", ["search.storage={}", "search=[{{pareto: true, storage: '{}'}}]"])
+def test_a_sweep_keeps_no_password(where, load):
+    grid = load("search: {pareto: true}\nseed: [0, 1]", where.format("mysql://me:hunter2@db/a"))
+    assert grid.cells[1].loaded.recipe.search.storage.url.password == "hunter2"
+    assert "mysql://me@db/a" in grid.dump()
+    assert "hunter2" not in f"{grid.dump()} {names(grid)} {[c.values for c in grid.cells]}"
+
+
 def test_a_key_within_a_swept_section_is_set_after_it(load):
     grid = load("sweep: {target.os: [17, 18], target: [{compute: gpu}, {compute: ane}]}")
     targets = {(c.loaded.recipe.target.os, c.loaded.recipe.target.compute) for c in grid.cells}
@@ -115,6 +129,13 @@ def test_a_key_within_a_swept_section_is_set_after_it(load):
         ("seed: [0]\nsweep: {seed: [1]}", [], r"line 4 .*swept twice"),
         ("quantize: {scheme: [int8, INT8]}", [], r"line 3 .*value 2 gives the same recipe"),
         ("sweep: {evaluate.data: [wikitext2-test, a.txt]}", [], r"line 3 .*a.txt does not exist"),
+        ("search: {pareto: true, storage: ['sqlite:///a']}", [], "line 3 .*cannot be swept"),
+        (
+            "search:\n- {pareto: true, storage: 'sqlite:///a'}\n"
+            "- {pareto: true, storage: 'sqlite:///b'}",
+            [],
+            "line 5 .*cannot be swept",
+        ),
         ("", ["seed=[0, x]"], "--set seed: "),
         ("", ["sweep.quantize.method=[gtpq]"], "--set quantize.method: .*'gptq'"),
         (f"seed: {list(range(501))}\ndevice: [cpu, mps]", [], "1,002 combinations"),

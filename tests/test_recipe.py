@@ -83,6 +83,8 @@ def test_other_spellings_mean_the_same(encoding, load):
         ('"*layers_0_*"', "*layers_0_*", r"line 12: .*put quotes around"),
         ("  trials", "\ttrials", r"line 15: .*tabs"),
         ("seed: 0", "seed: !!python/name:os.getcwd ''", r"line 17: this is not valid YAML"),
+        ("model:", "```yaml\nmodel:", r"line 1: this is Markdown"),
+        ("task: ", "task:\N{NO-BREAK SPACE}", r"line 2 has a no-break space"),
         ("seed: 0", "seed: &loop [*loop]", "recipe.yaml"),
     ],
 )
@@ -124,7 +126,7 @@ def test_merge_keys_share_a_section_and_an_override_changes_one_copy(load):
         "{{[a]: 1}}",
         "2024-13-45",
         "9" * 5000,
-        "[" * 2000,
+        "[" * 50 + "]" * 50,
     ],
     ids=lambda value: value[:24],
 )

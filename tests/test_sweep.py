@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 
+import optuna
 import pytest
 from run_files import read_csv, weight_file, write_recipe
 
@@ -151,6 +152,22 @@ def test_cells_share_their_cached_work(recipe, llama_package, texts, monkeypatch
     assert made == once
     sizes = [rows[f"bits_per_weight={b}/quantized"]["bits_per_weight"] for b in (7, 8)]
     assert sizes[0] <= 7 < sizes[1] <= 8
+
+
+def test_each_cell_has_its_own_study_which_a_worker_elsewhere_joins(recipe, texts, tmp_path):
+    url = f"sqlite:///{tmp_path}/studies.db"
+    search = {"budget": {"bits_per_weight": [7, 8]}, "schemes": ["int4", "int8"], "storage": url}
+    path = recipe(
+        calibration={"data": texts / "calibration.txt", "samples": 2},
+        search=search | {"trials": 1, "samples": 1, "probes": False},
+        evaluate=None,
+    )
+    first, second = (quantlab.run(path, tmp_path / name) for name in ("first", "second"))
+    studies = {study.study_name: study.n_trials for study in optuna.get_all_study_summaries(url)}
+    assert studies == {"quantlab/bits_per_weight=7": 1, "quantlab/bits_per_weight=8": 1}
+    sizes = [{key: row["weight_bytes"] for key, row in r.rows.items()} for r in (first, second)]
+    assert sizes[0] == sizes[1]
+    assert not list(second.folder.rglob("*.mlpackage"))
 
 
 def test_a_second_writer_is_refused_unless_it_joins_the_same_studies(recipe, tmp_path):

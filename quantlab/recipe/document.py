@@ -35,7 +35,7 @@ class Document:
             raise
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            raise fault(f"{path}, line {mark.line + 1}", _explain(error)) from None
+            raise fault(f"{path}, line {mark.line + 1}", _explain(error, text)) from None
         except _NOT_YAML as error:
             raise fault(str(path), f"this is not valid YAML: {first_line(error)}.") from None
         if not isinstance(data, dict):
@@ -162,12 +162,17 @@ def _parse(text: str, name: str) -> tuple[Any, dict[Key, int]]:
     return YAML(typ="safe", pure=True).load(text), lines
 
 
-def _explain(error: MarkedYAMLError) -> str:
+def _explain(error: MarkedYAMLError, text: str) -> str:
     problem = str(error.problem or error.context)
     if "alias" in f"{error.context} {error.problem}":
         return f'{problem}; put quotes around a pattern that starts with *, as in "*mlp*".'
     if "\\t" in problem:
         return "YAML does not allow tabs; indent with spaces."
+    if "'`'" in problem and "```" in text:
+        return "this is Markdown; remove the lines that start with ```."
+    if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        problem += f"; line {line} has a no-break space, so type a plain one there"
     return f"this is not valid YAML: {problem}."
 
 

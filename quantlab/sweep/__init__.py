@@ -34,7 +34,8 @@ _PATHS: Any = {
 
 @dataclass
 class _Job:
-    """A cell's run. `identity` stands for all that decides its results."""
+    """A cell's run. `identity` stands for all that decides its results, and `returned`
+    holds them once it has run here, as the worker that wrote them may have another folder."""
 
     out: Path
     loaded: Loaded
@@ -43,6 +44,7 @@ class _Job:
     packages: Sequence[str] = ()
     is_due: bool = False
     error: str | None = None
+    returned: Sequence[Mapping[str, Any]] = ()
 
     def rows(self) -> list[tables.Row]:
         """Its part of the sweep's table, which is empty while it is still to be run."""
@@ -50,7 +52,7 @@ class _Job:
         if self.error:
             return [first | {"error": self.error}]
         own = [] if self.is_due else records.finished_rows(self.out, self.identity)
-        return [first | row | columns(self.values) for row in own]
+        return [{**first, **row, **columns(self.values)} for row in own or self.returned]
 
 
 def run(
@@ -119,14 +121,16 @@ def _has_own_method(experiment: Experiment) -> bool:
 def with_own_study(loaded: Loaded, name: str) -> Loaded:
     """Cells that keep their studies in one database need a name each."""
     search = loaded.recipe.search
-    if search is None or getattr(search, "storage", None) is None:
+    if search is None or search.storage is None:
         return loaded
     search = search.model_copy(update={"study": f"{search.study}/{name}"})
     return replace(loaded, recipe=loaded.recipe.model_copy(update={"search": search}))
 
 
 def _sweep(grid: Grid, out: Path, force: bool) -> Result:
-    with records.claimed(out, grid, _shared_studies(grid)) as names, recorded_warnings() as issued:
+    # A worker that replaced cells would pull them from under the others.
+    studies = None if force else _shared_studies(grid)
+    with records.claimed(out, grid, studies) as names, recorded_warnings() as issued:
         jobs = [
             _Job(out / name, with_own_study(cell.loaded, name), cell.values)
             for name, cell in zip(names, grid.cells, strict=True)
@@ -157,11 +161,11 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
 def _shared_studies(grid: Grid) -> object:
     """What workers must agree on to share the folder; nothing, unless every cell has a storage."""
     searches = [cell.loaded.recipe.search for cell in grid.cells]
-    dumps = [search.model_dump(mode="json") if search else {} for search in searches]
-    if not all(dump.get("storage") for dump in dumps):
+    studies = [search.study for search in searches if search and search.storage]
+    if len(studies) < len(searches):
         return None
     # The URL is left out, as each machine may reach the database by another name.
-    return [columns(cell.values) for cell in grid.cells], [dump["study"] for dump in dumps]
+    return [columns(cell.values) for cell in grid.cells], studies
 
 
 def _check(job: _Job, force: bool) -> None:
@@ -182,8 +186,9 @@ def _carry_out(job: _Job, force: bool) -> Sequence[str]:
         job.error = str(error)
         warn(f"the cell {job.out.name} failed: {job.error}")
         return ()
-    records.mark_finished(job.out, job.identity, job.packages)
-    job.is_due = False
+    job.returned = list(result.rows.values())
+    if result.folder.resolve() == job.out.resolve():
+        records.mark_finished(job.out, job.identity, job.packages)
     return result.warnings
 
 
@@ -192,7 +197,7 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
     with records.taking_turns(out):
         rows = [row for job in jobs for row in job.rows()]
         # A report never stands beside a table that it does not describe.
-        (out / records.REPORT).unlink(missing_ok=True)
+        (out / folder.REPORT).unlink(missing_ok=True)
         if rows:
             tables.write_csv(out / folder.RESULTS, rows)
         else:

@@ -3,7 +3,7 @@
 import fcntl
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,16 @@ from filelock import FileLock
 
 from quantlab import folder
 from quantlab.cache import file_digest, fingerprint
-from quantlab.errors import InputError
+from quantlab.errors import DiskFullError, InputError, writing
 from quantlab.files import check_apart, staged
+from quantlab.provenance import check_version
 from quantlab.recipe.grid import Grid
 from quantlab.reports.reading import read_results
 from quantlab.reports.tables import Row
+from quantlab.scratch import try_lock
 from quantlab.sweep.names import folder_names
 
-REPORT = "report.html"
-
-_PRODUCTS = (folder.RESULTS, folder.RECIPE, REPORT)
+_PRODUCTS = (folder.RESULTS, folder.RECIPE, folder.REPORT)
 _HEADER = "# Written by quantlab. Running this file repeats the sweep.\n"
 _VERSION = 1
 
@@ -72,23 +72,23 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
 def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
     """Hold the folder, and yield the cells' names. Workers with equal `studies` share it."""
     crew = studies and fingerprint(studies)
-    with ExitStack() as held:
-        try:
+    try:
+        with writing(out):
             out.mkdir(parents=True, exist_ok=True)
-            presence = held.enter_context((out / ".writers").open("a+"))
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {out}: {error.strerror}; choose another folder."
-            ) from error
+            presence = (out / ".lock").open("a+b")
+    except DiskFullError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {out}: {error.strerror}; choose another folder."
+        ) from error
+    with presence:
         with taking_turns(out):
             record = _read(out)
-            try:
-                fcntl.flock(presence, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if not crew or record.get("crew") != crew:
-                    raise InputError(
-                        f"another sweep is writing to {out}; wait, or choose another folder."
-                    ) from None
+            if not try_lock(presence) and (not crew or record.get("crew") != crew):
+                raise InputError(
+                    f"another sweep is writing to {out}; wait, or choose another folder."
+                )
             fcntl.flock(presence, fcntl.LOCK_SH)
             names = cell_names(out, grid)
             cells = {name: cell.values for name, cell in zip(names, grid.cells, strict=True)}
@@ -137,8 +137,7 @@ def _read(out: Path) -> dict[str, Any]:
             f"{out / _RECORD} is damaged; delete it, and run again with --force, which keeps the "
             "finished cells."
         ) from error
-    if version != _VERSION:
-        raise InputError(f"the sweep in {out} was made by a later quantlab; upgrade it.")
+    check_version(version, _VERSION, f"the sweep in {out}")
     return record
 
 
