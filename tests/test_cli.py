@@ -9,6 +9,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import torch
 from language_models import LENGTH
 from run_files import write_recipe
 
@@ -130,6 +131,7 @@ def test_ctrl_c_is_known_though_a_library_raises_something_else(cli, monkeypatch
         (OSError(errno.ENOSPC, "No space left"), 1, "error: there is no space left to write"),
         (OSError(errno.EIO, "I/O error", "a.bin"), 1, "error: a.bin: I/O error.\n"),
         (OSError(errno.EACCES, "Permission denied"), 2, "error: Permission denied.\n"),
+        (torch.OutOfMemoryError(), 1, "error: the GPU is out of memory"),
         (MemoryError(), 1, "error: out of memory; use fewer samples, or a shorter length.\n"),
     ],
 )

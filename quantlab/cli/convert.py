@@ -43,7 +43,7 @@ def convert_command(
     task: TaskOption = None,
     os: OsOption = None,
     force: Force = False,
-    is_trusted: TrustOption = False,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
     from quantlab.convert import is_hugging_face
@@ -62,7 +62,7 @@ def convert_command(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
     target = None if os is None else parse_os(os)
-    with trusting(is_trusted):
+    with trusting(trust_remote_code):
         package, out = open_for_writing(
             model, out, force, layout=layout, length=length, os=target, task=task
         )

@@ -67,7 +67,7 @@ def eval_command(
     ] = None,
     streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
-    is_trusted: TrustOption = False,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Score a package by running that very file."""
     from quantlab.data.source import DataSource
@@ -77,7 +77,7 @@ def eval_command(
 
     roles = _columns(columns) if columns else None
     scored: list[dict[str, Any]] = []
-    with recorded_warnings() as issued, trusting(is_trusted):
+    with recorded_warnings() as issued, trusting(trust_remote_code):
         row = evaluate(
             model,
             DataSource(data, split, config, column and _column(column), streaming, rows, roles),

@@ -15,7 +15,7 @@ def quantize_command(
     out: PackageOut,
     os: OsOption = None,
     force: Force = False,
-    is_trusted: TrustOption = False,
+    trust_remote_code: TrustOption = False,
 ) -> None:
     """Quantize every weight by rounding, with no data."""
     from quantlab.mil.versions import parse_os
@@ -27,7 +27,7 @@ def quantize_command(
     from quantlab.schemes import parse_scheme
 
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
-    with trusting(is_trusted):
+    with trusting(trust_remote_code):
         source, out = open_for_writing(model, out, force, os=target)
     prepared = prepare(source, [parsed], [], target)
     plan = prepared.uniform(parsed)

@@ -41,6 +41,9 @@ def faults_explained() -> Iterator[None]:
                 _stop(f"error: {_describe(error)}", 2 if error.errno in _BAD_PATH else 1)
             if isinstance(error, MemoryError):
                 _stop("error: out of memory; use fewer samples, or a shorter length.", 1)
+            # By name, as torch may not be loaded.
+            if type(error).__name__ == "OutOfMemoryError":
+                _stop("error: the GPU is out of memory; use fewer samples, or the device cpu.", 1)
             raise
 
 
