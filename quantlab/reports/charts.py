@@ -30,6 +30,8 @@ class Point:
     tip: str = ""
     interval: tuple[float, float] | None = None
     label: str = ""
+    nudge: float = 0
+    """Pixels to the right, to keep marks at one `x` from hiding each other."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """`y` titles the chart as well as its axis. A log axis gives way if a value is not positive."""
+    """`y` titles the chart as well as its axis. On a log scale, zero lies on the x axis."""
 
     x: str
     y: str
@@ -54,6 +56,10 @@ class Chart:
     whole_x: bool = False
     height: int = 220
     note: str = ""
+    least_x: float = 0
+    """The shortest stretch of `x` to show, so that a trifling gap does not look wide."""
+    x_ends: Sequence[float] = ()
+    """Values of `x` to show though no point has them."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,10 @@ class _Scale:
         if self.log:
             value = math.log10(value) if value > 0 else self.start
         return min(max((value - self.start) / (self.end - self.start), 0.0), 1.0)
+
+    def down(self, value: float | None) -> str:
+        """A height as SVG counts it, from the top."""
+        return _percent(1 if value is None else 1 - self.share(value))
 
 
 def plot(chart: Chart) -> Markup:
@@ -114,9 +124,13 @@ def _marks(chart: Chart) -> Markup:
     points = [(s.kind, point) for s in chart.series for point in s.points]
     has_bars = any(kind == "bars" for kind, _ in points)
     heights = [point.y for _, point in points if point.y is not None]
-    is_log = chart.log and min(heights, default=0) > 0
-    heights += [end for _, p in points for end in p.interval or () if end > 0 or not is_log]
-    across = _linear([p.x for kind, p in points if kind != "level"], chart.whole_x)
+    is_log = chart.log and max(heights, default=0) > 0
+    heights += [end for _, point in points for end in point.interval or ()]
+    places = [point.x for kind, point in points if kind != "level"] or [0]
+    places += chart.x_ends
+    middle = (min(places) + max(places)) / 2
+    places += [middle - chart.least_x / 2, middle + chart.least_x / 2]
+    across = _linear(places, chart.whole_x)
     up = _logarithmic(heights) if is_log else _linear(heights, from_zero=has_bars)
     parts = list(_axes(chart, across, up))
     # The first series matters most, so it is drawn on top.
@@ -128,7 +142,7 @@ def _marks(chart: Chart) -> Markup:
 
 def _axes(chart: Chart, across: _Scale, up: _Scale) -> Iterator[Markup]:
     for tick in up.ticks:
-        y = _percent(1 - up.share(tick))
+        y = up.down(tick)
         yield _tag("line", x2="100%", y1=y, y2=y, class_="grid")
         yield _tag("text", _tick(tick), x=-8, y=y, dy="0.32em", text_anchor="end")
     yield _tag("line", x2="100%", y1="100%", y2="100%", class_="axis")
@@ -139,14 +153,11 @@ def _axes(chart: Chart, across: _Scale, up: _Scale) -> Iterator[Markup]:
 
 
 def _series(series: Series, across: _Scale, up: _Scale) -> Iterator[Markup]:
-    def y_of(value: float | None) -> str:
-        return _percent(1 if value is None else 1 - up.share(value))
-
-    placed = [(point, _percent(across.share(point.x)), y_of(point.y)) for point in series.points]
+    placed = [(point, _percent(across.share(point.x)), up.down(point.y)) for point in series.points]
     if series.kind in ("line", "curve"):
         for (_, x1, y1), (_, x2, y2) in pairwise(placed):
             yield _tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_="line")
-    for point, x, y in placed if series.kind != "line" else ():
+    for point, _, y in placed if series.kind != "line" else ():
         tip = _tag("title", point.tip) if point.tip else Markup()
         if series.kind == "level":
             yield _tag("line", tip, x2="100%", y1=y, y2=y, class_="level")
@@ -155,15 +166,22 @@ def _series(series: Series, across: _Scale, up: _Scale) -> Iterator[Markup]:
             box = {"width": _percent(right - left), "height": _percent(up.share(point.y or 0))}
             yield _tag("rect", tip, x=_percent(left), y=y, **box)
         else:
-            if point.interval:
-                low, high = map(y_of, point.interval)
-                yield _tag("line", x1=x, x2=x, y1=low, y2=high, class_="interval")
-            yield _tag("svg", tip + _shape(series), x=x, y=y)
-            if point.label:
-                side: dict[str, Any] = {"dx": 9}
-                if across.share(point.x) > 0.8 and len(point.label) > 2:
-                    side = {"dx": -9, "text_anchor": "end"}
-                yield _tag("text", point.label, x=x, y=y, dy="0.32em", class_="label", **side)
+            moved = {"transform": f"translate({point.nudge:.1f})"} if point.nudge else {}
+            yield _tag("g", Markup().join(_mark(series, point, tip, across, up)), **moved)
+
+
+def _mark(
+    series: Series, point: Point, tip: Markup, across: _Scale, up: _Scale
+) -> Iterator[Markup]:
+    x, y = _percent(across.share(point.x)), up.down(point.y)
+    if point.interval:
+        low, high = map(up.down, point.interval)
+        yield _tag("line", x1=x, x2=x, y1=low, y2=high, class_="interval")
+    yield _tag("svg", tip + _shape(series), x=x, y=y)
+    if point.label:
+        is_late = across.share(point.x) > 0.8 and len(point.label) > 3
+        side: dict[str, Any] = {"dx": -9, "text_anchor": "end"} if is_late else {"dx": 9}
+        yield _tag("text", point.label, x=x, y=y, dy="0.32em", class_="label", **side)
 
 
 def _linear(values: Sequence[float], whole: bool = False, from_zero: bool = False) -> _Scale:
@@ -183,7 +201,8 @@ def _linear(values: Sequence[float], whole: bool = False, from_zero: bool = Fals
 
 
 def _logarithmic(values: Sequence[float]) -> _Scale:
-    low, high = (math.log10(min(max(f(values), 1 / _LIMIT), _LIMIT)) for f in (min, max))
+    positive = [value for value in values if value > 0]
+    low, high = (math.log10(min(max(f(positive), 1 / _LIMIT), _LIMIT)) for f in (min, max))
     if high - low < 0.7:
         # Too short a stretch to hold round multiples of a power of ten.
         return _linear(values)

@@ -5,15 +5,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantlab.reports.metrics import (
+    METRICS,
     PROTOCOL,
     Cells,
+    bounds,
+    change_text,
     counted,
     differences,
+    figure,
     plain,
     present,
+    span,
     warnings_of,
 )
-from quantlab.reports.page import Alert, Block, Cell, Charts, Note, Table, render, table
+from quantlab.reports.page import Alert, Block, Cell, Charts, Note, Table, numeric, render, table
 from quantlab.reports.quality import INTERVALS, quality_charts, score_cells
 from quantlab.reports.tables import Row
 
@@ -97,9 +102,10 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
         name = f"Protocol {protocol}" if len(groups) > 1 else "Size and quality"
         sections[name] = _of_one_protocol(own, list(runs))
     if unscored := [row for row in rows if row["protocol"] is None and row["variant"]]:
-        sections["Not scored"] = [_variants(unscored)]
-    models = ", ".join(dict.fromkeys(plain(row.get("model")) for row in rows if row.get("model")))
-    return render(title, counted(len(runs), "run") + (models and f" of {models}"), sections)
+        sections["Not scored"] = [_variants(unscored, is_folded=False)]
+    models = [plain(name) for name in {row.get("model") for row in rows} if name]
+    of = f" of {models[0] if len(models) == 1 else counted(len(models), 'model')}" if models else ""
+    return render(title, counted(len(runs), "run") + of, sections)
 
 
 def _standard(row: Cells, protocols: Sequence[Cells]) -> Cells:
@@ -128,6 +134,7 @@ def _summary(
     if failed := [f"{row['run']}: {row['error']}" for row in rows if row.get("error")]:
         blocks.append(Alert(f"{counted(len(failed), 'run')} failed", failed))
     has_models = len({row.get("model") for row in packages if row.get("model")}) > 1
+    has_tasks = len({tuple(present([row])[:2]) for row in packages} - {()}) > 1
     lines = [
         {
             "No.": Cell(str(place), is_number=True),
@@ -135,7 +142,7 @@ def _summary(
             **{key: Cell(plain(row.get(key))) for key in keys},
             "Schemes": Cell("" if keys else plain(row.get("schemes")), plain(row.get("method"))),
             "Protocol": Cell(plain(row["protocol"]) if differing else ""),
-            **score_cells(row, most=2),
+            **(_mixed_scores(row) if has_tasks else score_cells(row, most=2)),
         }
         for place, row in enumerate(packages, 1)
     ]
@@ -151,6 +158,17 @@ def _summary(
     return blocks
 
 
+def _mixed_scores(row: Cells) -> dict[str, Cell]:
+    """Runs with different metrics share one column, where each says which it shows."""
+    cells = score_cells(row, most=0)
+    for name in present([row])[:1]:
+        metric, (shift, interval) = METRICS[name], change_text(name, row)
+        if not shift:
+            shift, interval = figure(row[name], metric.style), span(bounds(row, name), metric.style)
+        cells["Quality"] = numeric(f"{metric.label} {shift}", interval)
+    return cells
+
+
 def _of_one_protocol(rows: Sequence[Cells], order: Sequence[str]) -> list[Block]:
     first = rows[0]
     shown = ("data", *PROTOCOL)
@@ -160,11 +178,12 @@ def _of_one_protocol(rows: Sequence[Cells], order: Sequence[str]) -> list[Block]
     series: dict[str, list[tuple[str, Cells]]] = {"each run's package, by number": numbered}
     if len(chosen) <= _MOST_SERIES:
         series = {f"{place}. {row['run']}": [("", row)] for place, row in numbered}
-    charts = quality_charts(series, [row for row in rows if row["variant"] == "float"])
-    return [Note(stated), Charts(charts), _variants(rows), Note(INTERVALS)]
+    if len(chosen) < 2:
+        return [Note(stated), _variants(rows, is_folded=False)]
+    return [Note(stated), Charts(quality_charts(series)), Note(INTERVALS), _variants(rows)]
 
 
-def _variants(rows: Sequence[Cells]) -> Table:
+def _variants(rows: Sequence[Cells], is_folded: bool = True) -> Table:
     lines = [{"Run": Cell(row["run"], plain(row["variant"]))} | score_cells(row) for row in rows]
     looks = ["chosen" if row["variant"] == "quantized" else "" for row in rows]
-    return table(f"All {counted(len(rows), 'row')}, with baselines", lines, looks, is_folded=True)
+    return table(f"All {counted(len(rows), 'row')}, with baselines", lines, looks, is_folded)

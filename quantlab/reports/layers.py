@@ -1,11 +1,11 @@
 """Where a run's bits went, and how much each layer minded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from quantlab.reports.charts import Chart, Point, Series
 from quantlab.reports.metrics import Cells, counted, figure, number, plain, size
-from quantlab.reports.page import Block, Cell, Charts, Note, Table, numeric, table
+from quantlab.reports.page import Block, Cell, Charts, Table, numeric, table
 from quantlab.reports.reading import Run
 from quantlab.reports.tables import scheme_counts
 
@@ -13,42 +13,38 @@ _ORDER = "Site, in the order of the program"
 _HEIGHT = 130
 _MOST_SENSITIVE = 5
 
-_Losses = Mapping[tuple[str, str], float]
-"""By a site's name and a scheme."""
+_Losses = Mapping[str, Mapping[str, float]]
+"""By a site's name, then by scheme."""
 
 
 def by_layer(run: Run) -> list[Block]:
     if not run.layers:
         return []
-    losses = {
-        (row["name"], row.get("scheme", "")): loss
-        for row in run.sensitivity
-        if (loss := number(row, "loss")) is not None
-    }
-    charts = [_bars(run.layers, "bits_per_weight", "Bits per weight", "scheme")]
+    losses: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in run.sensitivity:
+        if (loss := number(row, "loss")) is not None:
+            losses[row["name"]][plain(row.get("scheme"))] = loss
+    charts = [_bars(run.layers, "bits_per_weight", "Bits per weight")]
     sensitive: list[Block] = []
     if losses:
-        probe = _probe(losses)
-        charts.append(_sensitivity(run.layers, losses, probe))
-        sensitive.append(_most_sensitive(run.layers, losses, probe))
+        charts.append(_sensitivity(run.layers, losses))
+        sensitive.append(_most_sensitive(run.layers, losses))
     else:
         note = "Of each stored weight against the float one; higher is closer"
-        charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", "role", note))
+        charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", note))
     blocks: list[Block] = [Charts([chart]) for chart in charts if chart.series]
     blocks += [_by_role(run.layers), *sensitive]
-    if noted := sum(bool(row.get("note")) for row in run.layers):
-        blocks.append(Note(f"The table of all sites has {counted(noted, 'note')}."))
     return [*blocks, _all_sites(run.layers, losses)]
 
 
-def _bars(layers: Sequence[Cells], column: str, title: str, group: str, note: str = "") -> Chart:
+def _bars(layers: Sequence[Cells], column: str, title: str, note: str = "") -> Chart:
     points = defaultdict(list)
     for place, row in enumerate(layers, 1):
         if (value := number(row, column)) is not None:
             tip = f"{row['name']}: {value:.2f}, {plain(row.get('scheme'))}"
-            points[plain(row.get(group))].append(Point(place, value, tip))
-    ranked = sorted(points, key=lambda name: -len(points[name]))
-    series = [Series(name, points[name], "bars", style) for style, name in enumerate(ranked)]
+            points[plain(row.get("scheme"))].append(Point(place, value, tip))
+    ranked = Counter(plain(row.get("scheme")) for row in layers).most_common()
+    series = [Series(name, points[name], "bars", style) for style, (name, _) in enumerate(ranked)]
     return _along(layers, title, series, note)
 
 
@@ -56,49 +52,48 @@ def _along(
     layers: Sequence[Cells], title: str, series: list[Series], note: str, log: bool = False
 ) -> Chart:
     """Every chart spans all the sites, so that they line up."""
-    series = [one for one in series if one.points]
-    if series:
-        series.append(Series("", [Point(1, None), Point(len(layers), None)], "line", None))
-    return Chart(_ORDER, title, series, log, whole_x=True, height=_HEIGHT, note=note)
+    drawn, ends = [one for one in series if one.points], (1, len(layers))
+    return Chart(_ORDER, title, drawn, log, whole_x=True, height=_HEIGHT, note=note, x_ends=ends)
 
 
-def _probe(losses: _Losses) -> str:
-    """The scheme by which to compare sites: of those that most sites have, the most harmful."""
-    counts, totals = Counter[str](), defaultdict[str, float](float)
-    for (_, scheme), loss in losses.items():
-        counts[scheme] += loss > 0
-        totals[scheme] += loss
-    common = [scheme for scheme in counts if counts[scheme] >= 0.9 * max(counts.values())]
-    return max(common, key=totals.__getitem__)
+def _stored_loss(row: Cells, losses: _Losses) -> float | None:
+    return losses.get(row["name"], {}).get(plain(row.get("scheme")))
 
 
-def _sensitivity(layers: Sequence[Cells], losses: _Losses, probe: str) -> Chart:
-    def points(scheme: str | None) -> list[Point]:
+def _worst_loss(row: Cells, losses: _Losses) -> float:
+    return max(losses.get(row["name"], {}).values(), default=0)
+
+
+def _sensitivity(layers: Sequence[Cells], losses: _Losses) -> Chart:
+    def points(loss_of: Callable[[Cells, _Losses], float | None]) -> list[Point]:
         return [
-            Point(place, loss, f"{row['name']}: {figure(loss)} as {own}")
+            Point(place, loss, f"{row['name']}: {figure(loss)}")
             for place, row in enumerate(layers, 1)
-            if (loss := losses.get((row["name"], own := scheme or row.get("scheme", "")), 0)) > 0
+            if (loss := loss_of(row, losses))
         ]
 
     series = [
-        Series("as stored", points(None), "dots"),
-        Series(f"as {probe}", points(probe), "dots", 1),
+        Series("as stored", points(_stored_loss), "dots"),
+        Series("in its harshest scheme", points(_worst_loss), "dots", 1),
     ]
     note = "The loss expected from quantizing one site alone"
     return _along(layers, "Sensitivity", series, note, log=True)
 
 
-def _most_sensitive(layers: Sequence[Cells], losses: _Losses, probe: str) -> Table:
-    ranked = sorted(layers, key=lambda row: -losses.get((row["name"], probe), 0))
-    rows = [
-        {
-            "Site": Cell(row["name"]),
-            f"Loss as {probe}": numeric(figure(losses.get((row["name"], probe)))),
-            "Stored as": Cell(plain(row.get("scheme"))),
-            "Loss as stored": numeric(figure(losses.get((row["name"], row.get("scheme", ""))))),
-        }
-        for row in ranked[:_MOST_SENSITIVE]
-    ]
+def _most_sensitive(layers: Sequence[Cells], losses: _Losses) -> Table:
+    rows = []
+    for row in sorted(layers, key=lambda row: -_worst_loss(row, losses))[:_MOST_SENSITIVE]:
+        if own := losses.get(row["name"]):
+            harshest = max(own, key=own.__getitem__)
+            rows.append(
+                {
+                    "Site": Cell(row["name"]),
+                    "Harshest scheme": Cell(harshest),
+                    "Loss in it": numeric(figure(own[harshest])),
+                    "Stored as": Cell(plain(row.get("scheme"))),
+                    "Loss as stored": numeric(figure(_stored_loss(row, losses))),
+                }
+            )
     return table("The most sensitive sites", rows)
 
 
@@ -137,8 +132,10 @@ def _all_sites(layers: Sequence[Cells], losses: _Losses) -> Table:
             "Scheme": Cell(plain(row.get("scheme"))),
             "Bits": numeric(figure(number(row, "bits_per_weight"), ".2f")),
             "SQNR, dB": numeric(figure(number(row, "weight_sqnr_db"), ".1f")),
-            "Loss": numeric(figure(losses.get((row["name"], row.get("scheme", ""))))),
+            "Loss": numeric(figure(_stored_loss(row, losses))),
         }
         for place, row in enumerate(layers, 1)
     ]
-    return table(f"All {counted(len(layers), 'site')}", rows, is_folded=True)
+    noted = sum(bool(row.get("note")) for row in layers)
+    title = f"All {counted(len(layers), 'site')}" + (f", {noted} with a note" if noted else "")
+    return table(title, rows, is_folded=True)

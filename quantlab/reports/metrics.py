@@ -11,13 +11,18 @@ Cells = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Metric:
-    """`change` is the column that holds the paired difference from the float model, if any."""
+    """`change` is the column that holds the paired difference from the float model, if any.
+
+    That is shown times `scale`, in `steps`.
+    """
 
     label: str
     style: str
     is_loss: bool = True
     change: str | None = None
     unit: str = ""
+    steps: str = ""
+    scale: int = 1
 
     @property
     def title(self) -> str:
@@ -25,10 +30,10 @@ class Metric:
 
 
 METRICS = {
-    "perplexity": Metric("Perplexity", ".2f", change="perplexity_ratio"),
-    "wer": Metric("WER", ".2f", change="wer_change", unit="%"),
+    "perplexity": Metric("Perplexity", ".2f", change="perplexity_ratio", steps="%", scale=100),
+    "wer": Metric("WER", ".2f", change="wer_change", unit="%", steps="points"),
     "spearman": Metric("Spearman", ".4f", False, "spearman_change"),
-    "accuracy": Metric("Accuracy", ".1%", False, "accuracy_change"),
+    "accuracy": Metric("Accuracy", ".1%", False, "accuracy_change", steps="points", scale=100),
     "kl": Metric("KL", "#.3g", unit="nats"),
     "sqnr_db": Metric("SQNR", ".1f", False, unit="dB"),
     "cosine": Metric("Cosine", ".5f", False),
@@ -78,6 +83,25 @@ def bounds(row: Cells, column: str) -> tuple[float, float] | None:
     stem, dot, output = column.partition(".")
     low, high = (number(row, f"{stem}_{end}{dot}{output}") for end in ("low", "high"))
     return None if low is None or high is None or low == high else (low, high)
+
+
+def change(name: str, row: Cells) -> tuple[float, tuple[float, float] | None] | None:
+    """A metric's paired change from the float model, and its interval. Zero is no change."""
+    column, scale = METRICS[name].change, METRICS[name].scale
+    value = number(row, column) if column else None
+    if column is None or value is None:
+        return None
+    ends, zero = bounds(row, column), int(column.endswith("_ratio"))
+    return scale * (value - zero), ends and (scale * (ends[0] - zero), scale * (ends[1] - zero))
+
+
+def change_text(name: str, row: Cells) -> tuple[str, str]:
+    """The change and its interval, as a reader would say them; empty if there is none."""
+    if (found := change(name, row)) is None:
+        return "", ""
+    steps = METRICS[name].steps
+    style, gap = "+.2f" if steps else "+.4f", "\N{NO-BREAK SPACE}" if steps.isalpha() else ""
+    return figure(found[0], style) + gap + steps, span(found[1], style)
 
 
 def present(rows: Sequence[Cells]) -> list[str]:

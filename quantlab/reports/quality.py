@@ -1,12 +1,16 @@
 """Size against quality, as charts and as a table, for one run's variants or for several runs."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from quantlab.reports.charts import Chart, Point, Series
 from quantlab.reports.metrics import (
     METRICS,
     Cells,
     bounds,
+    change,
+    change_text,
     differences,
     figure,
     number,
@@ -17,12 +21,13 @@ from quantlab.reports.metrics import (
 )
 from quantlab.reports.page import Block, Cell, Charts, Note, numeric, table
 from quantlab.reports.reading import Run
-from quantlab.reports.verdict import change_text
 
 BITS = "Bits per weight"
 INTERVALS = "Bars on the charts and the ranges under figures are 95% intervals."
 
 _CHARTS = 2
+_PITCH, _FAN = 11, 70
+"""Pixels between marks of one size, and the most that they may spread over."""
 
 
 def size_and_quality(run: Run) -> list[Block]:
@@ -32,7 +37,7 @@ def size_and_quality(run: Run) -> list[Block]:
     alike = [row for row in run.results if not differences(row, ours)]
     others = [row for row in alike if row is not ours and row["variant"] != "float"]
     series = {row["variant"]: [("", row)] for row in (ours, *others)}
-    charts = quality_charts(series, [row for row in alike if row["variant"] == "float"])
+    charts = quality_charts(series)
     rows, looks = [], []
     for row in run.results:
         differing = ", ".join(differences(row, ours))
@@ -44,28 +49,55 @@ def size_and_quality(run: Run) -> list[Block]:
     return [Charts(charts), variants, Note(INTERVALS)] if charts else [variants]
 
 
-def quality_charts(
-    series: Mapping[str, Sequence[tuple[str, Cells]]], floats: Sequence[Cells]
-) -> list[Chart]:
+def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Chart]:
     """A chart for each leading metric. A series is of rows, each with a label for its mark."""
     rows = [row for labelled in series.values() for _, row in labelled]
     charts = []
     for name in present(rows)[:_CHARTS]:
         metric = METRICS[name]
-        marks = [
-            Series(title, points, style=style)
-            for style, (title, labelled) in enumerate(series.items())
-            if (points := [p for label, row in labelled if (p := point(row, name, title, label))])
-        ]
-        # A distance from the float model has no level worth drawing, and several models have many.
-        levels = {number(row, name) for row in floats} if metric.change else set()
-        if marks and len(levels) == 1 and (level := levels.pop()) is not None:
-            tip = f"float: {figure(level, metric.style)}"
-            marks.append(Series("float", [Point(0, level, tip)], "level", None))
+        # Samples differ far more than models do, so only a paired change has a useful interval.
+        is_paired = all(change(name, row) for row in rows)
+        marks = []
+        for style, (title, labelled) in enumerate(series.items()):
+            found = (
+                (_change_point if is_paired else point)(row, name, title, label)
+                for label, row in labelled
+            )
+            marks.append(Series(title, list(filter(None, found)), style=style))
+        if not any(one.points for one in marks):
+            continue
+        marks, is_moved = _apart(marks)
         note = "Lower is better" if metric.is_loss else "Higher is better"
-        if marks:
-            charts.append(Chart(BITS, metric.title, marks, name in ("kl", "perplexity"), note=note))
+        note += "; marks of one size are set side by side" if is_moved else ""
+        title = metric.title
+        if is_paired:
+            marks.append(Series("float", [Point(0, 0)], "level", None))
+            title = f"{metric.label} change" + (f", {metric.steps}" if metric.steps else "")
+        charts.append(Chart(BITS, title, marks, log=name == "kl", note=note, least_x=1))
     return charts
+
+
+def _apart(marks: Sequence[Series]) -> tuple[list[Series], bool]:
+    """With the marks of one size fanned out, and whether there were any."""
+    totals = Counter(round(one.x, 2) for series in marks for one in series.points)
+    seen = Counter[float]()
+
+    def moved(one: Point) -> Point:
+        bits = round(one.x, 2)
+        seen[bits] += 1
+        pitch = min(_PITCH, _FAN / totals[bits])
+        return replace(one, nudge=pitch * (seen[bits] - (totals[bits] + 1) / 2))
+
+    fanned = [replace(series, points=list(map(moved, series.points))) for series in marks]
+    return fanned, max(totals.values()) > 1
+
+
+def _change_point(row: Cells, name: str, title: str, label: str) -> Point | None:
+    bits, found = number(row, "bits_per_weight"), change(name, row)
+    if bits is None or found is None:
+        return None
+    tip = f"{title}: {change_text(name, row)[0]} at {bits:.2f} bits"
+    return Point(bits, found[0], tip, found[1], label)
 
 
 def point(row: Cells, column: str, name: str, label: str = "") -> Point | None:
@@ -76,7 +108,7 @@ def point(row: Cells, column: str, name: str, label: str = "") -> Point | None:
     return Point(bits, value, tip, bounds(row, column), label)
 
 
-def score_cells(row: Cells, most: int = len(METRICS)) -> dict[str, Cell]:
+def score_cells(row: Cells, most: int = 3) -> dict[str, Cell]:
     """A row's size and its leading metrics, with their intervals."""
     cells = {
         "Weights": numeric(size(number(row, "weight_bytes"))),

@@ -56,8 +56,9 @@ def pareto_front(run: Run) -> list[Block]:
         for row in run.pareto
     ]
     looks = ["chosen" if row.get("written") else "" for row in run.pareto]
-    title = f"The front's {counted(len(rows), 'point')}; `search.point` writes any of them"
-    chart = Chart(BITS, f"Pareto front: {OBJECTIVES[objective]}", series, True, note=_OWN_SAMPLES)
+    title = f"The front's {counted(len(rows), 'point')}; the key search.point writes any of them"
+    heading = f"Pareto front: {OBJECTIVES[objective]}"
+    chart = Chart(BITS, heading, series, log=True, height=260, note=_OWN_SAMPLES, least_x=1)
     return [Charts([chart]), table(title, rows, looks, is_folded=True)]
 
 

@@ -1,12 +1,15 @@
 """What a run achieved: its size, its cost in quality, and what its search was worth."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from quantlab.reports.metrics import (
     METRICS,
     OBJECTIVES,
     Cells,
     bounds,
+    change,
+    change_text,
     counted,
     figure,
     number,
@@ -33,35 +36,13 @@ def verdict(run: Run) -> list[Block]:
     if warnings := warnings_of(run.results):
         blocks.append(Alert(counted(len(warnings), "warning"), warnings))
     if not metrics:
-        blocks.append("Quality was not measured. To measure it, give the recipe an `evaluate` key.")
+        blocks.append("Quality was not measured. To measure it, add evaluate to the recipe.")
     elif judgement := _judgement(metrics[0], ours):
         blocks.append(judgement)
     blocks += _search_gains(run)
     if metrics:
         blocks.append(Note(_basis(ours)))
     return blocks
-
-
-def change(name: str, row: Cells) -> tuple[float, tuple[float, float] | None] | None:
-    """A metric's paired change from the float model, and its interval. Zero is no change."""
-    column = METRICS[name].change
-    value = number(row, column) if column else None
-    if column is None or value is None:
-        return None
-    ends, zero = bounds(row, column), int(column.endswith("_ratio"))
-    return value - zero, ends and (ends[0] - zero, ends[1] - zero)
-
-
-def change_text(name: str, row: Cells) -> tuple[str, str]:
-    """The change and its interval, as a reader would say them; empty if there is none."""
-    if (found := change(name, row)) is None:
-        return "", ""
-    value, ends = found
-    if name == "accuracy":
-        value, ends = 100 * value, ends and (100 * ends[0], 100 * ends[1])
-    style = {"perplexity": "+.2%", "spearman": "+.4f"}.get(name, "+.2f")
-    unit = "\N{NO-BREAK SPACE}points" if name in ("wer", "accuracy") else ""
-    return figure(value, style) + unit, span(ends, style)
 
 
 def _sizes(ours: Cells, source: Cells) -> Iterator[Card]:
@@ -115,9 +96,11 @@ def _basis(row: Cells) -> str:
 def _search_gains(run: Run) -> Iterator[str]:
     if not (run.trials or run.row("winner")):
         return
+    if goal := run.row("quantized").get("goal"):
+        yield f"The search's goal: {plain(goal)}."
     for variant, noun in _SEARCH_BASELINES.items():
-        if gain := _paired_gain(run, variant, noun) or _gain_in_trials(run, variant, noun):
-            yield gain
+        gains = (find(run, variant, noun) for find in (_paired_gain, _in_trials, _unpaired))
+        yield from islice(filter(None, gains), 1)
     winner, ours = run.row("winner"), run.row("quantized")
     if winner and winner.get("method") != ours.get("method"):
         yield (
@@ -137,7 +120,10 @@ def _paired_gain(run: Run, variant: str, noun: str) -> str:
         return f"The search added nothing over {noun}: the two score the same{sizes}."
     if excess < 0:
         ends = ends and (-ends[1], -ends[0])
-    gap = f"its {label} is {'lower' if excess > 0 else 'higher'} by {figure(abs(excess))}"
+    before = number(row, objective)
+    share = f"{abs(excess) / before:.1%} " if before else ""
+    direction = "lower" if excess > 0 else "higher"
+    gap = f"the winner's {label} is {share}{direction}, by {figure(abs(excess))}"
     if ends is None:
         return f"Against {noun}, {gap}, with no interval{sizes}."
     if ends[0] <= 0:
@@ -147,7 +133,7 @@ def _paired_gain(run: Run, variant: str, noun: str) -> str:
     return f"{outcome} {noun}: {gap} (95%: {span(ends)}){sizes}."
 
 
-def _gain_in_trials(run: Run, variant: str, noun: str) -> str:
+def _in_trials(run: Run, variant: str, noun: str) -> str:
     """Where no evaluation compared the plans. Plans of a front differ in size, so have no best."""
     objective = objective_of(run.trials)
     if objective is None or run.pareto:
@@ -164,6 +150,15 @@ def _gain_in_trials(run: Run, variant: str, noun: str) -> str:
         f"{figure(base[objective])} for {noun}{_size_gap(best, base)}. That is on the samples "
         "that chose it, so it overstates the gain."
     )
+
+
+def _unpaired(run: Run, variant: str, noun: str) -> str:
+    ours, theirs = run.row("quantized"), run.row(variant)
+    if not (shared := [name for name in present([ours]) if name in present([theirs])]):
+        return ""
+    name = next((name for name in shared if not METRICS[name].change), shared[0])
+    a, b = (figure(row[name], METRICS[name].style) for row in (ours, theirs))
+    return f"{METRICS[name].label} is {a} against {b} for {noun}{_size_gap(ours, theirs)}."
 
 
 def _size_gap(ours: Cells, theirs: Cells) -> str:
