@@ -235,6 +235,7 @@ def test_settings_override_any_key(load):
         ("seed.value=5", "has no part 'value'"),
         ("quantize.rules.7.scheme=int8", "has no part '7'"),
         ("trials", "write KEY=VALUE"),
+        ("search.budget={kl:0.1}", "put a space after the colon"),
         ("trials=5", "did you mean 'search.trials'"),
         ("model=null", "give --set model="),
         ("target={os: 17, os: 18}", "the key 'os' is repeated"),

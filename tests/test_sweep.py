@@ -1,6 +1,7 @@
 """Sweeps run on a tiny language model: the table, resuming, shared work, and the folder."""
 
 import shutil
+import sys
 from collections import Counter
 
 import optuna
@@ -121,6 +122,13 @@ def test_a_bad_cell_is_named_first_and_the_others_run(recipe, llama_package, cli
     assert (bad["model"], bad["variant"]) == ("absent.mlpackage", "failed")
     assert "absent.mlpackage" in bad["error"]
     assert (out / "report.html").exists()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="Core ML is there")
+def test_a_backend_that_is_absent_stops_the_sweep_before_any_cell(recipe, ran, tmp_path):
+    with pytest.raises(InputError, match=r"seed=0 and 1 more: .*macOS"):
+        quantlab.run(recipe(seed=[0, 1], backend="coreml"), tmp_path / "sweep")
+    assert ran == []
 
 
 def test_cells_share_their_cached_work(recipe, llama_package, texts, monkeypatch, tmp_path):

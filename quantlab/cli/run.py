@@ -1,23 +1,28 @@
 """`quantlab run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force, TrustOption
+from quantlab.cli.options import Force, TrustOption, not_empty
 
 
 def run_command(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A YAML file, or a shipped recipe's name.")
+        str,
+        typer.Argument(
+            metavar="RECIPE", callback=not_empty, help="A YAML file, or a shipped recipe's name."
+        ),
     ],
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the recipe."),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder; runs/RECIPE by default.")
+        str | None,
+        typer.Option(
+            metavar="DIR", callback=not_empty, help="The run's folder; runs/RECIPE by default."
+        ),
     ] = None,
     force: Force = False,
     dry_run: Annotated[

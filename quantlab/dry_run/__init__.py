@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantlab import sweep
 from quantlab.data.samples import Dataset
 from quantlab.dry_run.costs import forward_seconds, stages
-from quantlab.errors import InputError
+from quantlab.errors import InputError, recorded_warnings
 from quantlab.experiment import Experiment
 from quantlab.plan import Plan, site_bytes, warn_of_surprises
 from quantlab.recipe.grid import Grid, load_grid
 from quantlab.reports.metrics import counted
 from quantlab.reports.tables import size_columns
 from quantlab.schemes import parse_scheme
-from quantlab.sweep import records
+from quantlab.sweep import checked_folder, records
+from quantlab.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
 
 Lines = list[tuple[str, str]]
 """A heading, and the text beside it."""
@@ -52,16 +52,18 @@ class _Clock:
 
 
 def preview(
-    recipe: str | Path, out: Path | None, overrides: Mapping[str, Any], force: bool
+    recipe: str | Path, out: str | Path | None, overrides: Mapping[str, Any], force: bool
 ) -> Iterator[str]:
     """Paragraphs to print. Nothing is written, but for a model's conversion to the cache."""
     grid, clock = load_grid(recipe, overrides), _Clock()
-    out = sweep.checked_folder(grid, out, force)
-    if grid.values:
-        yield from _cells(grid, out, force, clock)
-    else:
-        with sweep.checked(grid.cells[0].loaded, out, force) as experiment:
-            yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
+    out = checked_folder(grid, out, force)
+    # While they are recorded, a warning that every cell has is given once.
+    with recorded_warnings():
+        if grid.values:
+            yield from _cells(grid, out, force, clock)
+        else:
+            with checked_experiment(grid.cells[0].loaded, out, force) as experiment:
+                yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
     yield f"In all, {duration(clock.total)}. {_CAVEAT}\nNothing was written to {out}."
 
 
@@ -69,14 +71,14 @@ def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
     errors = {}
     for name, cell in zip(records.cell_names(out, grid), grid.cells, strict=True):
         try:
-            with sweep.checked(sweep.with_own_study(cell.loaded, name), out / name, force) as ready:
-                is_finished = records.finished_rows(out / name, sweep.identity(ready))
+            with checked_experiment(with_own_study(cell.loaded, name), out / name, force) as ready:
+                is_finished = records.finished_rows(out / name, identity_of(ready))
                 work = [("stages", "already finished")] if is_finished else clock.lines(ready)
                 yield _paragraph(str(out / name), [*_plan(ready), *work])
         except InputError as error:
             errors[name] = str(error)
     if errors:
-        raise sweep.failure(errors, len(grid.cells))
+        raise failed_cells(errors, len(grid.cells))
 
 
 def _plan(experiment: Experiment) -> Lines:

@@ -147,6 +147,8 @@ def _explain(error: ValidationError, document: Document) -> InputError:
     if is_unknown and any("@" in str(each["loc"][-1:]) for each in error.errors()):
         # Within braces a comma ends a URL, and the rest of its password is taken for a key.
         key, message = key[:-1], "a URL was taken for a key; write it as storage: 'URL'."
+    elif is_unknown and ":" in str(key[-1]):
+        message = f"unknown key '{key[-1]}'; put a space after the colon."
     elif is_unknown and key == ("sweep",):
         message = "this needs the recipe of one run, such as a cell's recipe.yaml, not a sweep."
     elif is_unknown and len(key) == 1 and (meant := _in_a_section(str(key[0]))):

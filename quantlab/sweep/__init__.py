@@ -1,15 +1,13 @@
 """Running any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantlab import cache, folder, pipeline, progress
-from quantlab.cache import fingerprint
+from quantlab import folder, pipeline, progress
 from quantlab.errors import InputError, recorded_warnings, warn
-from quantlab.experiment import Experiment, set_up
+from quantlab.experiment import Experiment
 from quantlab.files import user_path
 from quantlab.fitting.chain import OwnMethods
 from quantlab.mil.parts import file_names
@@ -18,18 +16,10 @@ from quantlab.recipe import Loaded
 from quantlab.recipe.grid import Grid, load_grid
 from quantlab.reports import tables
 from quantlab.reports.report import write_report
+from quantlab.runtime.coreml import require_coreml
 from quantlab.sweep import records
+from quantlab.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
 from quantlab.sweep.names import columns
-from quantlab.trust import trusting
-
-# Models and data count by their content, so that files may move.
-_PATHS: Any = {
-    "model": True,
-    "tokenizer": True,
-    "calibration": {"data"},
-    "evaluate": {"data"},
-    "search": {"storage"},
-}
 
 
 @dataclass
@@ -91,40 +81,9 @@ def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
     return out
 
 
-@contextmanager
-def checked(loaded: Loaded, out: Path, force: bool) -> Iterator[Experiment]:
-    """All that a run into `out` needs, opened and checked. Nothing is written there."""
-    recipe, source = loaded.recipe, loaded.document.path
-    with trusting(recipe.trust_remote_code), cache.session():
-        folder.check_folder(out, recipe, source, force)
-        experiment = set_up(loaded)
-        folder.check_folder(out, recipe, source, force, file_names(experiment.source))
-        yield experiment
-
-
-def identity(experiment: Experiment) -> str:
-    """Of a cell's recipe, its inputs' content, and the libraries that run it."""
-    data = (experiment.calibration, experiment.held_out, experiment.evaluation)
-    return fingerprint(
-        experiment.recipe.model_dump(mode="json", exclude=_PATHS),
-        experiment.digests,
-        [each and (each.name, each.digest) for each in data],
-        tables.version_columns(),
-    )
-
-
 def _has_own_method(experiment: Experiment) -> bool:
     """Its code may have changed under its name, so a cell that uses one is always run."""
     return any(step.identity is None for chain in experiment.chains.values() for step in chain)
-
-
-def with_own_study(loaded: Loaded, name: str) -> Loaded:
-    """Cells that keep their studies in one database need a name each."""
-    search = loaded.recipe.search
-    if search is None or search.storage is None:
-        return loaded
-    search = search.model_copy(update={"study": f"{search.study}/{name}"})
-    return replace(loaded, recipe=loaded.recipe.model_copy(update={"search": search}))
 
 
 def _sweep(grid: Grid, out: Path, force: bool) -> Result:
@@ -138,7 +97,7 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
         for job in progress.track(jobs, "Checking the sweep's cells"):
             _check(job, force)
         if all(job.error for job in jobs):
-            raise failure({job.out.name: job.error for job in jobs if job.error}, len(jobs))
+            raise failed_cells({job.out.name: job.error for job in jobs if job.error}, len(jobs))
         for job in jobs:
             if job.error:
                 warn(f"the cell {job.out.name} is left out: {job.error}")
@@ -153,7 +112,9 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
                 progress.say(f"{heading}: already finished")
         rows = _publish(out, jobs, with_report=True)
     if errors := {job.out.name: job.error for job in jobs if job.error}:
-        raise failure(errors, len(jobs), f" The others' results are in {out / folder.RESULTS}.")
+        raise failed_cells(
+            errors, len(jobs), f" The others' results are in {out / folder.RESULTS}."
+        )
     by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
     return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
 
@@ -171,9 +132,11 @@ def _shared_studies(grid: Grid) -> object:
 def _check(job: _Job, force: bool) -> None:
     """The experiment is dropped again, as a grid's models may not fit in memory together."""
     try:
-        with checked(job.loaded, job.out, force) as experiment:
+        if job.loaded.recipe.backend == "coreml":
+            require_coreml()
+        with checked_experiment(job.loaded, job.out, force) as experiment:
             job.packages = file_names(experiment.source)
-            job.identity, job.is_due = identity(experiment), _has_own_method(experiment)
+            job.identity, job.is_due = identity_of(experiment), _has_own_method(experiment)
     except InputError as error:
         job.error = str(error)
 
@@ -205,15 +168,3 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
         if with_report and not all(job.error for job in jobs):
             write_report(out)
     return rows
-
-
-def failure(errors: Mapping[str, str], total: int, rest: str = "") -> InputError:
-    """One line for each distinct fault, with the cells that have it."""
-    cells: dict[str, list[str]] = {}
-    for name, error in errors.items():
-        cells.setdefault(error, []).append(name)
-    lines = [
-        f"\n  {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {error}"
-        for error, names in cells.items()
-    ]
-    return InputError(f"{len(errors)} of the sweep's {total} cells failed.{rest}{''.join(lines)}")
