@@ -17,3 +17,9 @@ def read_csv(path, key=None):
 
 def weight_file(folder):
     return folder / "model.mlpackage/Data/com.apple.CoreML/weights/weight.bin"
+
+
+def load_study(folder):
+    import optuna
+
+    return optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/study.db")
