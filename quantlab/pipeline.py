@@ -1,4 +1,4 @@
-"""Running a recipe: calibrate, search, write the package, score it as written, and report."""
+"""The order of one run: check the recipe, claim its folder, choose the variants, write them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,9 @@ from typing import Any
 from quantlab import cache, folder
 from quantlab.errors import recorded_warnings, writing
 from quantlab.experiment import set_up
-from quantlab.files import user_path
-from quantlab.fitting.chain import OwnMethods
 from quantlab.mil.parts import file_names
 from quantlab.products import write_products
-from quantlab.recipe import Loaded, load_recipe
+from quantlab.recipe import Loaded
 from quantlab.runtime.coreml import require_coreml
 from quantlab.searching import searched
 from quantlab.trust import trusting
@@ -34,26 +32,8 @@ class Result:
     samples: Sequence[Mapping[str, Any]] = ()
 
 
-def run(
-    recipe: str | Path,
-    out: str | Path | None = None,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    methods: OwnMethods | None = None,
-    force: bool = False,
-) -> Result:
-    """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
-
-    `overrides` maps dotted keys, such as `search.trials`, to values. `methods` gives functions of
-    a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
-    `force` replaces a run that another recipe made.
-    """
-    loaded = load_recipe(recipe, overrides, methods)
-    default = Path("runs", loaded.document.path.stem)
-    return run_loaded(loaded, default if out is None else user_path(out), force)
-
-
 def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
+    """Running into the same folder again resumes; `force` replaces another recipe's run."""
     recipe, source = loaded.recipe, loaded.document.path
     with (
         recorded_warnings() as warnings,

@@ -232,7 +232,9 @@ def test_every_real_package_is_listed(shared):
 def test_real_models_quantize_and_run(name, scheme, shared, quantize):
     source = read_package(shared / "models" / name)
     out, _ = quantize(source.path, scheme)
-    assert read_package(out).spec.description == source.spec.description
+    description = read_package(out).spec.description
+    del description.metadata.userDefined["quantlab.provenance"]
+    assert description == source.spec.description
     assert all(
         s.scheme.startswith(scheme[:4]) for s in survey(read_package(out)).sites if s.is_weight
     )

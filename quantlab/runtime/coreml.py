@@ -34,7 +34,7 @@ _FIRST_MACOS = {15: 12, 16: 13, 17: 14, 18: 15}
 """The macOS of each iOS's year. From 26 on the two have one number."""
 
 
-def load_in_coreml(path: Path, unit: str, function: str | None) -> Any:
+def _load(path: Path, unit: str, function: str | None) -> Any:
     """The only call into Core ML. What it returns has `predict` and `make_state`."""
     with silenced():
         import coremltools as ct
@@ -116,10 +116,11 @@ class CoreMLModel(Model):
         """Only a classifier's last op can be watched, as its outputs tell what it was given."""
         assert not weights, "Core ML runs the weights that are on disk"
         inputs = {name: _given(f, values[name]) for name, f in self.input_features.items()}
-        with self._explained():
-            loaded, state = self._loaded, self._state(values)
+        native = self._loaded
+        with _explained(self.package, self.unit):
+            state = self._state(values)
             start = time.perf_counter()
-            returned = loaded.predict(inputs, state=state)
+            returned = native.predict(inputs, state=state)
             self.seconds = time.perf_counter() - start
             outputs = {n: self._taken(f, returned[n]) for n, f in self.output_features.items()}
         for op, watcher in (watchers or {}).items():
@@ -134,8 +135,7 @@ class CoreMLModel(Model):
 
     @cached_property
     def _loaded(self) -> Any:
-        has_several = self.package.spec.description.functions
-        return load_in_coreml(self.package.path, self.unit, self.function if has_several else None)
+        return loaded(self.package, self.function, self.unit)
 
     def _state(self, values: Mapping[str, Any]) -> Any:
         if not self.states:
@@ -159,15 +159,22 @@ class CoreMLModel(Model):
             value = value.reshape(feature.type.fixed_shape)
         return to_tensor(value, self.device).to(carrier(feature.type.dtype))
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # coremltools raises the bare kind.
-            raise InputError(
-                f"Core ML cannot run {self.package.path.name} on the compute unit '{self.unit}' "
-                f"({first_line(error)}); try another unit, or a scheme that suits this one."
-            ) from error
+
+def loaded(package: Package, function: str | None, unit: str) -> Any:
+    """A package as Core ML has loaded it, which needs none of the executor's ops."""
+    with _explained(package, unit):
+        return _load(package.path, unit, function if package.spec.description.functions else None)
+
+
+@contextmanager
+def _explained(package: Package, unit: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # coremltools raises the bare kind.
+        raise InputError(
+            f"Core ML cannot run {package.path.name} on the compute unit '{unit}' "
+            f"({first_line(error)}); try another unit, or a scheme that suits this one."
+        ) from error
 
 
 def _given(feature: Feature, value: Any) -> Any:

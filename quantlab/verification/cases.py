@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -59,12 +59,13 @@ class Call:
 @dataclass(frozen=True)
 class Case:
     """Calls of one function of the package named `package`, in order, on a state that starts at
-    zero. `origin` is `data` or `synthetic`; where there are no calls, it says why."""
+    zero. Where there are none, `reason` says why, and a `deferred` case can be made later."""
 
     package: str
     function: str
-    origin: str
+    origin: Literal["data", "synthetic", "deferred", "none"]
     calls: Sequence[Call] = ()
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def flattened(output: Any) -> np.ndarray:
     if isinstance(output, dict):
         return np.array([output[label] for label in sorted(output)], np.float32)
     if isinstance(output, list):
-        return np.concatenate([flattened(item) for item in output] or [[]])
+        return np.concatenate([flattened(item) for item in output] or [np.empty(0)])
     # An image's levels are compared as numbers, as rounding moves some of them by one.
     return np.asarray(output, np.float32 if hasattr(output, "mode") else None).reshape(-1)
 

@@ -14,13 +14,14 @@ from quantlab.mil.parts import read_model
 from quantlab.mil.read import read_package
 from quantlab.mil.validate import validate
 from quantlab.provenance import read_provenance
+from quantlab.quantize import raised_to
 from quantlab.reports.reading import read_results
 from quantlab.reports.report import write_report
 from quantlab.reports.tables import Row, write_csv
-from quantlab.runtime.coreml import UNITS, CoreMLModel, macos_version, why_no_coreml
+from quantlab.runtime.coreml import UNITS, CoreMLModel, loaded, macos_version, why_no_coreml
 from quantlab.runtime.model import Model
 from quantlab.verification.cases import Case, Cases, file_digests, read_cases
-from quantlab.verification.recording import TOO_LARGE, make_cases, title
+from quantlab.verification.recording import make_cases, title
 from quantlab.verification.replay import Agreement, latency_ms, replay, worst
 
 _PREFIX = "coreml_"
@@ -62,13 +63,13 @@ def verify(path: Path) -> Findings:
             )
             return found
         found.figures[f"{_PREFIX}machine"] = f"macOS {macos_version()} {platform.machine()}"
-        for unit in UNITS if cases else ():
+        for unit in UNITS:
             with progress.stage(f"Running in Core ML on {unit}"):
                 _check_unit(packages, cases, unit, found)
             # A driver may end the process on the next unit.
             if rows:
                 write_csv(results, [_with_figures(row, found.figures) for row in rows])
-        if cases and rows:
+        if rows:
             write_report(path)
     return found
 
@@ -91,10 +92,13 @@ def _open(path: Path, stored: Cases | None, found: Findings) -> dict[str, Packag
             f"Whether the model was changed since it was written: there is no {folder.CASES}."
         )
     else:
-        raise InputError(f"{path} holds no package; give the folder of a run that has finished.")
+        raise InputError(f"{path} holds no package; give the folder of one finished run.")
     for name, package in packages.items():
-        validate(package)
-        read_provenance(package)
+        if read_provenance(package) is None:
+            # Other tools leave out defaults that Core ML fills in.
+            raised_to(package, package.os)
+        else:
+            validate(package)
         found.checked.append(f"{name} is a valid ML Program for iOS {package.os}.")
     return packages
 
@@ -113,15 +117,15 @@ def _check_unchanged(package: Path, digests: Mapping[str, str]) -> None:
 def _check_executor(
     packages: Mapping[str, Package], stored: Cases | None, found: Findings
 ) -> list[Case]:
-    """The cases that have calls. Those that the run did not store are made now."""
-    cases = [case for case in (stored.cases if stored else ()) if case.origin != TOO_LARGE]
+    """All cases. Those that the run did not store are made now."""
+    cases = [case for case in (stored.cases if stored else ()) if case.origin != "deferred"]
     ready = {(case.package, case.function) for case in cases}
     with progress.stage("Running the executor"):
         cases += [c for p in packages.values() for c in make_cases(p, {}, "cpu", 0, skipped=ready)]
         for case in cases:
             name, count = title(case, cases), len(case.calls)
             if not count:
-                found.unchecked.append(f"What {name} computes, as {case.origin}.")
+                found.unchecked.append(f"What {name} computes, as {case.reason}.")
             elif (case.package, case.function) not in ready:
                 found.checked.append(f"The executor runs {name} on synthetic inputs.")
             else:
@@ -135,7 +139,7 @@ def _check_executor(
                     f"The executor gives the stored outputs of {name} on {count} {case.origin} "
                     f"call(s): {agreement}."
                 )
-    return [case for case in cases if case.calls]
+    return cases
 
 
 def _check_unit(
@@ -145,6 +149,9 @@ def _check_unit(
     times: dict[str, float] = {}
     for case in cases:
         try:
+            if not case.calls:
+                loaded(packages[case.package], case.function, unit)
+                continue
             model = CoreMLModel(packages[case.package], case.function, unit)
             agreements.append(replay(model, case))
             stem = Path(case.package).stem
@@ -154,6 +161,9 @@ def _check_unit(
             found.figures[f"{_PREFIX}{unit}_error"] = str(error)
             found.failed.append(str(error))
             return
+    if not times:
+        found.checked.append(f"Core ML on {unit}: it loads.")
+        return
     agreement, total = worst(agreements), sum(times.values())
     figures = {"sqnr_db": agreement.sqnr_db, "agreement": agreement.share, "ms": total}
     figures |= {f"ms.{name}": time for name, time in times.items() if len(times) > 1}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,6 @@ _CALLS = 3
 
 _SYNTHETIC_COST = 1.5e11
 """The multiplications that a run may spend on synthetic cases: a few seconds of one core."""
-
-TOO_LARGE = "it is too large to run in passing"
 
 Calls = dict[tuple[Package, str], list[Call]]
 """By package and function."""
@@ -68,7 +67,7 @@ class _Recorder(Model):
         weights: Weights | None = None,
         watchers: Watchers | None = None,
     ) -> dict[str, Any]:
-        function = self.function or self.package.spec.description.defaultFunctionName or "main"
+        function = self.function or self.package.stages[0].default_function
         calls = self._calls.setdefault((self.package, function), [])
         if len(calls) == _CALLS:
             raise _EnoughError
@@ -97,8 +96,8 @@ def store_cases(
         cases = list(make_cases(package, recorded, device, seed, _SYNTHETIC_COST))
     for case in cases:
         if not case.calls:
-            later = "; `quantlab verify` makes them" if case.origin == TOO_LARGE else ""
-            warn(f"no cases were stored for {title(case, cases)}, as {case.origin}{later}.")
+            later = "; `quantlab verify` makes them" if case.origin == "deferred" else ""
+            warn(f"no cases were stored for {title(case, cases)}, as {case.reason}{later}.")
     digests = {part.path.name: file_digests(part.path) for part in package.parts.values()}
     write_cases(path, Cases(digests, cases))
 
@@ -116,13 +115,15 @@ def make_cases(
         for function in ["main"] if _is_pipeline(part) else part.stages[0].functions:
             if (part.path.name, function) in skipped:
                 continue
-            origin, calls = "data", recorded.get((part, function), [])
+            case = Case(part.path.name, function, "none")
             if reason := _why_not_comparable(part, function):
-                origin, calls = reason, []
-            elif not calls:
-                origin, calls, spent = _synthetic(part, function, device, seed, budget)
+                yield replace(case, reason=reason)
+            elif calls := recorded.get((part, function)):
+                yield replace(case, origin="data", calls=calls)
+            else:
+                case, spent = _synthetic(part, case, device, seed, budget)
                 budget -= spent
-            yield Case(part.path.name, function, origin, calls)
+                yield case
 
 
 def title(case: Case, cases: Sequence[Case]) -> str:
@@ -158,16 +159,17 @@ def _why_not_comparable(part: Package, function: str) -> str | None:
 
 
 def _synthetic(
-    part: Package, function: str, device: str, seed: int, budget: float
-) -> tuple[str, list[Call], int]:
-    """The origin, the calls, and what they cost."""
+    part: Package, case: Case, device: str, seed: int, budget: float
+) -> tuple[Case, int]:
+    """The case with its calls or its reason, and what that cost."""
+    function = case.function
     try:
         model = Model(part, function, device=device)
         if (cost := synthetic.cost(model)) > budget:
-            return TOO_LARGE, [], 0
+            return replace(case, origin="deferred", reason="it is too large to run in passing"), 0
         attempts = list(synthetic.attempts(model, seed))
     except InputError as error:
-        return _first_sentence(error), [], 0
+        return replace(case, reason=_first_sentence(error)), 0
     fault = ""
     for attempt in attempts:
         recorded: Calls = {}
@@ -182,9 +184,9 @@ def _synthetic(
         calls = recorded[part, function]
         values = [output.values for call in calls for output in call.outputs.values()]
         if not any(v.dtype.kind == "f" and np.isnan(v).any() for v in values):
-            return "synthetic", calls, cost
+            return replace(case, origin="synthetic", calls=calls), cost
         fault = "an output is NaN"
-    return f"it takes no synthetic input ({fault})", [], cost
+    return replace(case, reason=f"it takes no synthetic input ({fault})"), cost
 
 
 def _is_pipeline(part: Package) -> bool:

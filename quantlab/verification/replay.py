@@ -9,7 +9,7 @@ import numpy as np
 
 from quantlab.runtime.coreml import CoreMLModel
 from quantlab.runtime.model import Model
-from quantlab.tasks.tensors import MAX_SQNR_DB
+from quantlab.tasks.tensors import MAX_SQNR_DB, decibels
 from quantlab.verification.cases import Case, Output, flattened
 
 _TIMED_CALLS = (3, 20)
@@ -83,8 +83,6 @@ def _compare(pairs: list[tuple[np.ndarray, np.ndarray | None]]) -> Agreement:
         return Agreement(None, float(np.mean(actual == expected)) if expected.size else 1.0)
     # An output may hold -inf on purpose, as a mask does.
     a, b = (values[np.isfinite(expected)].astype(np.float64) for values in (expected, actual))
-    signal, noise = np.square(a).sum(), np.square(a - b).sum()
-    if noise == 0:
-        return Agreement(MAX_SQNR_DB, None)
-    decibels = 10 * np.log10(signal / noise) if signal and np.isfinite(noise) else -MAX_SQNR_DB
-    return Agreement(float(np.clip(decibels, -MAX_SQNR_DB, MAX_SQNR_DB)), None)
+    if not np.isfinite(b).all():
+        return Agreement(-MAX_SQNR_DB, None)
+    return Agreement(float(decibels(np.square(a).sum(), np.square(a - b).sum())), None)

@@ -50,6 +50,7 @@ def _input(
     size = math.prod(shape)
     count = min(size, _DRAWN)
     rows = [n for executor in model.executors for n in table_rows(executor.function, name)]
+    values: np.ndarray
     if feature.color_space:
         values = generator.integers(256, size=count)
     elif size == 1 and (rows or not feature.type.dtype.is_float):

@@ -172,6 +172,16 @@ def test_a_run_with_no_data_leaves_a_large_model_to_verify(
     assert json.loads(output)["coreml_ane_sqnr_db"] > 40
 
 
+def test_a_package_that_the_executor_cannot_run_is_still_loaded(run, cli, monkeypatch):
+    monkeypatch.delitem(OPS, "linear")
+    pretend_to_be_a_mac(monkeypatch)
+    monkeypatch.setattr(quantlab, "load", lambda *_: None)
+    status, output, errors = cli("verify", run / "model.mlpackage")
+    assert status == 0, errors
+    assert "Core ML on ane: it loads." in output
+    assert "cannot run: linear" in output.partition("Not checked:")[2]
+
+
 @pytest.mark.parametrize("layout", ["prefill", "step", "stateful"])
 def test_the_coreml_backend_scores_each_layout(layout, llama, texts, tmp_path, monkeypatch, cli):
     keys = {
