@@ -145,6 +145,18 @@ def test_a_fault_of_the_machine_gets_one_line(cli, monkeypatch, error, status, m
     assert errors.startswith(message)
 
 
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(llama_package, tmp_path):
+    command = ["quantize", llama_package, "--scheme", "int8", "--out", "é.mlpackage"]
+    done = subprocess.run(
+        [sys.executable, "-m", "quantlab", *command],
+        capture_output=True,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert b"Wrote \\xe9.mlpackage" in done.stdout
+
+
 def test_a_bug_keeps_its_traceback(cli, monkeypatch):
     monkeypatch.setattr("quantlab.inspection.inspect_model", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import io
 import signal
 import sys
 import warnings
@@ -19,6 +20,9 @@ _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.
 @contextmanager
 def only_own_messages() -> Iterator[None]:
     """Show quantlab's progress and warnings, and no other library's warnings or logs."""
+    # A name that the terminal cannot encode must not fail a command whose work is done.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     with without_logs(), warnings.catch_warnings(), progress.shown():
         warnings.simplefilter("default", QuantlabWarning)
         warnings.showwarning = _show_warning
