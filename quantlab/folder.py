@@ -112,7 +112,7 @@ def claimed(
     """
     made = what_is_made(recipe, digests)
     is_worker = bool(recipe.search and recipe.search.storage)
-    with _lock_file(out) as lock:
+    with lock_file(out) as lock:
         with FileLock(out / ".claim.lock"):
             if try_lock(lock, fcntl.LOCK_EX):
                 _begin(out, made, force, packages)
@@ -130,7 +130,7 @@ def claimed(
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Hold the folder alone."""
-    with _lock_file(out) as lock:
+    with lock_file(out) as lock:
         if not try_lock(lock, fcntl.LOCK_EX):
             raise _taken(out)
         yield
@@ -144,7 +144,8 @@ def what_is_made(recipe: Recipe, digests: Mapping[str, str]) -> dict[str, Any]:
     return made | shared | dict(digests)
 
 
-def _lock_file(out: Path) -> BinaryIO:
+def lock_file(out: Path) -> BinaryIO:
+    """The file whose lock stands for the folder, which is made if need be."""
     try:
         with writing(out):
             out.mkdir(parents=True, exist_ok=True)

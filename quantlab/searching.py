@@ -53,7 +53,7 @@ def _identity(experiment: Experiment, builder: Builder) -> dict[str, str]:
     return {
         "the model": experiment.prepared.package.digest,
         "the data": experiment.digests["calibration data"],
-        "the method or what it is fitted on": builder.candidates.key,
+        "the method, or the data or device that it is fitted on": builder.candidates.key,
         "the schemes": ", ".join(scheme.name for scheme in space.schemes),
         "the rules": fingerprint(fixed, narrowed, [g for g in space.groups if len(g) > 1]),
         "the budget": f"{goal.describe()}: {goal.high} bytes",

@@ -2,7 +2,7 @@
 model: facebook/wav2vec2-base-960h
 task: speech
 target: {os: ios18, compute: gpu}
-calibration: {data: librispeech-calibration, samples: 12}
-quantize: {method: gptq}
-search: {budget: {bits_per_weight: 5}, schemes: [int4-b64, int8], trials: 2, samples: 4}
-evaluate: {data: librispeech-test, samples: 24}
+calibration: {data: librispeech-calibration, samples: 24}
+quantize: {method: best}
+search: {budget: {bits_per_weight: 5}, trials: 10, samples: 6}
+evaluate: {data: librispeech-test, samples: 64}

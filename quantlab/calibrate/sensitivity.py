@@ -15,16 +15,17 @@ import torch
 from torch import Tensor
 
 from quantlab import progress
-from quantlab.calibrate.matrices import as_matrix
+from quantlab.calibrate.matrices import as_matrix, stored_weight
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError
-from quantlab.runtime.tensors import to_tensor
+from quantlab.runtime.accelerators import repeatable
 from quantlab.sites import Site
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
-Alternatives = Callable[[Site], Iterable[np.ndarray | None]]
-"""A site's matrix as each scheme would store it; None where the scheme leaves it unchanged."""
+Alternatives = Callable[[Site], Iterable[Tensor | None]]
+"""A site's matrix as each scheme would store it; None where the scheme leaves it unchanged.
+The tensors are overwritten."""
 
 
 def estimate_losses(
@@ -38,17 +39,17 @@ def estimate_losses(
 ) -> np.ndarray:
     """[samples, sites, schemes]: the loss if that site alone took that scheme."""
     losses = np.zeros((len(samples), len(sites), schemes))
-    leaves = [to_tensor(site.values(), runner.model.device).requires_grad_() for site in sites]
+    leaves = [stored_weight(site, runner.model.device).requires_grad_() for site in sites]
     weights = {op: leaf for site, leaf in zip(sites, leaves, strict=True) for op in site.ops}
 
     def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
         """Use a gradient as soon as it is whole, so that they are never all held at once."""
         assert leaf.grad is not None
-        G, W = (as_matrix(site.layout, tensor).cpu() for tensor in (leaf.grad, leaf.detach()))
+        G, W = (as_matrix(site.layout, tensor) for tensor in (leaf.grad, leaf.detach()))
         leaf.grad = None
         for index, matrix in enumerate(alternatives(site)):
             if matrix is not None:
-                out[index] = torch.from_numpy(matrix).sub_(W).mul_(G).sum(1).square().sum()
+                out[index] = matrix.sub_(W).mul_(G).sum(1).square().sum().item()
 
     generator = torch.Generator().manual_seed(seed)
     for index, sample in enumerate(progress.track(samples, "Estimating sensitivity")):
@@ -56,7 +57,7 @@ def estimate_losses(
             leaf.register_post_accumulate_grad_hook(partial(consume, out, site))
             for out, site, leaf in zip(losses[index], sites, leaves, strict=True)
         ]
-        with torch.enable_grad():
+        with torch.enable_grad(), repeatable(runner.model.device):
             probe = task.probe(sample, runner.run(sample, weights), generator)
             if not probe.requires_grad:
                 raise InputError(

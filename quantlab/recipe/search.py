@@ -48,7 +48,7 @@ class Budget(Section):
         if len(self.model_dump(exclude_none=True)) != 1:
             raise ValueError(
                 "give either `bits_per_weight` or `megabytes`, or one limit on quality: "
-                + ", ".join(LIMITS)
+                f"{', '.join(LIMITS)}. To swap them, write --set 'search.budget={{kl: 0.05}}'"
             )
         return self
 
@@ -114,7 +114,8 @@ class Search(Section):
     def _has_one_goal(self) -> Self:
         if (self.budget is None) == (self.pareto is None):
             raise ValueError(
-                "a search needs either a `budget`, such as {bits_per_weight: 5}, or `pareto`"
+                "a search needs either a `budget`, such as {bits_per_weight: 5}, or `pareto`, "
+                "and not both; --set search.budget=null removes a budget"
             )
         if self.point is not None and self.pareto is None:
             raise ValueError("`point` chooses from a Pareto front, so it needs `pareto`")

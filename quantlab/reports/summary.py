@@ -29,7 +29,7 @@ _QUOTED = 160
 def print_summary(
     rows: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str, Any]] = ()
 ) -> None:
-    """A column per variant and a line per figure, which fits a narrow terminal."""
+    """A column per variant and a line per figure, with its interval below it."""
     table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
     table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))
     table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in rows))
@@ -38,6 +38,9 @@ def print_summary(
             table.add_row(metric, *(_figure(row, metric, style) for row in rows))
     for name in (key for key in rows[0] if key.startswith("agreement.")):
         table.add_row(name, *(_figure(row, name, ".3f") for row in rows))
+    paired = (key for row in rows for key in row if key.endswith("_over_winner"))
+    for name in dict.fromkeys(paired):
+        table.add_row("loss - winner's", *(_figure(row, name, "+.2g") for row in rows))
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = 200
@@ -76,4 +79,4 @@ def _figure(row: Mapping[str, Any], name: str, style: str) -> str:
     value, low, high = (row.get(name + suffix) for suffix in ("", "_low", "_high"))
     if value is None:
         return ""
-    return f"{value:{style}}" + (f" [{low:{style}}, {high:{style}}]" if low != high else "")
+    return f"{value:{style}}" + (f"\n[{low:{style}}, {high:{style}}]" if low != high else "")

@@ -10,9 +10,11 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from quantlab import progress
 from quantlab.cache import cached, entry_path, fingerprint, reading
+from quantlab.calibrate.matrices import decoded_matrix
 from quantlab.calibrate.sensitivity import estimate_losses
 from quantlab.data.samples import Dataset
 from quantlab.errors import warn
@@ -89,12 +91,15 @@ class Estimator:
             for scheme, column in zip(space.schemes, allowed.T, strict=True)
         ]
         found: dict[int, np.ndarray] = {}
+        device = self.reference.model.device
 
-        def alternatives(wanted: Sequence[int], site: Site) -> Iterator[np.ndarray | None]:
+        def alternatives(wanted: Sequence[int], site: Site) -> Iterator[Tensor | None]:
             for index in wanted:
                 fitted = space.schemes[index].fitted(site.layout)
                 is_new = allowed[number[site], index] and not site.is_stored_in(fitted)
-                yield self.candidates.codes(site, fitted).decode() if is_new else None
+                yield (
+                    decoded_matrix(self.candidates.codes(site, fitted), device) if is_new else None
+                )
 
         def write(index: int, out: Path) -> None:
             if index not in found:

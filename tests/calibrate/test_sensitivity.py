@@ -19,14 +19,14 @@ def estimated_over_measured(model, task, samples):
     sites = survey(model.package).sites
 
     def alternatives(site):
-        return [rounded(site, scheme.fitted(site.layout)).decode() for scheme in SCHEMES]
+        return [torch.from_numpy(rounded(site, s.fitted(site.layout)).decode()) for s in SCHEMES]
 
     runner = task.runner(model)
     estimated = estimate_losses(runner, task, samples, sites, alternatives, 2, seed=0).mean(axis=0)
     expected = [runner.run(sample) for sample in samples]
 
     def measured(site, matrix):
-        weights = dict.fromkeys(site.ops, torch.tensor(site.layout.from_matrix(matrix)))
+        weights = dict.fromkeys(site.ops, torch.tensor(site.layout.from_matrix(matrix.numpy())))
         outputs = (runner.run(sample, weights) for sample in samples)
         return np.mean(
             [

@@ -1,5 +1,7 @@
 """CTC models, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import soundfile
@@ -68,7 +70,7 @@ def test_logits_and_transcripts_are_those_of_transformers(folder, package, lengt
 
 
 @pytest.mark.filterwarnings("ignore:.*fewer")
-def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package, tmp_path):
+def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package, tmp_path, cli):
     model = quantlab.load(package.path)
     ctc = Ctc(model, None)
     for name, lengths in (("seen", (9000, 9500, 9900)), ("scored", (8000, 8500))):
@@ -93,6 +95,18 @@ def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package,
     assert float(results["float"]["wer"]) == 0
     assert 0 < float(results["quantized"]["kl"]) < 0.1
     assert 0 < float(results["best"]["kl"]) < 0.1
+
+    limit = {"search.budget": {"wer": 1}, "search.trials": 5, "baselines": [], "evaluate": None}
+    limit |= {"search.schemes": ["lut1", "int8", "fp16"], "calibration.samples": 2}
+    row = quantlab.run(recipe, tmp_path / "limit", overrides=limit).rows["quantized"]
+    (tmp_path / "held").mkdir()
+    (tmp_path / "seen/9500.wav").rename(tmp_path / "held/9500.wav")
+    lines = (tmp_path / "seen/metadata.csv").read_text().splitlines()
+    (tmp_path / "held/metadata.csv").write_text("\n".join(lines[::2]))
+    package = tmp_path / "limit/model.mlpackage"
+    scored = json.loads(cli("eval", package, "--data", tmp_path / "held", "--json")[1])
+    assert scored["wer"] == row["confirmed"] <= 1
+    assert max(float(t["judged_wer"]) for t in read_csv(tmp_path / "limit/trials.csv")) > 1
 
 
 def test_the_weight_norm_is_folded_into_one_named_site(package):

@@ -218,7 +218,7 @@ def test_a_search_spares_weights_behind_an_integer_output_and_keeps_an_old_os(tm
     )
     assert [result.rows["quantized"]["os"] for result in (roomy, tight)] == ["ios17", "ios18"]
     layers = read_csv(tight.folder / "layers.csv", "name")
-    assert (layers["body"]["scheme"][:4], layers["head"]["scheme"]) == ("int4", "int8")
+    assert (layers["body"]["scheme"], layers["head"]["scheme"]) == ("lut4-g16", "int8")
     assert any("cannot judge the 1 weight" in warning for warning in tight.warnings)
 
     models = [quantlab.load(path) for path in (keys["model"], tight.package)]

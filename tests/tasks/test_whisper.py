@@ -172,13 +172,32 @@ def test_two_packages_are_searched_under_one_budget(whisper, speech, tmp_path, c
     keys = layers["encoder/decoder_layers_0_encoder_attn_k_proj_weight"]
     assert (keys["part"], keys["role"], keys["method"]) == ("encoder", "attention", "gptq")
     samples = read_csv(out / "samples.csv")
-    assert len(samples) == 20
+    assert len(samples) == 30
     assert {sample["reference"] for sample in samples} == {"some words here"}
 
     status, printed, _ = cli("eval", out, "--data", speech, "--reference", whisper, "--json")
     for key in ("wer", "kl", "weight_bytes"):
         assert json.loads(printed)[key] == pytest.approx(float(row[key]), rel=1e-3)
     assert cli("run", out / "recipe.yaml", "--out", out)[0] == 0
+
+
+def test_a_limit_on_wer_holds_on_the_written_packages(whisper, speech, tmp_path):
+    labelled = tiny.save_speech(tmp_path / "fit", 1, [0.9, 0.6, 1, 0.8])
+    recipe = write_recipe(
+        tmp_path / "limit.yaml",
+        model=whisper,
+        calibration={"data": labelled, "samples": 2},
+        search={"budget": {"wer_change": 0.01}, "trials": 4, "schemes": ["lut1", "int8", "fp16"]},
+    )
+    overrides = {"search.samples": 2, "search.probes": False}
+    result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
+    assert result.rows["quantized"]["confirmed"] <= 0.01
+    trials = read_csv(result.folder / "trials.csv")
+    passed = [float(t["bits_per_weight"]) for t in trials if float(t["judged_wer_change"]) <= 0.01]
+    assert result.rows["quantized"]["bits_per_weight"] == pytest.approx(min(passed), abs=0.02)
+    unlabelled = tiny.save_speech(tmp_path / "bare", 1, [0.9, 0.6, 1], transcript=None)
+    with pytest.raises(InputError, match="transcript"):
+        quantlab.run(recipe, tmp_path / "other", overrides={"calibration.data": unlabelled})
 
 
 def test_a_recipe_names_parts_from_elsewhere(models, whisper, speech, tmp_path):
