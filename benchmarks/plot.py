@@ -8,7 +8,7 @@ from quantlab.files import staged
 from quantlab.reports.charts import Chart, Series, standalone
 from quantlab.reports.metrics import differences, number
 from quantlab.reports.quality import BITS, point
-from quantlab.reports.reading import read_results, read_table
+from quantlab.reports.reading import read_results, read_rows
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "docs" / "quality.svg")
     arguments = parser.parse_args()
     try:
-        drawn = chart(packages(arguments.results), read_table(arguments.peers, "peer"))
+        drawn = chart(packages(arguments.results), read_rows(arguments.peers, "peer"))
     except InputError as error:
         parser.error(str(error))
     with staged(arguments.out) as draft:

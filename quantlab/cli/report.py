@@ -16,7 +16,7 @@ _STEM = "comparison"
 def report_command(
     given: Annotated[
         list[str],
-        typer.Argument(metavar="DIR...", help="Folders of runs or sweeps, or a folder of those."),
+        typer.Argument(metavar="DIR", help="Folders of runs or sweeps, or a folder of those."),
     ],
     out: Annotated[
         str | None,

@@ -101,7 +101,7 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
     for protocol, own in groups.items():
         name = f"Protocol {protocol}" if len(groups) > 1 else "Size and quality"
         sections[name] = _of_one_protocol(own, list(runs))
-    if unscored := [row for row in rows if row["protocol"] is None and row["variant"]]:
+    if unscored := [row for row in rows if row["protocol"] is None and not row.get("error")]:
         sections["Not scored"] = [_variants(unscored, is_folded=False)]
     models = [plain(name) for name in {row.get("model") for row in rows} if name]
     of = f" of {models[0] if len(models) == 1 else counted(len(models), 'model')}" if models else ""
@@ -110,7 +110,7 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
 
 def _standard(row: Cells, protocols: Sequence[Cells]) -> Cells:
     """What a row is held against: its task's first protocol or, if that is its own, the first."""
-    first = next(other for other in protocols if other.get("task") == row.get("task"))
+    first = next(other for other in protocols if "task" not in differences(row, other))
     return first if differences(row, first) else protocols[0]
 
 
@@ -134,11 +134,15 @@ def _summary(
     if failed := [f"{row['run']}: {row['error']}" for row in rows if row.get("error")]:
         blocks.append(Alert(f"{counted(len(failed), 'run')} failed", failed))
     has_models = len({row.get("model") for row in packages if row.get("model")}) > 1
+    # A lone sweep names its runs by their keys, which have columns of their own.
+    is_grid = bool(keys) and not has_models and not any("/" in name for name in runs)
     has_tasks = len({tuple(present([row])[:2]) for row in packages} - {()}) > 1
     lines = [
         {
             "No.": Cell(str(place), is_number=True),
-            "Run": Cell(row["run"], plain(row.get("model")) if has_models else ""),
+            "Run": Cell(
+                "" if is_grid else row["run"], plain(row.get("model")) if has_models else ""
+            ),
             **{key: Cell(plain(row.get(key))) for key in keys},
             "Schemes": Cell("" if keys else plain(row.get("schemes")), plain(row.get("method"))),
             "Protocol": Cell(plain(row["protocol"]) if differing else ""),

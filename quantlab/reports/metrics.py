@@ -153,7 +153,9 @@ def differences(row: Cells, other: Cells) -> list[str]:
     """The parts of the protocol in which two rows differ. A row with no scores has no protocol."""
     if not (present([row]) and present([other])):
         return []
-    return [column for column in PROTOCOL if row.get(column) != other.get(column)]
+    pairs = {column: (row.get(column), other.get(column)) for column in PROTOCOL}
+    # NaN, which is unequal to itself, counts by its text.
+    return [column for column, (a, b) in pairs.items() if a != b and str(a) != str(b)]
 
 
 def warnings_of(rows: Sequence[Cells]) -> list[str]:

@@ -66,9 +66,11 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
             marks.append(Series(title, list(filter(None, found)), style=style))
         if not any(one.points for one in marks):
             continue
-        marks, is_moved = _apart(marks)
+        marks, shared = _apart(marks)
         note = "Lower is better" if metric.is_loss else "Higher is better"
-        note += "; marks of one size are set side by side" if is_moved else ""
+        if shared:
+            where = f"at {shared[0]:.2f} bits" if len(shared) == 1 else "of equal size"
+            note += f"; marks {where} are spread out"
         title = metric.title
         if is_paired:
             marks.append(Series("float", [Point(0, 0)], "level", None))
@@ -77,8 +79,8 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
     return charts
 
 
-def _apart(marks: Sequence[Series]) -> tuple[list[Series], bool]:
-    """With the marks of one size fanned out, and whether there were any."""
+def _apart(marks: Sequence[Series]) -> tuple[list[Series], list[float]]:
+    """With the marks of one size fanned out, and the sizes at which that was needed."""
     totals = Counter(round(one.x, 2) for series in marks for one in series.points)
     seen = Counter[float]()
 
@@ -89,7 +91,7 @@ def _apart(marks: Sequence[Series]) -> tuple[list[Series], bool]:
         return replace(one, nudge=pitch * (seen[bits] - (totals[bits] + 1) / 2))
 
     fanned = [replace(series, points=list(map(moved, series.points))) for series in marks]
-    return fanned, max(totals.values()) > 1
+    return fanned, [bits for bits, count in totals.items() if count > 1]
 
 
 def _change_point(row: Cells, name: str, title: str, label: str) -> Point | None:

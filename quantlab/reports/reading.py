@@ -65,7 +65,7 @@ class Run:
 def read_run(folder: Path) -> Run:
     results = read_results(folder / RESULTS) if (folder / RESULTS).exists() else []
     others = {
-        Path(name).stem: read_table(folder / name, key) if (folder / name).exists() else []
+        Path(name).stem: read_rows(folder / name, key) if (folder / name).exists() else []
         for name, key in TABLES.items()
         if name != RESULTS
     }
@@ -74,13 +74,13 @@ def read_run(folder: Path) -> Run:
 
 
 def read_results(path: Path) -> list[Row]:
-    rows = read_table(path, "variant")
+    rows = read_rows(path, "variant")
     if not rows:
         raise InputError(f"{path} has no rows; run its recipe again.")
     return rows
 
 
-def read_table(path: Path, key: str) -> list[Row]:
+def read_rows(path: Path, key: str) -> list[Row]:
     """The rows under the header that has the column `key`, typed. A blank cell is None."""
     text = read_text_file(path)
     if not text.strip():
@@ -131,8 +131,7 @@ def _row(
         )
     if any(map(str.strip, cells[len(header) :])):
         faults.append(f"the row has {len(cells)} cells under a header of {len(header)}")
-    # A run of a sweep that failed has a row with its error and no variant.
-    if row[key] is None and not row.get("error"):
+    if row[key] is None:
         faults.append(f"`{key}` is blank")
     if faults:
         raise InputError(f"{where}: {faults[0]}; mend it, or run the recipe again.")

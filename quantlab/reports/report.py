@@ -9,7 +9,7 @@ from quantlab.reports.origins import core_ml, provenance
 from quantlab.reports.page import render, write_page
 from quantlab.reports.quality import size_and_quality
 from quantlab.reports.reading import read_run
-from quantlab.reports.study import fitting_steps, pareto_front, study_progress
+from quantlab.reports.study import fitting_steps, front_of_study, study_progress
 from quantlab.reports.verdict import verdict
 from quantlab.reports.worst import worst_samples
 
@@ -31,7 +31,7 @@ def report_page(folder: Path) -> str:
     subtitle = " · ".join(map(plain, filter(None, (row.get("model") and name, *facts))))
     sections = {
         "Verdict": verdict(run),
-        "Size and quality": size_and_quality(run) + pareto_front(run),
+        "Size and quality": size_and_quality(run) + front_of_study(run),
         "Core ML": core_ml(run),
         "Layers": by_layer(run),
         "Search": study_progress(run),

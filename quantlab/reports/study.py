@@ -25,7 +25,7 @@ _STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 _ORIGINS = ("sampled", "allocation", "uniform")
 
 
-def pareto_front(run: Run) -> list[Block]:
+def front_of_study(run: Run) -> list[Block]:
     objective = objective_of(run.pareto)
     if objective is None:
         return []
@@ -56,7 +56,7 @@ def pareto_front(run: Run) -> list[Block]:
         for row in run.pareto
     ]
     looks = ["chosen" if row.get("written") else "" for row in run.pareto]
-    title = f"The front's {counted(len(rows), 'point')}; the key search.point writes any of them"
+    title = f"The front's {counted(len(rows), 'point')}"
     heading = f"Pareto front: {OBJECTIVES[objective]}"
     chart = Chart(BITS, heading, series, log=True, height=260, note=_OWN_SAMPLES, least_x=1)
     return [Charts([chart]), table(title, rows, looks, is_folded=True)]

@@ -123,7 +123,7 @@ def _utterances(ours: Sequence[Cells], floats: Sequence[Cells]) -> list[Block]:
     return [tally, Facts(groups), Note(note)] if groups else [tally]
 
 
-def _marked(heard: str, said: str) -> Words:
+def _marked(heard: str, said: str) -> str | Words:
     words = heard.split()
     ours, theirs = (
         [re.sub(r"\W", "", word).casefold() for word in text.split()[:_MOST_WORDS]]

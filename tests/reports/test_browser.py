@@ -65,6 +65,11 @@ def test_the_page_is_dark_on_a_dark_screen_but_not_on_paper(tab, page):
     assert ground(scheme="light") == ground(scheme="dark", media="print") == 255
 
 
+def test_nothing_runs_off_a_printed_page(tab, page):
+    tab.open(page, width=700, media="print")
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 700
+
+
 def test_the_browser_would_notice_markup(tab, tmp_path):
     (tmp_path / "raw.html").write_text(MARKUP)
     assert (tmp_path / "probe.png").as_uri() in tab.open(tmp_path / "raw.html")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from report_folders import language_tables, result, sections, write_run
 from run_files import read_csv
 
-from quantlab.reports.reading import read_table
+from quantlab.reports.reading import read_rows
 from quantlab.reports.tables import write_csv
 
 
@@ -79,13 +79,13 @@ def test_folders_of_one_name_are_told_apart(cli, tmp_path):
 def test_a_sweep_is_compared_alone_or_with_runs(cli, tmp_path):
     rows = [
         {"run": "x", "quantize.scheme": "lut3"} | result("quantized", 3.0, 0.3),
-        {"run": "y", "quantize.scheme": "lut9", "variant": None, "error": "no such scheme"},
+        {"run": "y", "quantize.scheme": "lut9", "variant": "failed", "error": "no such scheme"},
     ]
     write_run(tmp_path / "grid", {"results": rows})
     assert cli("report", "grid")[0] == 0
     summary = sections(tmp_path / "grid/report.html")["summary"]
     assert "y: no such scheme" in summary
-    assert "x lut3 15.0 MB" in summary
+    assert "1 lut3 15.0 MB" in summary
     cli("report", "grid", "runs/a")
     assert {row["run"] for row in read_csv(tmp_path / "comparison.csv")} == {
         "grid/x",
@@ -191,5 +191,5 @@ def test_names_stay_text_in_the_comparison(cli, tmp_path):
 def test_cells_come_back_as_written(tmp_path_factory, text, value):
     path = tmp_path_factory.getbasetemp() / "cells.csv"
     write_csv(path, [{"sample": "a", "transcript": text, "kl": value}])
-    (row,) = read_table(path, "sample")
+    (row,) = read_rows(path, "sample")
     assert row == {"sample": "a", "transcript": text, "kl": pytest.approx(value, rel=1e-8)}
