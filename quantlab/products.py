@@ -9,7 +9,7 @@ from quantlab import folder, provenance
 from quantlab.cache import fingerprint
 from quantlab.comparison import score_packages
 from quantlab.experiment import Experiment
-from quantlab.files import scratch_folder
+from quantlab.files import scratch_folder, staged_together
 from quantlab.mil.package import Package
 from quantlab.reports import tables
 from quantlab.reports.report import write_report
@@ -23,11 +23,22 @@ from quantlab.written import Written
 def write_products(
     experiment: Experiment, variants: Mapping[str, Variant], out: Path, warnings: Sequence[str]
 ) -> Written:
-    """`warnings` is read last, so it may go on growing."""
+    """An earlier run's products stay until these are all whole. `warnings` may go on growing."""
+    with staged_together(out) as draft:
+        rows, samples = _write_into(draft, experiment, variants, warnings)
+        for name in folder.ABOUT_THE_PACKAGE:
+            if not (draft / name).exists():
+                (out / name).unlink(missing_ok=True)
+    write_report(out)
+    return Written(out, rows, samples)
+
+
+def _write_into(
+    out: Path, experiment: Experiment, variants: Mapping[str, Variant], warnings: Sequence[str]
+) -> tuple[dict[str, tables.Row], list[tables.Row]]:
+    """Returns the rows of the results, and those of the samples."""
     prepared, chosen, record = experiment.prepared, variants["quantized"], _record(experiment)
     metadata = provenance.as_metadata(experiment.source, record)
-    for name in folder.ABOUT_THE_PACKAGE:
-        (out / name).unlink(missing_ok=True)
     with scratch_folder() as scratch:
         packages = {"float": experiment.source}
         for name, variant in variants.items():
@@ -52,8 +63,7 @@ def write_products(
     if samples:
         tables.write_csv(out / folder.SAMPLES, samples)
     tables.write_csv(out / folder.RESULTS, list(rows.values()))
-    write_report(out)
-    return Written(out, rows, samples)
+    return rows, samples
 
 
 def _write_fitting(experiment: Experiment, variants: Mapping[str, Variant], out: Path) -> None:

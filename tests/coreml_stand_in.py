@@ -6,6 +6,7 @@ executor in half precision, so they say nothing of a device.
 
 import platform
 
+import coremltools.models._compiled_model as compiled
 import coremltools.models.model as mlmodel
 import numpy as np
 from PIL import Image
@@ -52,9 +53,10 @@ def pretend_to_be_a_mac(monkeypatch, macos="15.1", refused=(), spoil=None):
             return outputs
 
     monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
-    monkeypatch.setattr(mlmodel, "_MLModelProxy", Bridge)
     monkeypatch.setattr(mlmodel, "_is_macos", lambda: True)
-    monkeypatch.setattr(mlmodel, "_macos_version", lambda: tuple(map(int, macos.split("."))))
+    for module in (mlmodel, compiled):
+        monkeypatch.setattr(module, "_MLModelProxy", Bridge)
+        monkeypatch.setattr(module, "_macos_version", lambda: tuple(map(int, macos.split("."))))
     return loads
 
 

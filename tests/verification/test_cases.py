@@ -27,9 +27,10 @@ KINDS = [kind for kind in feature_packages.PROGRAMS if kind != ("stateful",)] + 
 
 
 def stored(path, folder):
+    package = read_package(path)
     with warnings.catch_warnings():
         warnings.simplefilter("error", QuantlabWarning)
-        store_cases(folder / "cases.zip", read_package(path))
+        store_cases(folder / "cases.zip", package)
     return read_cases(folder / "cases.zip").cases
 
 
@@ -46,6 +47,16 @@ def test_each_kind_of_package_replays_in_the_executor_and_through_coremltools(
         assert replay(CoreMLModel(read_package(path), case.function, "ane"), case).reaches(60, 1)
     functions = ["negated", "project"] if kind == ("two_functions",) else [""]
     assert loads == [(str(path), "CPU_AND_NE", function) for function in functions]
+
+
+@pytest.mark.filterwarnings("ignore:.*has no metadata.json")
+def test_a_compiled_model_goes_to_coreml_as_it_is(shared, tmp_path, monkeypatch):
+    path = shared / "models/compiled/tiny_flexible_multifunction.mlmodelc"
+    cases = stored(path, tmp_path)
+    loads = pretend_to_be_a_mac(monkeypatch)
+    for case in cases:
+        assert replay(CoreMLModel(read_package(path), case.function, "cpu"), case).reaches(40, 1)
+    assert loads == [(str(path), "CPU_ONLY", case.function) for case in cases]
 
 
 def test_stored_outputs_are_those_of_the_stored_inputs(tmp_path):

@@ -114,6 +114,17 @@ def test_a_damaged_run_is_one_error(damage, message, run, cli):
     assert message in errors
 
 
+def test_a_rerun_that_fails_while_scoring_leaves_the_earlier_run(run, monkeypatch):
+    def files():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    before, recipe = files(), shutil.copy(run / "recipe.yaml", run.parent)
+    monkeypatch.setattr("quantlab.products.score_packages", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        quantlab.run(recipe, run, overrides={"evaluate.samples": 2})
+    assert {path.name for path, _ in files().items() ^ before.items()} == {"recipe.yaml"}
+
+
 def test_an_executor_that_computes_otherwise_is_noticed(run, cli, monkeypatch):
     monkeypatch.setitem(OPS, "silu", OPS["relu"])
     status, _, errors = cli("verify", run)
