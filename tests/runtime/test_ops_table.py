@@ -295,3 +295,17 @@ def test_gradients_match_finite_differences(op):
             tensor.copy_(start)
         slope = (ends[0] - ends[1]) / (2 * step)
         assert (gradient * direction).sum().item() == pytest.approx(slope, rel=0.02, abs=0.02)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
+@pytest.mark.parametrize("op", SAMPLES)
+def test_cuda_gives_what_the_cpu_does(op):
+    def moved(value):
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        return value.cuda() if isinstance(value, torch.Tensor) else value
+
+    arguments = bind(op, **SAMPLES[op])
+    on_cuda = {k: torch.device("cuda") if k == "device" else moved(v) for k, v in arguments.items()}
+    actual, expected = (outputs(OPS[op](**given)) for given in (on_cuda, arguments))
+    torch.testing.assert_close(actual, [t.cuda() for t in expected], rtol=1e-5, atol=1e-5)
