@@ -49,7 +49,7 @@ class Experiment:
 
     @property
     def space(self) -> Space | None:
-        return self.goal and self.goal.space
+        return self.goal.space if self.goal else None
 
     def runner(self, package: Package, precision: str | None = None) -> Runner:
         """For a package like the source, at the recipe's precision unless another is given."""

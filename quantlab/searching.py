@@ -107,6 +107,7 @@ class Search:
             built = self._builder.from_candidates(space.plan(choices))
             return replace(built, columns={"built": "from cached candidates"})
 
+        @cache
         def full(choices: Choices) -> Variant:
             if self._builder.is_one_sweep:
                 return plain(choices)
@@ -183,7 +184,7 @@ class Search:
             warn(f"no trial beat the plan {best.origin}, so that is the one written.")
 
     def _write_trials(self) -> None:
-        limit = self._goal.limit and self._goal.limit.metric
+        limit = self._goal.limit.metric if self._goal.limit else None
         trials = read_trials(self.store.study)
         if rows := search_tables.trial_rows(self._space, trials, self._task.objective, limit):
             tables.write_csv(self._out / folder.TRIALS, rows)

@@ -35,7 +35,7 @@ class PlanBench:
         schemes = changes(plan)
         self._decode(schemes)
         weights = {op: t for site, (_, t) in self._decoded.items() for op in site.ops}
-        versions = {op: scheme for site, scheme in schemes.items() for op in site.ops}
+        versions = {op: scheme.name for site, scheme in schemes.items() for op in site.ops}
         return self._bench.measures(weights, partial(self._prefixes.reused, versions))
 
     def _decode(self, schemes: dict[Site, Scheme]) -> None:

@@ -1,6 +1,6 @@
 """The two ways in which a trial's parameters stand for a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -98,4 +98,4 @@ class PerSite:
         return self._space.sites[site].name + (f" and {count - 1} tied" if count > 1 else "")
 
 
-SPACES = {"knobs": Knobs, "sites": PerSite}
+SPACES: dict[str, Callable[[Goal, np.ndarray], Parameters]] = {"knobs": Knobs, "sites": PerSite}

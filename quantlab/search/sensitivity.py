@@ -22,7 +22,8 @@ from quantlab.files import scratch_folder
 from quantlab.fitting.bench import Bench
 from quantlab.fitting.candidates import Candidates
 from quantlab.schemes import Scheme
-from quantlab.schemes.half import Half
+from quantlab.schemes.affine import Affine
+from quantlab.schemes.palette import Palette
 from quantlab.search.measure import PlanBench
 from quantlab.search.space import Space
 from quantlab.sites import Site
@@ -179,7 +180,7 @@ def corrections(space: Space, estimates: np.ndarray, measured: np.ndarray) -> np
 
 
 def _bits(scheme: Scheme) -> int:
-    return 16 if isinstance(scheme, Half) else scheme.bits
+    return scheme.bits if isinstance(scheme, Affine | Palette) else 16
 
 
 def _load(entry: Path) -> np.ndarray:

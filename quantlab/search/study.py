@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import optuna
 from optuna import samplers
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from quantlab import progress
@@ -30,6 +31,9 @@ _MAX_FAILURES = 5
 """So many failures in a row mean that the fault is not in the plans."""
 
 _WAIT_SECONDS = 0.5
+
+_ALREADY_FAILED = "Cannot tell a FAIL trial"
+"""Optuna has no class for this error, which ends a trial that another worker has given up on."""
 
 
 @dataclass
@@ -58,6 +62,13 @@ class Worker:
                     if failures == _MAX_FAILURES:
                         raise InputError(f"{failures} trials in a row failed: {error}") from error
                     warn(f"a trial failed: {error}")
+                except (UpdateFinishedTrialError, ValueError) as error:
+                    if isinstance(error, ValueError) and _ALREADY_FAILED not in str(error):
+                        raise
+                    warn(
+                        "this worker was taken for dead, so one of its trials is run again; raise "
+                        "`search.heartbeat`."
+                    )
                 before, done = done, self._finished()
                 for _ in range(done - before):
                     advance()
@@ -111,5 +122,5 @@ class Worker:
             # A worker that dies before its first heartbeat leaves a trial that never goes stale.
             since = self._planless_since.setdefault(trial.number, time.monotonic())
             if grace is None or (trial.plan is None and time.monotonic() - since > grace):
-                with suppress(optuna.exceptions.UpdateFinishedTrialError):
+                with suppress(UpdateFinishedTrialError):
                     study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)

@@ -16,6 +16,7 @@ from sqlalchemy import make_url
 
 import quantlab
 from quantlab.search.address import parse_address
+from quantlab.search.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 
@@ -111,6 +112,25 @@ def test_a_late_worker_is_sent_to_the_package_and_more_trials_write_it_again(
     assert weight_file(tmp_path / "late").exists()
     url = parse_address(shared_study["search.storage"]).url.render_as_string(hide_password=False)
     assert len(optuna.load_study(study_name=shared_study["search.study"], storage=url).trials) == 6
+
+
+def test_a_worker_that_is_taken_for_dead_goes_on(recipe, shared_study, tmp_path, monkeypatch):
+    score = Objective.score
+
+    def lose_the_first(objective, trial):
+        if trial.number == 0:
+            trial.study.tell(0, state=optuna.trial.TrialState.FAIL)
+        return score(objective, trial)
+
+    monkeypatch.setattr(Objective, "score", lose_the_first)
+    overrides = shared_study | {"search.trials": 1, "evaluate": None}
+    result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
+    trials = read_csv(result.folder / "trials.csv")
+    assert [(t["state"], t["origin"]) for t in trials] == [
+        ("FAIL", "allocation"),
+        ("COMPLETE", "allocation"),
+    ]
+    assert any("taken for dead" in warning for warning in result.warnings)
 
 
 def test_another_recipe_cannot_join_a_study(recipe, shared_study, tmp_path):
