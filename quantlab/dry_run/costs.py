@@ -13,20 +13,21 @@ from quantlab.fitting.chain import Step, candidate_step, is_one_sweep
 from quantlab.plan import Plan, changes
 from quantlab.quantize import rounded
 from quantlab.schemes import parse_scheme
+from quantlab.search import sensitivity
 from quantlab.tasks.runner import Rows
 
 # In forward passes over the samples concerned, as measured on language models.
 _GRADIENTS = 2
 _STATISTICS = 1
 _EACH_SCHEME = 0.5
-_SENSITIVITY = 4
+_SENSITIVITY = 5
+_PROBES = 4
 _TRIAL = 0.8
 _SCORING = 1.1
 _METHODS = {"rtn": 0, "gptq": 2, "fisher": _GRADIENTS, "distill": 1.5}
 _OTHER_METHOD = 1 / 3
 """With the table above, this makes the 6.5 of `best`."""
 
-_SENSITIVITY_SAMPLES = 8
 _SEARCH_VARIANTS = 3
 _TIMED_ELEMENTS = 2**18
 _TIMED_ROWS = 128
@@ -74,8 +75,9 @@ def stages(experiment: Experiment, passing: Callable[[Dataset], float]) -> Itera
         if step.name == "rtn":
             seconds = sum(_rounding_seconds(prepared.uniform(scheme)) for scheme in space.schemes)
         yield Stage(f"fit {count} schemes with {step.name}", seconds, ("candidates", work))
-        share = min(1, _SENSITIVITY_SAMPLES / len(calibration.samples))
-        yield Stage("estimate sensitivity", _SENSITIVITY * share * whole, ("sensitivity", work))
+        share = min(1, sensitivity.SAMPLES / len(calibration.samples))
+        passes = _SENSITIVITY + _PROBES * recipe.search.probes
+        yield Stage("estimate sensitivity", passes * share * whole, ("sensitivity", work))
         trials = recipe.search.trials
         yield Stage(f"run {trials} trial(s)", _TRIAL * trials * passing(held_out))
         variants += _SEARCH_VARIANTS
