@@ -14,6 +14,7 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from random import Random
 
 import atheris
 
@@ -21,6 +22,8 @@ with atheris.instrument_imports(include=["quantlab"]):
     from readers import READERS
 
     from quantlab.errors import InputError, QuantlabWarning
+
+from mutators import MUTATORS
 
 CPU_SECONDS = 2
 EXTRA_BYTES = 500_000_000
@@ -79,12 +82,19 @@ def fuzz(reader: str, folder: Path, flags: list[str], scratch: Path) -> None:
                 path.write_bytes(data)
                 path.with_suffix(".log").write_text("".join(traceback.format_exception(error)))
 
+    def mutate(data: bytes, size: int, seed: int) -> bytes:
+        random = Random(seed)
+        if random.random() < 0.3:
+            return atheris.Mutate(data, size)
+        return MUTATORS[reader](data, random)[:size]
+
     (folder / "findings").mkdir(exist_ok=True)
     words = folder / "words"
     words.write_text("".join(f'"{word}"\n' for word in _WORDS))
     defaults = ["-max_len=16384", "-timeout=60", "-print_final_stats=1", f"-dict={words}"]
     crashes = f"-artifact_prefix={folder / 'findings'}/"
-    atheris.Setup([sys.argv[0], str(folder / "corpus"), *defaults, crashes, *flags], run)
+    arguments = [sys.argv[0], str(folder / "corpus"), *defaults, crashes, *flags]
+    atheris.Setup(arguments, run, custom_mutator=mutate)
     limit_resources()
     atheris.Fuzz()
 

@@ -1,4 +1,7 @@
-"""Write the seed corpora, from the tests' own small programs: `python fuzz/seeds.py FOLDER`."""
+"""Write the seed corpora, from the tests' own small programs:
+
+PYTHONPATH=tests:tests/inspection python fuzz/seeds.py FOLDER
+"""
 
 import re
 import sys
@@ -6,18 +9,15 @@ import tempfile
 from pathlib import Path
 
 import torch
+from builders import linear_package, normal
+from feature_packages import PROGRAMS, SPEC, WEIGHTS, package
+from mil_printer import compile_package
 from readers import SEPARATOR
+from test_torch_graphs import Tiny
 
 from quantlab.mil.read import read_package
 from quantlab.quantize import prepare, write_plan
 from quantlab.schemes import parse_scheme
-
-sys.path[:0] = [str(Path(__file__).parents[1] / name) for name in ("tests", "tests/inspection")]
-
-from builders import linear_package, normal
-from feature_packages import PROGRAMS, SPEC, WEIGHTS, package
-from mil_printer import compile_package
-from test_torch_graphs import Tiny
 
 SCHEMES = ("int8", "uint4-b32", "lut4", "lut2-g16")
 

@@ -24,7 +24,7 @@ from platformdirs import user_cache_path
 
 from quantlab.errors import InputError, first_line, writing
 from quantlab.files import staged, user_path
-from quantlab.scratch import discard, sweep, try_lock
+from quantlab.scratch import clear_abandoned, discard, try_lock
 
 DEFAULT_GIGABYTES = 20
 KINDS = ("conversions", "candidates", "steps", "gradients", "sensitivity", "transcripts")
@@ -176,7 +176,7 @@ def trim(limit: float) -> list[Group]:
         return []
     with _locked(root):
         for kind in KINDS:
-            sweep(root / kind)
+            clear_abandoned(root / kind)
         for lease in _lease_files(root):
             if not _is_live(lease):
                 lease.unlink(missing_ok=True)

@@ -72,7 +72,8 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# SQLite reports a quota or a limit on file size as a plain failure to write.
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_IOERR_WRITE")
 # What NumPy, torch.save, coremltools and SQLite say instead, having dropped the error's number.
 _FAILED_WRITE = re.compile(
     r"\d+ requested and \d+ written|No space left on device|PytorchStreamWriter failed writing"
@@ -92,7 +93,8 @@ def writing(place: object) -> Iterator[None]:
         while cause is not None:
             if isinstance(cause, DiskFullError):
                 raise cause from None
-            if getattr(cause, "errno", None) in _NO_SPACE or _FAILED_WRITE.search(str(cause)):
+            code = getattr(cause, "errno", None) or getattr(cause, "sqlite_errorname", None)
+            if code in _NO_SPACE or _FAILED_WRITE.search(str(cause)):
                 raise DiskFullError(place) from error
             cause = cause.__cause__ or cause.__context__
         raise

@@ -27,6 +27,10 @@ def user_path(path: str | Path) -> Path:
     return Path(path)
 
 
+def is_lfs_pointer(start: bytes) -> bool:
+    return start.startswith(b"version https://git-lfs")
+
+
 def read_text_file(path: Path) -> str:
     """A file's text, less its byte-order mark and with every line ending in a newline alone."""
     try:

@@ -35,7 +35,7 @@ def try_lock(file: BinaryIO, kind: int = fcntl.LOCK_EX) -> bool:
 
 @contextmanager
 def owned_folder(parent: Path, is_hidden: bool = True) -> Iterator[Path]:
-    sweep(parent)
+    clear_abandoned(parent)
     while True:
         folder = parent / f"{'.' * is_hidden}{_fresh_name()}"
         folder.mkdir(mode=0o700)
@@ -54,7 +54,7 @@ def _own(folder: Path) -> BinaryIO | None:
         owner = (folder / _OWNER).open("ab")
     except FileNotFoundError:
         return None
-    # Where there are no locks, no sweep gets one either.
+    # Where there are no locks, no other run gets one either.
     with suppress(OSError):
         fcntl.flock(owner, fcntl.LOCK_EX)
     if (folder / _OWNER).exists():
@@ -63,7 +63,7 @@ def _own(folder: Path) -> BinaryIO | None:
     return None
 
 
-def sweep(parent: Path) -> None:
+def clear_abandoned(parent: Path) -> None:
     """Clear this user's scratch folders whose owners are gone."""
     names = []
     with suppress(OSError):
@@ -83,7 +83,7 @@ def publish(folder: Path, names: Sequence[str]) -> None:
     thus never mixed, and `_settle` can tell how far the exchange got.
     """
     (folder / _REPLACED).mkdir()
-    for name in names:
+    for name in reversed(names):
         with suppress(FileNotFoundError):
             (folder.parent / name).rename(folder / _REPLACED / name)
     for name in names:

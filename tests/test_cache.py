@@ -70,7 +70,8 @@ def test_clearing_spares_what_another_process_uses_until_that_is_killed(root, cl
     spared = held(root)
     os.write(ask, b".")
     wait(child)
-    assert (status, spared) == (0, "a") and "Kept 1.0 MB" in output
+    assert (status, spared) == (0, "a")
+    assert "Kept 1.0 MB" in output
     cli("cache", "clear")
     assert held(root) == ""
 
@@ -121,9 +122,9 @@ def test_two_processes_make_each_entry_once_while_a_third_clears(root, tmp_path)
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04", b"not an archive"])
 def test_a_damaged_entry_gives_the_remedy(content):
     entry = cache.cached(name("a"), lambda out: out.write_bytes(content))
-    with pytest.raises(InputError, match=r"damaged.*quantlab cache clear"), cache.reading(entry):
-        with entry.open("rb") as file:
-            np.load(file)
+    remedy = pytest.raises(InputError, match=r"damaged.*quantlab cache clear")
+    with remedy, cache.reading(entry), entry.open("rb") as file:
+        np.load(file)
 
 
 @pytest.mark.parametrize("limit", ["20GB", "-1", "nan"])

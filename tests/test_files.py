@@ -11,7 +11,7 @@ from faults import at_step, forked, kill, limit_file_size, tree
 
 from quantlab.errors import DiskFullError, InputError, writing
 from quantlab.files import scratch_folder, staged, staged_together
-from quantlab.scratch import discard, sweep
+from quantlab.scratch import clear_abandoned, discard
 
 PARTS = ("encoder", "decoder")
 
@@ -35,25 +35,26 @@ def test_a_kill_at_any_step_leaves_the_old_output_or_the_new(tmp_path, names, ea
             write(out, names, "old")
         status = forked(lambda: (at_step(step, kill), write(out, names, "new")))  # noqa: B023
         shown = {k: v for k, v in tree(out.parent).items() if "quantlab-" not in k}
-        assert len(set(shown.values())) <= 1 and len(shown) % 2 == 0
+        assert len(set(shown.values())) <= 1
+        assert len(shown) % 2 == 0
 
-        sweep(out.parent)
-        sweep(out)
+        clear_abandoned(out.parent)
+        clear_abandoned(out)
         settled = tree(out.parent)
         assert len(settled) == 2 * max(len(names), 1) or not (earlier or settled)
         assert len(set(settled.values())) <= 1
         assert not list(out.parent.rglob("*quantlab-*"))
         if status == 0:
-            assert step > 8 and set(settled.values()) == {b"new"}
+            assert step > 8
+            assert set(settled.values()) == {b"new"}
             break
 
 
 def test_an_error_leaves_the_old_output_and_no_scratch(tmp_path):
     write(tmp_path / "out", PARTS, "old")
     before = tree(tmp_path)
-    with pytest.raises(KeyError), staged_together(tmp_path / "out") as draft:
-        (draft / "encoder").mkdir()
-        raise KeyError
+    with pytest.raises(FileExistsError):
+        write(tmp_path / "out", ("encoder", "encoder"), "new")
     assert tree(tmp_path) == before
 
 
@@ -72,7 +73,8 @@ def test_scratch_is_cleared_only_once_its_owner_is_gone(tmp_path):
         forked(die)
         assert b"left" in tree(tmp_path).values()
         with scratch_folder(tmp_path):
-            assert b"left" not in tree(tmp_path).values() and (own / "live").exists()
+            assert b"left" not in tree(tmp_path).values()
+            assert (own / "live").exists()
     assert tree(tmp_path) == before
 
 

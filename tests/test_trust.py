@@ -56,7 +56,8 @@ def test_a_models_own_code_runs_only_when_trusted(llama, tmp_path, monkeypatch):
         code = source.code
         (folder / "own.py").write_text("")
         assert source.code != code
-    assert mark.exists() and not source.code
+    assert mark.exists()
+    assert not source.code
 
 
 def test_pickled_weights_are_refused_even_when_trusted(llama, tmp_path):

@@ -26,6 +26,7 @@ from quantlab.data.media import (
     from_file,
     is_repository,
     refuse_splits,
+    spellings,
 )
 from quantlab.data.named import local_or_hub, open_named
 from quantlab.data.sound import AUDIO_SUFFIXES, decode
@@ -115,7 +116,8 @@ def _is_recording(cell: object, root: Path) -> bool:
 
 def find_recording(root: Path, written: str) -> Path | None:
     """The file that a manifest in the folder `root` means."""
-    files = (root / folder / f"{written}{end}" for folder in _CLIP_FOLDERS for end in ("", ".wav"))
+    names = [f"{name}{end}" for name in spellings(written) for end in ("", ".wav")]
+    files = (root / folder / name for folder in _CLIP_FOLDERS for name in names)
     with suppress(OSError):  # A transcript, taken for a name, may be too long for one.
         return next((f for f in files if f.suffix.lower() in AUDIO_SUFFIXES and f.is_file()), None)
     return None

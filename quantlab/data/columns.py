@@ -1,7 +1,7 @@
 """Which column of a table plays which role."""
 
-import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from quantlab.errors import InputError, nearest, unknown
 Key = TypeVar("Key", str, int)
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ColumnError(InputError):
@@ -29,6 +30,11 @@ class Row:
 
     def text(self, role: str) -> str | None:
         value = self.cells.get(role)
+        if isinstance(value, str) and _SURROGATE.search(value):
+            raise InputError(
+                f"{self.where}: the text holds half of an escaped character, as when an emoji is "
+                "cut in two; remove it."
+            )
         if value is None or isinstance(value, str):
             return value
         raise InputError(
@@ -109,7 +115,9 @@ def as_number(value: object) -> float | None:
     """A finite number, also from text with a decimal point or a decimal comma."""
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         value = float(value.replace(",", "."))
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+        return float(value)
+    return None
 
 
 def choose_columns(row: Mapping[str, Any], roles: Roles, where: str) -> dict[str, str]:

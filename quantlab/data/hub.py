@@ -62,7 +62,7 @@ def open_split(source: DataSource, purpose: Purpose | None) -> Split:
     with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
         from datasets import load_dataset
 
-        path = str(source.path) if source.kind == "folder" else source.data
+        path = str(source.path.resolve()) if source.kind == "folder" else source.data
         splits = load_dataset(path, source.config, streaming=source.streaming)
         split = _choose_split(list(splits), source, purpose)
         records = _encoded(splits[split])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -141,11 +141,19 @@ def _picture(media: Media, label: str | None) -> Picture:
     return Picture(media.name, digest, label, partial(_decode, media))
 
 
+def _open(stream: IO[bytes]) -> Image.Image:
+    """Whatever a file is called, Pillow would hand PostScript to Ghostscript, which runs it."""
+    image = Image.open(stream)
+    if image.format == "EPS":
+        raise ValueError("it is a PostScript program; convert it to PNG")
+    return image
+
+
 def _decode(media: Media) -> Image.Image:
     try:
         # Pillow warns of faults in metadata, which do not touch the pixels.
         with media.open() as stream, warnings.catch_warnings(action="ignore"):
-            return _as_rgb(ImageOps.exif_transpose(Image.open(stream)))
+            return _as_rgb(ImageOps.exif_transpose(_open(stream)))
     except MediaError:
         raise
     except UnidentifiedImageError as error:

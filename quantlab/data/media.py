@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, TypeVar
+from unicodedata import normalize
 
 from quantlab import progress
 from quantlab.data.columns import Row, option_for
@@ -17,7 +18,7 @@ from quantlab.data.folders import walk
 from quantlab.data.source import DataSource
 from quantlab.data.tables import is_table
 from quantlab.errors import InputError, first_line
-from quantlab.files import user_path
+from quantlab.files import is_lfs_pointer, user_path
 
 Entry = TypeVar("Entry")
 Item = TypeVar("Item")
@@ -52,7 +53,7 @@ class Media:
         with stream:
             if not (opening := stream.read(64)):
                 raise MediaError(f"{self.where} is empty")
-            if opening.startswith(b"version https://git-lfs"):
+            if is_lfs_pointer(opening):
                 raise MediaError(f"{self.where} is a Git LFS pointer (run `git lfs pull`)")
             stream.seek(0)
             yield stream
@@ -137,10 +138,15 @@ def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media])
 
 def beside(root: Path, written: str) -> Media:
     """The file that a table in the folder `root` names."""
-    file = root / user_path(written)
-    if not os.path.exists(file):  # noqa: PTH110  Unlike Path.exists, it takes an overlong name.
-        file = root / written.replace("\\", "/")
-    return from_file(file, root)
+    files = [root / user_path(name) for name in spellings(written)]
+    # Unlike Path.exists, this takes an overlong name.
+    return from_file(next(filter(os.path.exists, files), files[0]), root)
+
+
+def spellings(path: str) -> list[str]:
+    """A path as written, with Windows' slashes turned, and with its accents stored either way."""
+    turned = path.replace("\\", "/")
+    return list(dict.fromkeys([path, turned, normalize("NFC", turned), normalize("NFD", turned)]))
 
 
 def checked(

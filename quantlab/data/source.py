@@ -14,24 +14,10 @@ Purpose = Literal["calibration", "evaluation"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (
-    ".txt",
-    ".raw",
-    ".md",
-    ".jsonl",
-    ".ndjson",
-    ".json",
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".npz",
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".jpg",
-    ".jpeg",
-    ".png",
+    *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
 )
+"""With one of these, `folder/name` is a missing file and not a data set on the hub."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +42,8 @@ class DataSource:
         names = shipped("evals")
         if self.data in names:
             return "named"
+        if self.path.suffix in (".mlpackage", ".mlmodelc"):
+            raise InputError(f"the data {self.data} is a model; give a file or folder of samples.")
         if self.path.exists():
             return "folder" if self.path.is_dir() else "file"
         if _HUB_ID.fullmatch(self.data) and self.path.suffix.lower() not in _FILE_SUFFIXES:

@@ -1,7 +1,5 @@
 """Samples from `.npz` files, one sample a file, with an array per input."""
 
-import zipfile
-import zlib
 from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
@@ -58,7 +56,7 @@ def _load(file: Path) -> dict[str, np.ndarray]:
     try:
         with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each raise their own.
         raise InputError(
             f"the file is not an archive of numeric arrays ({first_line(error)}); write it with "
             "numpy.savez(file, input_name=array)."

@@ -1,10 +1,10 @@
 """What a model or a graph dump holds and how it was quantized. Needs no torch and no weights."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
 from quantlab.errors import InputError
+from quantlab.files import is_lfs_pointer, user_path
 from quantlab.inspection.programs import inspect_package, inspect_text
 from quantlab.inspection.report import Report
 from quantlab.inspection.torch_graphs import inspect_graph
@@ -15,8 +15,7 @@ from quantlab.mil.text.pasted import read_dump, read_pasted
 
 def inspect_model(path: str | Path) -> Report:
     """Inspect a package, a compiled model, MIL text or a printed torch graph."""
-    # Unlike pathlib's, this leaves alone a name such as `~old.mlpackage`.
-    path = Path(os.path.expanduser(path))  # noqa: PTH111
+    path = user_path(path)
     if not path.exists():
         raise InputError(
             f"{path} does not exist; give a package, a compiled model or a dump. A hub model "
@@ -40,5 +39,5 @@ def _has_weights(folder: Path) -> bool:
     for file in folder.glob("weights/*.bin"):
         if file.is_file():
             with file.open("rb") as stream:
-                return not stream.read(32).startswith(b"version https://git-lfs")
+                return not is_lfs_pointer(stream.read(32))
     return False

@@ -99,9 +99,11 @@ class _Reader:
     def block(self, block: syntax.Block) -> Block:
         inputs, ops = self.declare(block.inputs), []
         for statement in block.ops:
+            known = len(self._defined)
             try:
                 op = self._op(statement)
             except ValueError:
+                self._forget_since(known)
                 self.skipped += 1
                 continue
             self._require(op.reads())
@@ -111,6 +113,13 @@ class _Reader:
             ops.append(op)
         self._require(block.outputs)
         return Block(inputs, tuple(ops), tuple(block.outputs))
+
+    def _forget_since(self, known: int) -> None:
+        """What the blocks of a skipped op defined or needed goes with it."""
+        while len(self._defined) > known:
+            name, _ = self._defined.popitem()
+            self._constants.pop(name, None)
+            self.undefined.pop(name, None)
 
     def _require(self, names: Iterable[str]) -> None:
         for name in names:

@@ -14,6 +14,8 @@ from quantlab.mil.package import Package
 from quantlab.mil.program import Function
 from quantlab.mil.text.salvage import UNNAMED, Salvaged, salvage
 from quantlab.mil.text.tokens import Source
+from quantlab.mil.upgrade import upgrade
+from quantlab.mil.validate import validate_program
 from quantlab.sites import MIN_ELEMENTS, survey_functions
 from quantlab.sites.stored import chain, literal_bytes, weight_bytes
 
@@ -29,7 +31,12 @@ def inspect_package(package: Package, format_name: str) -> Report:
         for stage in package.stages
         for name, function in stage.functions.items()
     }
-    report = _report(str(package.path), format_name, functions, Recovery())
+    try:
+        report = _report(str(package.path), format_name, functions, Recovery())
+    except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):
+        # An invalid package is still worth describing, so it is validated only if that fails.
+        validate_program(upgrade(package, package.os))
+        raise
     unknown = [
         f"The stage '{stage.name}' ({stage.kind}) is not an ML Program, and is left out."
         for stage in package.stages

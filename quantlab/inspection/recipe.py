@@ -49,6 +49,7 @@ def write_recipe(report: Report) -> str:
     if rules:
         lines.append("  rules:")
     for rule in rules:
+        assert rule.scheme
         selector = f"role: {rule.role}" if rule.role else f"name: {json.dumps(rule.name)}"
         matched = [site for site in wanted if rule.matches(site)]
         if rule.scheme.name != "fp16" and not any(site.is_weight for site in matched):

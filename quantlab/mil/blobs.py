@@ -8,6 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from quantlab.errors import InputError
+from quantlab.files import is_lfs_pointer
 from quantlab.mil.dtypes import DType, unpack
 
 ALIGNMENT = 64
@@ -44,7 +45,7 @@ def inside(root: Path, relative: str) -> Path:
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(start):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
 
 

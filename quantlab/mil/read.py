@@ -1,12 +1,12 @@
 """Opening a model on disk."""
 
 import json
-import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from quantlab.errors import InputError, warn
+from quantlab.files import user_path
 from quantlab.mil.blobs import BlobStore, inside, refuse_lfs_pointer
 from quantlab.mil.compiled import is_compiled, read_compiled
 from quantlab.mil.package import Package
@@ -18,8 +18,7 @@ MANIFEST = "Manifest.json"
 def read_package(path: str | Path) -> Package:
     """Read a package or compiled model that holds an ML Program, and check that all its weights
     are there."""
-    # Unlike pathlib's, this leaves alone a name such as `~old.mlpackage`.
-    path = Path(os.path.expanduser(path))  # noqa: PTH111
+    path = user_path(path)
     caveats: tuple[str, ...] = ()
     try:
         if not path.exists():

@@ -132,3 +132,15 @@ def test_the_photographs_of_scikit_image(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install scikit-image"):
         read("skimage-photos")
+
+
+def test_postscript_is_refused_whatever_it_is_called(tmp_path):
+    with pytest.raises(InputError, match="PostScript program"):
+        read(save(tmp_path / "a.png", format="EPS"))
+
+
+@pytest.mark.parametrize("names", [("\xe9.png", "e\u0301.png"), ("e\u0301.png", "\xe9.png")])
+def test_a_listed_file_is_found_however_its_accents_are_stored(tmp_path, names):
+    save(tmp_path / names[0])
+    (tmp_path / "list.csv").write_text(f"file_name\n{names[1]}\n", "utf-8")
+    assert np.array_equal(read(tmp_path / "list.csv")[0].load(), PIXELS)

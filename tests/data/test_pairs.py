@@ -114,3 +114,18 @@ def test_the_sts_benchmark_by_name_and_by_path(split, count, shared, monkeypatch
     found = pairs(shared / f"data/stsb/stsb-en-{split}.csv")
     assert len(found) == count
     assert found == pairs(f"stsb-{split}")
+
+
+@pytest.mark.parametrize(
+    ("first", "score", "message"),
+    [
+        ("cut \\ud83d", 1, "line 1: the text holds half of an escaped"),
+        ("a", 10**400, "not a number"),
+    ],
+    ids=["surrogate", "huge"],
+)
+def test_json_values_that_no_model_can_take_are_refused(tmp_path, first, score, message):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text(f'{{"sentence1": "{first}", "sentence2": "b", "score": {score}}}')
+    with pytest.raises(InputError, match=message):
+        read_sentences(DataSource(str(path)), "evaluation")
