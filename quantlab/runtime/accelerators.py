@@ -24,7 +24,7 @@ def in_float64(tensor: Tensor) -> Tensor:
 @contextmanager
 def full_convolutions() -> Iterator[None]:
     """By default cuDNN rounds operands to 11 bits, which is about the error of 8-bit weights."""
-    settings = torch.backends.cudnn.conv
+    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:
         yield
