@@ -8,8 +8,8 @@ from quantlab.errors import InputError, QuantlabWarning
 if TYPE_CHECKING:
     from quantlab.convert.torch_model import convert_module
     from quantlab.methods.interface import Layer
-    from quantlab.sweep import run
     from quantlab.runtime.model import load
+    from quantlab.sweep import run
 
 __all__ = ["InputError", "Layer", "QuantlabWarning", "convert_module", "load", "run"]
 

@@ -11,35 +11,17 @@ from filelock import FileLock
 
 from quantlab.convert import is_package
 from quantlab.errors import DiskFullError, InputError, writing
+from quantlab.filenames import ABOUT_THE_PACKAGE, ABOUT_THE_SEARCH, RECIPE, RECORD, RESULTS
 from quantlab.files import check_apart, staged
 from quantlab.mil.package import Package
 from quantlab.mil.parts import check_no_other_packages
 from quantlab.provenance import check_version
 from quantlab.recipe import dump_recipe
 from quantlab.recipe.schema import Recipe
-from quantlab.scratch import discard, try_lock
+from quantlab.scratch import clear_abandoned, discard, try_lock
 
-RECIPE = "recipe.yaml"
-RESULTS = "results.csv"
-SAMPLES = "samples.csv"
-STEPS = "steps.csv"
-LAYERS = "layers.csv"
-TRIALS = "trials.csv"
-PARETO = "pareto.csv"
-SENSITIVITY = "sensitivity.csv"
-STUDY = "study.db"
-CASES = "cases.zip"
-REPORT = "report.html"
-
-ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS)
-"""These must never stand beside a package that they do not describe."""
-
-_ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY, f"{STUDY}-journal")
 _LONE_PACKAGE = "model.mlpackage"
 _HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
-
-_RECORD = ".run.json"
-"""Marks a folder as a run's, and says what it made. Users copy and edit `recipe.yaml`."""
 
 _RECORD_VERSION = 1
 
@@ -91,7 +73,7 @@ def check_folder(
         raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
     if len(packages) > 1:
         check_no_other_packages(out, products)
-    if (out / _RECORD).exists():
+    if (out / RECORD).exists():
         return
     if (out / RECIPE).exists() and (out / RECIPE).samefile(source):
         raise InputError(
@@ -122,9 +104,15 @@ def claimed(
                 raise _taken(out)
             if is_worker:
                 fcntl.flock(lock, fcntl.LOCK_SH)
-            with staged(out / RECIPE) as draft:
-                draft.write_text(_HEADER + dump_recipe(recipe), encoding="utf-8")
+            # Earlier results keep their own recipe until they are replaced.
+            if not (out / RESULTS).exists():
+                write_recipe(out, recipe)
         yield
+
+
+def write_recipe(out: Path, recipe: Recipe) -> None:
+    with staged(out / RECIPE) as draft:
+        draft.write_text(_HEADER + dump_recipe(recipe), encoding="utf-8")
 
 
 @contextmanager
@@ -163,13 +151,15 @@ def _taken(out: Path) -> InputError:
 
 
 def _begin(out: Path, made: Mapping[str, Any], force: bool, packages: Sequence[str]) -> None:
+    # A package that a killed run set aside must not come back after `force` has cleared the rest.
+    clear_abandoned(out)
     products = _products(out, packages)
     if force:
         for name in products:
             discard(out / name)
     elif any((out / name).exists() for name in products):
         _check_same_run(out, made)
-    with staged(out / _RECORD) as draft:
+    with staged(out / RECORD) as draft:
         record = {"version": _RECORD_VERSION, "made": made, "packages": list(packages)}
         draft.write_text(json.dumps(record, indent=1))
 
@@ -178,14 +168,14 @@ def _products(out: Path, packages: Sequence[str]) -> list[str]:
     """What this run writes, and the packages that an earlier one wrote."""
     earlier = []
     with suppress(OSError, ValueError, KeyError, TypeError):
-        recorded = json.loads((out / _RECORD).read_text())["packages"]
+        recorded = json.loads((out / RECORD).read_text())["packages"]
         earlier = [path.name for path in out.glob("*.mlpackage") if path.name in recorded]
-    return [*ABOUT_THE_PACKAGE, *_ABOUT_THE_SEARCH, _LONE_PACKAGE, *packages, *earlier]
+    return [*ABOUT_THE_PACKAGE, *ABOUT_THE_SEARCH, _LONE_PACKAGE, *packages, *earlier]
 
 
 def _check_same_run(out: Path, made: Mapping[str, Any]) -> None:
     try:
-        record = json.loads((out / _RECORD).read_text())
+        record = json.loads((out / RECORD).read_text())
         check_version(record["version"], _RECORD_VERSION, f"the run in {out}")
         before = dict(record["made"])
     except InputError:

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantlab import folder, provenance
+from quantlab import filenames, folder, provenance
 from quantlab.cache import fingerprint
-from quantlab.comparison import score_packages
 from quantlab.experiment import Experiment
 from quantlab.files import scratch_folder, staged_together
 from quantlab.mil.package import Package
 from quantlab.reports import tables
 from quantlab.reports.report import write_report
+from quantlab.scoring import score_packages
 from quantlab.sites.parts import survey_parts
 from quantlab.tasks.score import is_rebuilt
 from quantlab.variants import Variant
@@ -26,7 +26,7 @@ def write_products(
     """An earlier run's products stay until these are all whole. `warnings` may go on growing."""
     with staged_together(out) as draft:
         rows, samples = _write_into(draft, experiment, variants, warnings)
-        for name in folder.ABOUT_THE_PACKAGE:
+        for name in filenames.ABOUT_THE_PACKAGE:
             if not (draft / name).exists():
                 (out / name).unlink(missing_ok=True)
     write_report(out)
@@ -60,25 +60,26 @@ def _write_into(
             | {"warnings": " | ".join(warnings)}
             for name, package in packages.items()
         }
+    folder.write_recipe(out, experiment.recipe)
     if samples:
-        tables.write_csv(out / folder.SAMPLES, samples)
-    tables.write_csv(out / folder.RESULTS, list(rows.values()))
+        tables.write_csv(out / filenames.SAMPLES, samples)
+    tables.write_csv(out / filenames.RESULTS, list(rows.values()))
     return rows, samples
 
 
 def _write_fitting(experiment: Experiment, variants: Mapping[str, Variant], out: Path) -> None:
     chosen, sites = variants["quantized"], experiment.prepared.survey.sites
     layers = tables.layer_rows(sites, chosen.plan, chosen.codes, chosen.method_of, chosen.method)
-    tables.write_csv(out / folder.LAYERS, layers)
+    tables.write_csv(out / filenames.LAYERS, layers)
     steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
     if steps and experiment.task:
-        tables.write_csv(out / folder.STEPS, tables.step_rows(steps, experiment.task.objective))
+        tables.write_csv(out / filenames.STEPS, tables.step_rows(steps, experiment.task.objective))
 
 
 def _write_cases(experiment: Experiment, package: Package, out: Path) -> None:
     recipe, data = experiment.recipe, experiment.evaluation or experiment.calibration
     store_cases(
-        out / folder.CASES,
+        out / filenames.CASES,
         package,
         task=experiment.task if data else None,
         samples=data.samples if data else (),

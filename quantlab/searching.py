@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from quantlab import folder, progress
+from quantlab import filenames, folder, progress
 from quantlab.cache import fingerprint
 from quantlab.errors import warn
 from quantlab.experiment import Experiment
@@ -36,7 +36,7 @@ def searched(experiment: Experiment, builder: Builder, out: Path) -> Iterator["S
     settings, goal, task = experiment.recipe.search, experiment.goal, experiment.task
     assert settings and goal and task
     objectives = [task.objective] if goal.is_budget else [task.objective, "bits_per_weight"]
-    place, identity = settings.storage or out / folder.STUDY, _identity(experiment, builder)
+    place, identity = settings.storage or out / filenames.STUDY, _identity(experiment, builder)
     with open_store(place, settings.study, identity, objectives, settings.heartbeat) as store:
         store.study.set_user_attr("sites", [site.name for site in goal.space.sites])
         search = Search(experiment, builder, store, out)
@@ -145,7 +145,7 @@ class Search:
             candidates.build(self._space.candidates())
             table = estimator.table(self._settings.probes)
         rows = search_tables.sensitivity_rows(self._space, table)
-        tables.write_csv(self._out / folder.SENSITIVITY, rows)
+        tables.write_csv(self._out / filenames.SENSITIVITY, rows)
         return table
 
     def _bench(self, scratch: Path) -> PlanBench | PackageBench:
@@ -187,13 +187,13 @@ class Search:
         limit = self._goal.limit.metric if self._goal.limit else None
         trials = read_trials(self.store.study)
         if rows := search_tables.trial_rows(self._space, trials, self._task.objective, limit):
-            tables.write_csv(self._out / folder.TRIALS, rows)
+            tables.write_csv(self._out / filenames.TRIALS, rows)
 
     def _write_study(self, trials: Sequence[Tried], written: Choices) -> None:
         self._write_trials()
         if not self._goal.is_budget:
             rows = search_tables.pareto_rows(self._space, trials, self._task.objective, written)
-            tables.write_csv(self._out / folder.PARETO, rows)
-        file, address = self._out / folder.STUDY, self._settings.storage
+            tables.write_csv(self._out / filenames.PARETO, rows)
+        file, address = self._out / filenames.STUDY, self._settings.storage
         if address and Path(address.url.database or "").resolve() != file.resolve():
             self.store.copy_to(file)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantlab import folder, progress
+from quantlab import filenames, folder, progress
 from quantlab.cache import fingerprint
 from quantlab.experiment import Experiment
 from quantlab.reports.tables import Row
@@ -37,7 +37,7 @@ def write_once(
         if found and found["key"] == key and not force:
             place = Path(found["folder"])
             is_elsewhere = found["host"] != socket.gethostname() and found != search.written_before
-            if is_elsewhere or (place / folder.RESULTS).exists():
+            if is_elsewhere or (place / filenames.RESULTS).exists():
                 progress.say(f"A worker on {found['host']} has written the package to {place}.")
                 return Written(place, {row["variant"]: row for row in found["rows"]})
         written = write(search.variants())

@@ -8,6 +8,7 @@ import typer
 
 from quantlab.cli.options import Force, not_empty
 from quantlab.errors import InputError, warn
+from quantlab.filenames import RECORD, REPORT, RESULTS
 from quantlab.files import user_path
 
 _STEM = "comparison"
@@ -35,8 +36,8 @@ def report_command(
     """
     from quantlab.reports import comparison
     from quantlab.reports.page import write_page
-    from quantlab.reports.reading import RESULTS, read_results
-    from quantlab.reports.report import REPORT, report_page
+    from quantlab.reports.reading import read_results
+    from quantlab.reports.report import report_page
     from quantlab.reports.tables import write_csv
 
     found = {folder.resolve(): folder for name in given for folder in _runs_at(name)}
@@ -71,10 +72,10 @@ def report_command(
 
 def _runs_at(name: str) -> Iterator[Path]:
     """The run that a path names, or else the runs in it."""
-    from quantlab.reports.reading import RESULTS, TABLES
+    from quantlab.reports.reading import TABLES
 
     def is_run(folder: Path) -> bool:
-        return any((folder / file).is_file() for file in (*TABLES, ".run.json"))
+        return any((folder / file).is_file() for file in (*TABLES, RECORD))
 
     path = user_path(not_empty(name) or name)
     if path.name == RESULTS and path.is_file():
@@ -90,7 +91,6 @@ def _runs_at(name: str) -> Iterator[Path]:
 
 def _outputs(out: str | None, folders: Sequence[Path], force: bool) -> tuple[Path, Path]:
     from quantlab.reports.reading import TABLES
-    from quantlab.reports.report import REPORT
 
     path = user_path(out or ".")
     suffix = "" if path.is_dir() else path.suffix.lower()

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.errors import InputError
+from quantlab.filenames import LAYERS, PARETO, RECIPE, RESULTS, SAMPLES, SENSITIVITY, STEPS, TRIALS
 from quantlab.files import read_text_file
 from quantlab.reports.metrics import is_figure
 from quantlab.reports.tables import FORMAT_VERSION, Row
 
-RESULTS = "results.csv"
-
 TABLES = {
     RESULTS: "variant",
-    "layers.csv": "name",
-    "samples.csv": "sample",
-    "steps.csv": "step",
-    "trials.csv": "number",
-    "pareto.csv": "point",
-    "sensitivity.csv": "name",
+    LAYERS: "name",
+    SAMPLES: "sample",
+    STEPS: "step",
+    TRIALS: "number",
+    PARETO: "point",
+    SENSITIVITY: "name",
 }
 """Each table of a run, and a column by which its header is found."""
 
@@ -69,7 +68,7 @@ def read_run(folder: Path) -> Run:
         for name, key in TABLES.items()
         if name != RESULTS
     }
-    recipe = folder / "recipe.yaml"
+    recipe = folder / RECIPE
     return Run(folder, results, recipe=read_text_file(recipe) if recipe.exists() else "", **others)
 
 

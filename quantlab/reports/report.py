@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from quantlab.filenames import REPORT
 from quantlab.reports.comparison import comparison_page, labels, merged, swept_keys
 from quantlab.reports.layers import by_layer
 from quantlab.reports.metrics import plain
@@ -12,8 +13,6 @@ from quantlab.reports.reading import read_run
 from quantlab.reports.study import fitting_steps, front_of_study, study_progress
 from quantlab.reports.verdict import verdict
 from quantlab.reports.worst import worst_samples
-
-REPORT = "report.html"
 
 
 def write_report(folder: Path) -> Path:

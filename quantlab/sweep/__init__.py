@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantlab import folder, pipeline, progress
+from quantlab import filenames, pipeline, progress
 from quantlab.errors import InputError, recorded_warnings, warn
 from quantlab.experiment import Experiment
 from quantlab.files import user_path
@@ -113,7 +113,7 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
         rows = _publish(out, jobs, with_report=True)
     if errors := {job.out.name: job.error for job in jobs if job.error}:
         raise failed_cells(
-            errors, len(jobs), f" The others' results are in {out / folder.RESULTS}."
+            errors, len(jobs), f" The others' results are in {out / filenames.RESULTS}."
         )
     by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
     return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
@@ -160,11 +160,11 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
     with records.taking_turns(out):
         rows = [row for job in jobs for row in job.rows()]
         # A report never stands beside a table that it does not describe.
-        (out / folder.REPORT).unlink(missing_ok=True)
+        (out / filenames.REPORT).unlink(missing_ok=True)
         if rows:
-            tables.write_csv(out / folder.RESULTS, rows)
+            tables.write_csv(out / filenames.RESULTS, rows)
         else:
-            (out / folder.RESULTS).unlink(missing_ok=True)
+            (out / filenames.RESULTS).unlink(missing_ok=True)
         if with_report and not all(job.error for job in jobs):
             write_report(out)
     return rows

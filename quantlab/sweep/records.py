@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from quantlab import folder
+from quantlab import filenames, folder
 from quantlab.cache import file_digest, fingerprint
-from quantlab.errors import DiskFullError, InputError, writing
+from quantlab.errors import InputError
 from quantlab.files import check_apart, staged
 from quantlab.provenance import check_version
 from quantlab.recipe.grid import Grid
@@ -20,7 +20,7 @@ from quantlab.reports.tables import Row
 from quantlab.scratch import try_lock
 from quantlab.sweep.names import folder_names
 
-_PRODUCTS = (folder.RESULTS, folder.RECIPE, folder.REPORT)
+_PRODUCTS = (filenames.RESULTS, filenames.RECIPE, filenames.REPORT)
 _HEADER = "# Written by quantlab. Running this file repeats the sweep.\n"
 _VERSION = 1
 
@@ -43,7 +43,7 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
     """Refuse a folder in which the sweep would replace an input, or a file that no sweep made."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the sweep.")
-    if (out / ".run.json").exists():
+    if (out / filenames.RECORD).exists():
         raise InputError(f"{out} holds a single run; choose another folder for the sweep.")
     recipes = [cell.loaded.recipe for cell in grid.cells]
     inputs = {model for recipe in recipes for model in recipe.model_paths}
@@ -57,7 +57,7 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
     folder.check_folder(written[-1], recipes[-1], grid.source, force=True)
     if is_sweep(out):
         return
-    if (out / folder.RECIPE).exists() and (out / folder.RECIPE).samefile(grid.source):
+    if (out / filenames.RECIPE).exists() and (out / filenames.RECIPE).samefile(grid.source):
         raise InputError(
             f"the sweep would overwrite its own recipe, {grid.source}; choose another folder."
         )
@@ -72,17 +72,7 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
 def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
     """Hold the folder, and yield the cells' names. Workers with equal `studies` share it."""
     crew = studies and fingerprint(studies)
-    try:
-        with writing(out):
-            out.mkdir(parents=True, exist_ok=True)
-            presence = (out / ".lock").open("a+b")
-    except DiskFullError:
-        raise
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {out}: {error.strerror}; choose another folder."
-        ) from error
-    with presence:
+    with folder.lock_file(out) as presence:
         with taking_turns(out):
             record = _read(out)
             if not try_lock(presence) and (not crew or record.get("crew") != crew):
@@ -93,7 +83,7 @@ def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
             names = cell_names(out, grid)
             cells = {name: cell.values for name, cell in zip(names, grid.cells, strict=True)}
             _write(out / _RECORD, {"crew": crew, "cells": record.get("cells", {}) | cells})
-            with staged(out / folder.RECIPE) as draft:
+            with staged(out / filenames.RECIPE) as draft:
                 draft.write_text(_HEADER + grid.dump(), encoding="utf-8")
         yield names
 
@@ -104,7 +94,7 @@ def taking_turns(out: Path) -> FileLock:
 
 
 def mark_finished(cell: Path, identity: str, packages: Sequence[str]) -> None:
-    recipe = file_digest(cell / folder.RECIPE)
+    recipe = file_digest(cell / filenames.RECIPE)
     _write(cell / _FINISHED, {"identity": identity, "recipe": recipe, "packages": list(packages)})
 
 
@@ -116,9 +106,9 @@ def finished_rows(cell: Path, identity: str) -> list[Row]:
     with suppress(OSError, ValueError, KeyError, TypeError):
         mark = json.loads((cell / _FINISHED).read_text())
         is_whole = all((cell / name).exists() for name in mark["packages"])
-        recipe = file_digest(cell / folder.RECIPE)
+        recipe = file_digest(cell / filenames.RECIPE)
         if is_whole and (mark["identity"], mark["recipe"]) == (identity, recipe):
-            return read_results(cell / folder.RESULTS)
+            return read_results(cell / filenames.RESULTS)
     return []
 
 

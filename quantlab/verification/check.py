@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantlab import folder, progress
+from quantlab import filenames, folder, progress
 from quantlab.convert import is_package
 from quantlab.errors import InputError
 from quantlab.mil.package import Package
@@ -48,13 +48,13 @@ def verify(path: Path) -> Findings:
     """Check a run's folder, or packages alone. A damaged or changed one is an `InputError`."""
     if not path.exists():
         raise InputError(f"{path} does not exist; give a run's folder or a package.")
-    found, results = Findings(), path / folder.RESULTS
+    found, results = Findings(), path / filenames.RESULTS
     with ExitStack() as stack:
         # Where nothing is to be written, the folder may be read-only.
         if results.is_file() and why_no_coreml() is None:
             stack.enter_context(folder.locked(path))
         rows = read_results(results) if results.is_file() else []
-        stored = read_cases(path / folder.CASES) if (path / folder.CASES).is_file() else None
+        stored = read_cases(path / filenames.CASES) if (path / filenames.CASES).is_file() else None
         packages = _open(path, stored, found)
         cases = _check_executor(packages, stored, found)
         if reason := why_no_coreml(max(package.os for package in packages.values())):
@@ -89,7 +89,7 @@ def _open(path: Path, stored: Cases | None, found: Findings) -> dict[str, Packag
     elif is_package(str(path)) or any(path.glob("*.mlpackage")):
         packages = {part.path.name: part for part in read_model(path).parts.values()}
         found.unchecked.append(
-            f"Whether the model was changed since it was written: there is no {folder.CASES}."
+            f"Whether the model was changed since it was written: there is no {filenames.CASES}."
         )
     else:
         raise InputError(f"{path} holds no package; give the folder of one finished run.")
