@@ -79,7 +79,9 @@ def check_probe(task, sample, outputs, draws=300):
     """`loss`, `divergence` and the mean square of `probe` agree on a small change."""
     ((name, reference),) = outputs.items()
     generator = torch.Generator().manual_seed(0)
-    change = 0.02 * reference.std() * torch.randn(reference.shape, generator=generator)
+    change = (
+        0.02 * reference.std() * torch.randn(reference.shape, generator=generator).to(reference)
+    )
     moved = {name: reference + change}
     loss = task.loss(task.measure(sample, moved, outputs))
     assert task.divergence(sample, moved, outputs).item() == pytest.approx(loss, rel=0.02)

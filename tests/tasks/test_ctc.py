@@ -65,7 +65,7 @@ def test_logits_and_transcripts_are_those_of_transformers(folder, package, lengt
         inputs = processor(noise(length), sampling_rate=16000, return_tensors="pt")
         expected = transformers.AutoModelForCTC.from_pretrained(folder)(**inputs).logits[0]
     logits = ctc.runner(model).run(sample_of(ctc, noise(length)))["logits"]
-    torch.testing.assert_close(logits, expected, atol=0.01, rtol=0)
+    torch.testing.assert_close(logits.cpu(), expected, atol=0.01, rtol=0)
     assert ctc.decode({"logits": expected}) == processor.decode(expected.argmax(-1)) != ""
 
 
@@ -130,7 +130,7 @@ def test_chunks_give_every_frame_once(foreign, frames):
     model, name = foreign
     ctc, audio = Ctc(model, name), noise(frames * HOP)
     logits = ctc.runner(model).run(sample_of(ctc, audio))["logits"]
-    np.testing.assert_allclose(logits, audio.reshape(frames, HOP) @ WEIGHT[:, 0].T, atol=1e-5)
+    np.testing.assert_allclose(logits.cpu(), audio.reshape(frames, HOP) @ WEIGHT[:, 0].T, atol=1e-5)
 
 
 def test_padding_stays_out_of_statistics(foreign):

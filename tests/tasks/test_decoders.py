@@ -14,6 +14,7 @@ from step_decoders import EMBEDDING, SLOTS, VOCABULARY, WIDTH, expected_logits, 
 
 import quantlab
 from quantlab.calibrate.hessians import input_statistics
+from quantlab.calibrate.matrices import stored_weight
 from quantlab.convert import open_model
 from quantlab.data.samples import Sample
 from quantlab.errors import InputError, recorded_warnings
@@ -59,7 +60,7 @@ def open_decoder(path, names=None):
 
 
 def logits_of(runner, weights=None):
-    return whole(runner.run(SAMPLE, weights)["logits"])
+    return whole(runner.run(SAMPLE, weights)["logits"]).cpu()
 
 
 @pytest.mark.parametrize("style", [*BATCHED, *STEPPED], ids=str)
@@ -113,7 +114,7 @@ def test_batching_gives_the_hessians_and_gradients_of_stepping(style, tmp_path):
         passed = input_statistics(runner, [SAMPLE, SAMPLE], sites)
         statistics = {site.name: result for group, result in passed for site in group}
         assert {result.count for result in statistics.values()} == {2 * SLOTS}
-        leaves = {site.ops[0]: torch.tensor(site.values()).requires_grad_() for site in sites}
+        leaves = {s.ops[0]: stored_weight(s, model.device).requires_grad_() for s in sites}
         logits_of(runner, leaves).logsumexp(-1).sum().backward()
         found.append([statistics[site.name].hessian for site in sites])
         found[-1] += [leaf.grad for leaf in leaves.values()]

@@ -46,7 +46,7 @@ def embed(model, texts, tmp_path, tokenizer=None):
     data = task.read(lines(tmp_path / "lines.txt", texts), "evaluation")
     task.check(data)
     runner = task.runner(model)
-    return torch.cat([runner.run(sample)["embedding"] for sample in data.samples]).numpy()
+    return torch.cat([runner.run(sample)["embedding"] for sample in data.samples]).cpu().numpy()
 
 
 @pytest.fixture(scope="module")

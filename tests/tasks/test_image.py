@@ -87,7 +87,7 @@ def test_a_classifier_is_transformers_and_its_labels_are_matched(classifier, pic
     auto_class = transformers.AutoModelForImageClassification
     outputs, labels = in_transformers(auto_class, classifier, pictures)
     found = torch.cat([runner.run(sample)["logits"] for sample in data.samples])
-    torch.testing.assert_close(found, outputs.logits, atol=5e-3, rtol=0)
+    torch.testing.assert_close(found.cpu(), outputs.logits, atol=5e-3, rtol=0)
     expected = np.mean(outputs.logits.argmax(1).numpy() == labels)
     assert score(task, {"a": runner}, None, data)["a"]["accuracy"] == pytest.approx(expected)
     assert all(site.name.endswith("_convolution_weight") for site in survey(package).sites)
@@ -134,7 +134,7 @@ def test_an_image_input_and_class_labels_need_no_processor(pictures, cli, tmp_pa
     assert (status, row["accuracy"], row["top1"], row["kl"]) == (0, 1, 1, 0)
     _, runner, data = opened(path, pictures)
     means = data.samples[0].load()["image"].mean((0, 1))[::-1] * 0.02
-    found = runner.run(data.samples[0])["logits"][0]
+    found = runner.run(data.samples[0])["logits"][0].cpu()
     np.testing.assert_allclose(found - found.mean(), means - means.mean(), atol=0.05)
 
 

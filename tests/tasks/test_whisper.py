@@ -11,6 +11,7 @@ from run_files import read_csv, write_recipe
 
 import quantlab
 from quantlab.calibrate.hessians import input_statistics
+from quantlab.calibrate.matrices import stored_weight
 from quantlab.convert import open_model
 from quantlab.data.source import DataSource
 from quantlab.errors import InputError, QuantlabWarning
@@ -77,7 +78,9 @@ def test_transcripts_and_logits_are_those_of_transformers(
             assert [token for token in tokens if token != tiny.END] == expected[0].tolist()
             logits = source(features, decoder_input_ids=torch.tensor([prompt + tokens[:-1]])).logits
             for outputs in (stepped, runner.run(sample, {})):
-                torch.testing.assert_close(outputs["logits"], logits[0, 3:], atol=0.03, rtol=0)
+                torch.testing.assert_close(
+                    outputs["logits"].cpu(), logits[0, 3:], atol=0.03, rtol=0
+                )
         measures.append(task.measure(sample, stepped, None))
         assert measures[-1]["unended"] == (len(expected[0]) == tiny.LENGTH - len(prompt))
     assert len({m["transcript"] for m in measures}) > 1
@@ -104,13 +107,13 @@ def test_hessians_are_those_of_the_source_layers(models, whisper, speech, layout
         (site,) = (s for s in sites if np.array_equal(s.matrix(), layer.weight.detach().numpy()))
         X = torch.cat(rows[layer])
         assert found[site].count == len(X)
-        assert (found[site].hessian[0] - X.T @ X).norm() < 5e-3 * (X.T @ X).norm()
+        assert (found[site].hessian[0].cpu() - X.T @ X).norm() < 5e-3 * (X.T @ X).norm()
 
 
 def test_gradients_reach_every_weight_of_both_parts(models, whisper, speech):
     task, runner, samples = listen(models["own"], whisper, speech)
     sites = [site for site in survey_parts(runner.model.package).sites if site.is_weight]
-    leaves = {site: torch.tensor(site.values()).float().requires_grad_() for site in sites}
+    leaves = {site: stored_weight(site, runner.model.device).requires_grad_() for site in sites}
     outputs = runner.run(samples[0], {op: leaves[site] for site in sites for op in site.ops})
     task.probe(samples[0], outputs, torch.Generator().manual_seed(0)).backward()
     assert [site.name for site in sites if not leaves[site].grad.any()] == []
