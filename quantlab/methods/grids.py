@@ -67,7 +67,7 @@ class PaletteGrid:
     def snapper(self, rows: Tensor, columns: Tensor) -> Snap:
         tables = self.tables[rows[:, 0] // self._group]
         edges = tables[..., 1:] / 2 + tables[..., :-1] / 2
-        return lambda _, x: tables.gather(2, torch.searchsorted(edges, x.mT)).mT
+        return lambda _, x: tables.gather(2, torch.searchsorted(edges, x.mT.contiguous())).mT
 
     def encode(self, values: Tensor) -> PaletteCodes:
         tables = self.tables.cpu().numpy().astype(self._dtype)
