@@ -15,7 +15,7 @@ from quantlab.tasks.task import Measures, Metrics, Task
 
 _ROWS_AT_ONCE = 128
 
-_KEPT_BYTES = 2**31
+_KEPT_BYTES = 3 * 2**30
 """Models whose decoded weights take more than this together decode them again for each sample."""
 
 Report = Callable[[str, Sample, Measures], None]
