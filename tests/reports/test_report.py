@@ -174,4 +174,4 @@ def test_the_plot_of_the_readme_is_drawn_without_torch(tmp_path):
     subprocess.run([sys.executable, "-c", code, *arguments], cwd=tmp_path, check=True)
     text = " ".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert "0.25 at 4.00 bits" in text
-    assert "llama.cpp (published baseline, not measured here)" in text
+    assert "llama.cpp (reference figures, not measured here)" in text
