@@ -62,26 +62,36 @@ def check_folder(
     products = _products(out, packages)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the run.")
-    data = [section.data for section in (recipe.calibration, recipe.evaluate) if section]
-    for given in (Path(name) for name in [*recipe.model_paths, *data] if Path(name).exists()):
-        if len(packages) > 1 and given.resolve() == out.resolve() and str(given) not in data:
-            check_apart(out, given)
-        for product in (out / name for name in products):
-            if given.resolve().is_relative_to(product.resolve()):
-                check_apart(product, given)
+    for model in map(Path, recipe.model_paths):
+        if len(packages) > 1 and model.exists() and model.resolve() == out.resolve():
+            check_apart(out, model)
+    check_inputs_outside([recipe], [out / name for name in products])
     if any(is_package(str(folder)) for folder in (out, *out.resolve().parents) if folder.suffix):
         raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
     if len(packages) > 1:
         check_no_other_packages(out, products)
-    if (out / RECORD).exists():
-        return
+    if not (out / RECORD).exists():
+        check_unused(out, [*products, RECIPE], source, force, "run")
+
+
+def check_inputs_outside(recipes: Sequence[Recipe], products: Sequence[Path]) -> None:
+    inputs = {model for recipe in recipes for model in recipe.model_paths}
+    inputs |= {data.data for r in recipes for data in (r.calibration, r.evaluate) if data}
+    for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
+        for product in products:
+            if given.resolve().is_relative_to(product.resolve()):
+                check_apart(product, given)
+
+
+def check_unused(out: Path, products: Sequence[str], source: Path, force: bool, job: str) -> None:
+    """For a folder with no record of such a `job`, whose files are therefore someone else's."""
     if (out / RECIPE).exists() and (out / RECIPE).samefile(source):
         raise InputError(
-            f"the run would overwrite its own recipe, {source}; choose another folder."
+            f"the {job} would overwrite its own recipe, {source}; choose another folder."
         )
-    present = [name for name in (*products, RECIPE) if (out / name).exists()]
+    present = [name for name in products if (out / name).exists()]
     if present and not force:
-        raise InputError(f"{out / present[0]} exists and is not from a quantlab run; {_REMEDY}")
+        raise InputError(f"{out / present[0]} exists and is not from a quantlab {job}; {_REMEDY}")
 
 
 @contextmanager

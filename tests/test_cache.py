@@ -71,7 +71,7 @@ def test_clearing_spares_what_another_process_uses_until_that_is_killed(root, cl
     os.write(ask, b".")
     wait(child)
     assert (status, spared) == (0, "a")
-    assert "Kept 1.0 MB" in output
+    assert "Kept 1.00 MB" in output
     cli("cache", "clear")
     assert held(root) == ""
 
@@ -89,7 +89,7 @@ def test_clearing_removes_only_what_quantlab_made(root, cli):
         cache.cached(f"candidates/{key}/two.npz", lambda out: (out.write_text("half"), kill()))
 
     forked(die_while_writing)
-    assert "1.0 MB used" in cli("cache")[1]
+    assert "1.00 MB used" in cli("cache")[1]
     assert cli("cache", "clear")[0] == 0
     assert {file: data for file, data in tree(root).items() if data} == before
 

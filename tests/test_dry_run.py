@@ -6,6 +6,7 @@ import pytest
 from run_files import read_csv, write_recipe
 
 import quantlab
+from quantlab.amounts import size_text
 from quantlab.dry_run import costs
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -38,7 +39,7 @@ def test_the_plan_and_size_are_those_of_the_run(recipe, cli, tmp_path):
     assert float(re.search(r"at most .*\((\S+) bits", output)[1]) == pytest.approx(bits, abs=0.02)
     for scheme in ("int4-b32", "int8"):
         sizes = [int(r["bytes"]) for r in read_csv(out / "layers.csv") if r["scheme"] == scheme]
-        assert re.search(rf"{len(sizes)} sites? in {scheme}, {sum(sizes) / 1e6:.4f} MB", output)
+        assert re.search(rf"{len(sizes)} sites? in {scheme}, {size_text(sum(sizes))}", output)
 
 
 @pytest.mark.parametrize(("method", "seconds"), [("gptq", 2 * 4 * 2), ("best", 6.5 * 4 * 2)])

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from quantlab.amounts import size_text
 from quantlab.errors import unknown
 
 
@@ -20,18 +21,15 @@ def cache_command(
         raise unknown("action", action, ["clear"])
     if action:
         freed = sum(group.bytes for group in cache.trim(0))
-        print(f"Removed {_size(freed)} from {cache.cache_root()}")
+        print(f"Removed {size_text(freed)} from {cache.cache_root()}")
         if kept := sum(group.bytes for group in cache.contents()):
-            print(f"Kept {_size(kept)} that a run is using")
+            print(f"Kept {size_text(kept)} that a run is using")
         return
     limit, groups = cache.size_limit(), cache.contents()
     print(cache.cache_root())
     for kind in cache.KINDS:
         if size := sum(group.bytes for group in groups if group.kind == kind):
-            print(f"  {kind:<12}{_size(size):>10}")
-    print(f"{_size(sum(group.bytes for group in groups))} used; the limit is {limit / 1e9:g} GB")
+            print(f"  {kind:<12}{size_text(size):>10}")
+    used = size_text(sum(group.bytes for group in groups))
+    print(f"{used} used; the limit is {limit / 1e9:g} GB")
     print("QUANTLAB_CACHE sets the place, and QUANTLAB_CACHE_GB the limit.")
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

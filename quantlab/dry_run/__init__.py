@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantlab.amounts import counted, size_text
 from quantlab.data.samples import Dataset
 from quantlab.dry_run.costs import forward_seconds, stages
 from quantlab.errors import InputError, recorded_warnings
 from quantlab.experiment import Experiment
 from quantlab.plan import Plan, site_bytes, warn_of_surprises
 from quantlab.recipe.grid import Grid, load_grid
-from quantlab.reports.metrics import counted
 from quantlab.reports.tables import size_columns
 from quantlab.schemes import parse_scheme
 from quantlab.sweep import checked_folder, records
@@ -86,7 +86,7 @@ def _plan(experiment: Experiment) -> Lines:
     count = prepared.survey.weight_count
 
     def size(stored: int) -> str:
-        return f"{_megabytes(stored)} ({8 * stored / count:.2f} bits per weight)"
+        return f"{size_text(stored)} ({8 * stored / count:.2f} bits per weight)"
 
     given = size_columns(experiment.source, count)["weight_bytes"]
     lines = [
@@ -124,7 +124,7 @@ def _schemes(plan: Plan) -> list[str]:
     for site, scheme in plan.items():
         sizes.setdefault(scheme.fitted(site.layout).name, []).append(site_bytes(site, scheme))
     return [
-        f"{counted(len(each), 'site')} in {name}, {_megabytes(sum(each))}"
+        f"{counted(len(each), 'site')} in {name}, {size_text(sum(each))}"
         for name, each in sizes.items()
     ]
 
@@ -135,10 +135,6 @@ def _under(heading: str, texts: list[str]) -> Lines:
 
 def _paragraph(title: str, lines: Lines) -> str:
     return "\n".join([title, *(f"  {heading:7} {text}" for heading, text in lines), ""])
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:.{2 if size >= 1e6 else 4}f} MB"
 
 
 def duration(seconds: float) -> str:

@@ -8,7 +8,8 @@ from itertools import product
 
 import numpy as np
 
-from quantlab.inspection.report import Weight, counted, named, size_text
+from quantlab.amounts import counted, size_text
+from quantlab.inspection.report import Weight, named
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.schemes.palette import MIN_NEURAL_ENGINE_GROUP
 from quantlab.sites import Site

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from quantlab.amounts import counted
 from quantlab.inspection.dump import read_functions
 from quantlab.inspection.hazards import find_hazards, lookalikes
 from quantlab.inspection.offsets import Recovery, recover
-from quantlab.inspection.report import Report, Signature, Weight, counted, named
+from quantlab.inspection.report import Report, Signature, Weight, named
 from quantlab.inspection.weights import ZeroPoints, describe
 from quantlab.mil.blobs import ALIGNMENT
 from quantlab.mil.package import Package

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from quantlab.amounts import counted
 from quantlab.errors import InputError
-from quantlab.inspection.report import Report, Weight, counted, named
+from quantlab.inspection.report import Report, Weight, named
 from quantlab.plan import Rule
 from quantlab.schemes import Scheme, parse_scheme
 from quantlab.sites import MIN_ELEMENTS, Site

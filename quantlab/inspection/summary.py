@@ -4,7 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from quantlab.inspection.report import Report, Weight, counted, size_text
+from quantlab.amounts import counted, size_text
+from quantlab.inspection.report import Report, Weight
 
 _WIDTH = 100
 _NUMBER = re.compile(r"(?<=[_.])\d+(?=[_.]|$)")

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from quantlab.inspection.report import UNKNOWN, Report, Signature, Weight, counted, named
+from quantlab.amounts import counted
+from quantlab.inspection.report import UNKNOWN, Report, Signature, Weight, named
 from quantlab.inspection.torch_text import Graph, Node, Printed, read_printed
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.program import Block, Function, Op

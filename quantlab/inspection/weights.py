@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from quantlab.amounts import counted
 from quantlab.inspection.offsets import AFFINE, Recovery
-from quantlab.inspection.report import Weight, counted
+from quantlab.inspection.report import Weight
 from quantlab.mil.values import Constant, ValueType
 from quantlab.sites import Site
 from quantlab.sites.stored import chain, describe_scheme, known_value

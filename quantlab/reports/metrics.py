@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quantlab.amounts import size_text
+
 Cells = Mapping[str, Any]
 
 
@@ -125,13 +127,7 @@ def span(ends: tuple[float, float] | None, style: str = "#.3g") -> str:
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return ""
-    scale, unit = next(
-        (pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= pair[0]), (1, "B")
-    )
-    digits = 0 if unit == "B" else 2 if count < 10 * scale else 1
-    return f"{count / scale:.{digits}f}\N{NO-BREAK SPACE}{unit}"
+    return "" if count is None else size_text(count).replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def plain(value: Any) -> str:

@@ -12,7 +12,7 @@ from filelock import FileLock
 from quantlab import filenames, folder
 from quantlab.cache import file_digest, fingerprint
 from quantlab.errors import InputError
-from quantlab.files import check_apart, staged
+from quantlab.files import staged
 from quantlab.provenance import check_version
 from quantlab.recipe.grid import Grid
 from quantlab.reports.reading import read_results
@@ -46,26 +46,12 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
     if (out / filenames.RECORD).exists():
         raise InputError(f"{out} holds a single run; choose another folder for the sweep.")
     recipes = [cell.loaded.recipe for cell in grid.cells]
-    inputs = {model for recipe in recipes for model in recipe.model_paths}
-    inputs |= {data.data for r in recipes for data in (r.calibration, r.evaluate) if data}
     written = [out / name for name in (*_PRODUCTS, *cell_names(out, grid))]
-    for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
-        for product in written:
-            if given.resolve().is_relative_to(product.resolve()):
-                check_apart(product, given)
+    folder.check_inputs_outside(recipes, written)
     # A cell's check also refuses a sweep's folder that lies in a package.
     folder.check_folder(written[-1], recipes[-1], grid.source, force=True)
-    if is_sweep(out):
-        return
-    if (out / filenames.RECIPE).exists() and (out / filenames.RECIPE).samefile(grid.source):
-        raise InputError(
-            f"the sweep would overwrite its own recipe, {grid.source}; choose another folder."
-        )
-    if not force and (present := [name for name in _PRODUCTS if (out / name).exists()]):
-        raise InputError(
-            f"{out / present[0]} exists and is not from a quantlab sweep; choose another folder, "
-            "or replace it with --force."
-        )
+    if not is_sweep(out):
+        folder.check_unused(out, _PRODUCTS, grid.source, force, "sweep")
 
 
 @contextmanager
