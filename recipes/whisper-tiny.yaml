@@ -3,6 +3,6 @@
 model: openai/whisper-tiny
 target: {os: ios18, compute: gpu}
 calibration: {data: librispeech-calibration, samples: 48}
-quantize: {method: [awq, fisher, tied, upstream, gptq]}
+quantize: {method: best}
 search: {budget: {bits_per_weight: 5}, trials: 12, samples: 8}
 evaluate: {data: librispeech-test, samples: 160}
