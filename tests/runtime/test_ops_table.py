@@ -273,7 +273,7 @@ def is_differentiable(op):
     return has_floats and makes_floats and op not in NO_GRADIENT
 
 
-@pytest.mark.parametrize("op", filter(is_differentiable, SAMPLES))
+@pytest.mark.parametrize("op", list(filter(is_differentiable, SAMPLES)))
 def test_gradients_match_finite_differences(op):
     arguments = bind(op, **SAMPLES[op])
     inputs = [t.requires_grad_() for t in leaves(arguments) if t.is_floating_point()]

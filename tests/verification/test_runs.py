@@ -122,7 +122,7 @@ def test_a_rerun_that_fails_while_scoring_leaves_the_earlier_run(run, monkeypatc
     monkeypatch.setattr("quantlab.products.score_packages", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         quantlab.run(recipe, run, overrides={"evaluate.samples": 2})
-    assert {path.name for path, _ in files().items() ^ before.items()} == {"recipe.yaml"}
+    assert files() == before
 
 
 def test_an_executor_that_computes_otherwise_is_noticed(run, cli, monkeypatch):
