@@ -1,6 +1,6 @@
 """How well a search's estimates rank the true losses, and what its trials cost.
 
-Run it on the folder of a language model's search, with the threads and cache that the run had.
+Run it on the folder of a language model's search, with the cache that the run had.
 """
 
 import argparse
@@ -9,8 +9,11 @@ import random
 from pathlib import Path
 
 import numpy as np
-from methods import window_seconds
+import optuna
+import torch
+from measuring import cost_of_call
 from scipy.stats import spearmanr
+from transformers import AutoModelForCausalLM
 
 from quantlab.experiment import Experiment, set_up
 from quantlab.files import scratch_folder
@@ -18,10 +21,12 @@ from quantlab.fitting.bench import Bench
 from quantlab.recipe import load_recipe
 from quantlab.schemes import parse_scheme
 from quantlab.search.measure import PlanBench
+from quantlab.search.trials import read_trials
 from quantlab.variants import Builder
 
 PAIRS = 48
 WINDOWS = 4
+TRIALS = 5
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -42,11 +47,11 @@ def measured_alone(experiment: Experiment, pairs: list[dict[str, str]]) -> list[
     return losses
 
 
-def rank_estimates(folder: Path) -> None:
+def rank_estimates(experiment: Experiment, folder: Path) -> None:
     table = [row for row in read(folder / "sensitivity.csv") if float(row["estimated"]) > 0]
     chosen = sorted(random.Random(0).sample(range(len(table)), PAIRS), reverse=True)
     pairs = [table[index] for index in chosen]
-    measured = np.array(measured_alone(set_up(load_recipe(folder / "recipe.yaml")), pairs))
+    measured = np.array(measured_alone(experiment, pairs))
     estimated = np.array([float(pair["estimated"]) for pair in pairs])
     usual = [
         np.median([float(row["estimated"]) for row in table if row["scheme"] == pair["scheme"]])
@@ -60,27 +65,42 @@ def rank_estimates(folder: Path) -> None:
     print(f"Measured over estimated: median {middle:.2f}, deciles {low:.2f} and {high:.2f}")
 
 
-def cost_trials(folder: Path) -> None:
-    row = read(folder / "results.csv")[0]
-    window = window_seconds(row["model"], int(row["context"]))
-    # The first trial also runs the float model, once for the whole study.
-    first, *trials = (trial for trial in read(folder / "trials.csv") if trial["cpu_seconds"])
-    count = int(first["samples"])
-    passes = [float(trial["cpu_seconds"]) / (window * count) for trial in trials]
-    whole = [cost for cost, t in zip(passes, trials, strict=True) if int(t["samples"]) == count]
-    print(f"A forward pass over the {count} samples: {window * count:.1f} CPU s")
-    print(f"The first trial: {float(first['cpu_seconds']) / (window * count):.2f} passes")
-    print(f"The other {len(passes)}: mean {np.mean(passes):.2f} passes, most {max(passes):.2f}")
-    if whole:
-        print(f"The {len(whole)} of them that were not pruned: mean {np.mean(whole):.2f}")
+def cost_trials(experiment: Experiment, folder: Path) -> None:
+    """The study's first complete trials again, each followed by transformers on its samples."""
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder / 'study.db'}")
+    plans = [trial.plan for trial in read_trials(study) if trial.is_complete][: TRIALS + 1]
+    row, space, samples = (
+        read(folder / "results.csv")[0],
+        experiment.space,
+        experiment.held_out.samples,
+    )
+    model = AutoModelForCausalLM.from_pretrained(row["model"], dtype=torch.float32)
+    windows = torch.randint(model.config.vocab_size, (len(samples), 1, int(row["context"])))
+
+    @torch.inference_mode()
+    def forward() -> None:
+        for window in windows:
+            model(window, use_cache=False)
+
+    passes, runner = [], experiment.runner(experiment.prepared.package)
+    with scratch_folder() as scratch:
+        plain = Bench(runner, experiment.reference, experiment.task, samples, scratch)
+        bench = PlanBench(plain, Builder(experiment).candidates, space.sites)
+        for plan in (space.plan(space.named(names)) for names in plans):
+            trial = cost_of_call(lambda plan=plan: list(bench.measures(plan)))
+            passes.append(trial.cpu_seconds / cost_of_call(forward).cpu_seconds)
+    first, *rest = passes
+    print(f"The first trial, which also runs the float model: {first:.2f} forward passes")
+    print(f"The next {len(rest)}: mean {np.mean(rest):.2f}, most {max(rest):.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    cost_trials(folder)
-    rank_estimates(folder)
+    experiment = set_up(load_recipe(folder / "recipe.yaml"))
+    cost_trials(experiment, folder)
+    rank_estimates(experiment, folder)
 
 
 if __name__ == "__main__":
