@@ -22,7 +22,6 @@ import quantlab
 from quantlab.cli import main
 from quantlab.mil.read import read_package
 from quantlab.scratch import clear_abandoned
-from quantlab.tasks import intervals
 
 POINTS = 20
 
@@ -48,7 +47,6 @@ class Run:
         def work():
             gc.disable()
             torch.set_num_threads(1)
-            intervals.RESAMPLES = 10
             os.environ["QUANTLAB_CACHE"] = str(self.cache)
             tempfile.tempdir = str(self.folder / "tmp")
             sys.argv = ["quantlab", "run", str(self.recipe), "--out", str(self.out)]
