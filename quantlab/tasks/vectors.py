@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlab.errors import InputError
-from quantlab.tasks.intervals import RESAMPLES, with_interval
+from quantlab.tasks.intervals import resamples, with_interval
 from quantlab.tasks.task import Metrics, NonFiniteOutputError
 
 NEIGHBOURS = 10
@@ -91,8 +91,8 @@ def spearman(
             found = [truth @ ranks / np.sqrt((truth @ truth) * (ranks @ ranks)) for ranks in models]
         return [found[0], *(found[0] - other for other in found[1:])]
 
-    count, generator = len(scores), np.random.default_rng(0)
-    draws = [correlations(generator.integers(count, size=count)) for _ in range(RESAMPLES)]
+    count = len(scores)
+    draws = [correlations(chosen) for block in resamples(count) for chosen in block]
     names = ("spearman", "spearman_change")
     metrics: Metrics = {}
     for name, value, drawn in zip(
