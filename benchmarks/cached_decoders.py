@@ -17,13 +17,13 @@ import numpy as np
 import torch
 
 import quantlab
-from quantlab.convert import DEFAULT_LENGTH, LAYOUTS, open_model
-from quantlab.data.samples import Sample
-from quantlab.data.source import DataSource
+from quantlab.models.convert import DEFAULT_LENGTH, LAYOUTS, open_model
 from quantlab.runtime.model import Model
-from quantlab.tasks.causal_lm import CausalLm
-from quantlab.tasks.decoder import Batched, Stepped
-from quantlab.tasks.lm_interface import find_interface
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.decoding.decoder import Batched, Stepped
+from quantlab.tasks.language.causal_lm import CausalLm
+from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.score import score
 from quantlab.tasks.step_interface import StepInterface
 

@@ -16,21 +16,21 @@ import tokenizers
 import torch
 import transformers
 
-from quantlab.calibrate.matrices import decoded_weight, stand_ins
-from quantlab.convert import open_model
-from quantlab.data.source import DataSource
-from quantlab.errors import QuantlabWarning
-from quantlab.fitting.bench import Bench
-from quantlab.fitting.candidates import Candidates
-from quantlab.fitting.chain import resolve
-from quantlab.fitting.layers import Calibration
-from quantlab.fitting.run import fit_plan, split_off
+from quantlab.fitting.chain.candidates import Candidates
+from quantlab.fitting.chain.layers import Calibration
+from quantlab.fitting.chain.run import fit_plan, split_off
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.steps import resolve
+from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
 from quantlab.mil.package import Package
-from quantlab.quantize import prepare
+from quantlab.models.convert import open_model
 from quantlab.runtime.model import Model
-from quantlab.schemes import Scheme, parse_scheme
+from quantlab.support.errors import QuantlabWarning
 from quantlab.tasks import TASKS
+from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.score import score
+from quantlab.weights.prepare import prepare
+from quantlab.weights.schemes import Scheme, parse_scheme
 
 LENGTH = 512
 VOCABULARY = 49152

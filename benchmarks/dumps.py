@@ -20,12 +20,12 @@ import numpy as np
 from measuring import SMOLLM2, cost_of_call
 
 import quantlab
-from quantlab import progress
 from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
-from quantlab.rebuild import rebuild
-from quantlab.recipe.document import parse_setting
-from quantlab.sites import survey
+from quantlab.models.rebuild import rebuild
+from quantlab.runs.recipe.document import parse_setting
+from quantlab.support import progress
+from quantlab.weights.sites import survey
 
 Settings = dict[str, Any]
 

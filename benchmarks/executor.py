@@ -7,9 +7,9 @@ from measuring import SMOLLM2, cost_of_call, wikitext
 from transformers import AutoModelForCausalLM
 
 import quantlab
-from quantlab.convert import open_model
-from quantlab.data.source import DataSource
+from quantlab.models.convert import open_model
 from quantlab.tasks import TASKS
+from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.score import score
 
 WINDOWS = 16

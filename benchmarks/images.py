@@ -10,9 +10,9 @@ import torch
 from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
 import quantlab
-from quantlab.convert import open_model
-from quantlab.data.images import read_images
-from quantlab.data.source import DataSource
+from quantlab.models.convert import open_model
+from quantlab.tasks.data.images import read_images
+from quantlab.tasks.data.source import DataSource
 
 
 @torch.inference_mode()

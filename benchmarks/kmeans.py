@@ -8,10 +8,10 @@ import numpy as np
 from coremltools.optimize.coreml._quantization_passes import palettize_weights
 from measuring import SMOLLM2
 
-from quantlab.convert import open_model
-from quantlab.methods.kmeans import cluster
-from quantlab.schemes.palette import Palette, PaletteCodes
-from quantlab.sites import survey
+from quantlab.models.convert import open_model
+from quantlab.weights.schemes.kmeans import cluster
+from quantlab.weights.schemes.palette import Palette, PaletteCodes
+from quantlab.weights.sites import survey
 
 BLOCKS = (0, 14, 29)
 GROUP = 16

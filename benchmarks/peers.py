@@ -28,13 +28,13 @@ import transformers
 from coremltools.optimize.torch import layerwise_compression as layerwise
 from measuring import wikitext
 
-from quantlab.convert import open_model
-from quantlab.files import staged
 from quantlab.mil.read import read_package
-from quantlab.quantize import rounded, write_plan
-from quantlab.schemes import Encoded, Scheme, parse_scheme
-from quantlab.schemes.affine import AffineCodes
-from quantlab.sites import Site, survey
+from quantlab.models.convert import open_model
+from quantlab.support.files import staged
+from quantlab.weights.schemes import Encoded, Scheme, parse_scheme
+from quantlab.weights.schemes.affine import AffineCodes
+from quantlab.weights.sites import Site, survey
+from quantlab.weights.write import rounded, write_plan
 
 CALIBRATION_WINDOWS = 32
 EVALUATION_WINDOWS = 16

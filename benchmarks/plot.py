@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from quantlab.errors import InputError
-from quantlab.files import staged
-from quantlab.reports.charts import Chart, Series, standalone
-from quantlab.reports.metrics import differences, number
-from quantlab.reports.quality import BITS, point
-from quantlab.reports.reading import read_results, read_rows
+from quantlab.runs.reports.charts import Chart, Series, standalone
+from quantlab.runs.reports.metrics import differences, number
+from quantlab.runs.reports.quality import BITS, point
+from quantlab.runs.reports.reading import read_results, read_rows
+from quantlab.support.errors import InputError
+from quantlab.support.files import staged
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -39,7 +39,7 @@ def main() -> None:
 
 def compare(ours: Path, theirs: Path) -> None:
     from quantlab.mil.read import read_package
-    from quantlab.sites import survey
+    from quantlab.weights.sites import survey
 
     expected = {s.name.removesuffix("_quantized"): s for s in survey(read_package(theirs)).sites}
     weights = [site for site in survey(read_package(ours)).sites if site.is_weight]

@@ -15,14 +15,14 @@ from measuring import cost_of_call
 from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM
 
-from quantlab.experiment import Experiment, set_up
-from quantlab.files import scratch_folder
-from quantlab.fitting.bench import Bench
-from quantlab.recipe import load_recipe
-from quantlab.schemes import parse_scheme
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.runs.experiment import Experiment, set_up
+from quantlab.runs.recipe import load_recipe
+from quantlab.runs.variants import Builder
 from quantlab.search.measure import PlanBench
-from quantlab.search.trials import read_trials
-from quantlab.variants import Builder
+from quantlab.search.study.trials import read_trials
+from quantlab.support.files import scratch_folder
+from quantlab.weights.schemes import parse_scheme
 
 PAIRS = 48
 WINDOWS = 4

@@ -20,8 +20,8 @@ from huggingface_hub import hf_hub_download
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 import quantlab
-from quantlab.data.audio import read_utterances
-from quantlab.data.source import DataSource
+from quantlab.tasks.data.audio import read_utterances
+from quantlab.tasks.data.source import DataSource
 
 RATE = 16_000
 

@@ -4,13 +4,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from quantlab.errors import InputError
-from quantlab.inspection import inspect_model
-from quantlab.inspection.recipe import write_recipe
-from quantlab.inspection.summary import summarize
 from quantlab.mil.read import MANIFEST, read_package
 from quantlab.mil.text import read_program
 from quantlab.mil.validate import validate
+from quantlab.models.inspect import inspect_model
+from quantlab.models.inspect.recipe import write_recipe
+from quantlab.models.inspect.summary import summarize
+from quantlab.support.errors import InputError
 
 SEPARATOR = b"\n--weight.bin--\n"
 

@@ -21,7 +21,7 @@ import atheris
 with atheris.instrument_imports(include=["quantlab"]):
     from readers import READERS
 
-    from quantlab.errors import InputError, QuantlabWarning
+    from quantlab.support.errors import InputError, QuantlabWarning
 
 from mutators import MUTATORS
 

@@ -1,6 +1,6 @@
 """Write the seed corpora, from the tests' own small programs:
 
-PYTHONPATH=tests:tests/inspection python fuzz/seeds.py FOLDER
+PYTHONPATH=tests:tests/models/inspect python fuzz/seeds.py FOLDER
 """
 
 import re
@@ -16,8 +16,9 @@ from readers import SEPARATOR
 from test_torch_graphs import Tiny
 
 from quantlab.mil.read import read_package
-from quantlab.quantize import prepare, write_plan
-from quantlab.schemes import parse_scheme
+from quantlab.weights.prepare import prepare
+from quantlab.weights.schemes import parse_scheme
+from quantlab.weights.write import write_plan
 
 SCHEMES = ("int8", "uint4-b32", "lut4", "lut2-g16")
 

@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from quantlab.errors import InputError, QuantlabWarning
+from quantlab.support.errors import InputError, QuantlabWarning
 
 if TYPE_CHECKING:
-    from quantlab.convert.torch_model import convert_module
-    from quantlab.methods.interface import Layer
+    from quantlab.fitting.methods.interface import Layer
+    from quantlab.models.convert.torch_model import convert_module
+    from quantlab.runs.sweep import run
     from quantlab.runtime.model import load
-    from quantlab.sweep import run
 
 __all__ = ["InputError", "Layer", "QuantlabWarning", "convert_module", "load", "run"]
 
 # Importing torch takes seconds, and data-free commands never need it.
 _LAZY = {
-    "Layer": "quantlab.methods.interface",
-    "convert_module": "quantlab.convert.torch_model",
+    "Layer": "quantlab.fitting.methods.interface",
+    "convert_module": "quantlab.models.convert.torch_model",
     "load": "quantlab.runtime.model",
-    "run": "quantlab.sweep",
+    "run": "quantlab.runs.sweep",
 }
 
 

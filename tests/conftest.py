@@ -59,7 +59,7 @@ def llama(tmp_path_factory):
 def llama_package(llama, private_cache):
     from language_models import LENGTH
 
-    from quantlab.convert import open_model
+    from quantlab.models.convert import open_model
 
     return open_model(str(llama), length=LENGTH).path
 

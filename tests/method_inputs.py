@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from quantlab.calibrate.statistics import Statistics
-from quantlab.data.source import DataSource
-from quantlab.fitting.layers import Calibration
-from quantlab.methods.interface import Format, Layer
+from quantlab.fitting.chain.layers import Calibration
+from quantlab.fitting.methods.interface import Format, Layer
+from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.mil.read import read_package
-from quantlab.quantize import prepare
 from quantlab.runtime.model import Model
-from quantlab.schemes import parse_scheme
 from quantlab.tasks import TASKS
+from quantlab.tasks.data.source import DataSource
+from quantlab.weights.prepare import prepare
+from quantlab.weights.schemes import parse_scheme
 
 
 def correlated_inputs(columns, seed=0, rows=2048):

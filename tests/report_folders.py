@@ -2,7 +2,7 @@
 
 from html.parser import HTMLParser
 
-from quantlab.reports.tables import write_csv
+from quantlab.runs.reports.tables import write_csv
 
 PROTOCOL = {
     "task": "causal-lm",

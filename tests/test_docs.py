@@ -24,9 +24,9 @@ from run_files import read_csv, write_recipe
 
 import quantlab
 from quantlab.cli import COMMANDS, app
-from quantlab.recipe.document import parse_setting
-from quantlab.recipe.grid import load_grid
-from quantlab.recipe.schema import Recipe
+from quantlab.runs.recipe.document import parse_setting
+from quantlab.runs.recipe.grid import load_grid
+from quantlab.runs.recipe.schema import Recipe
 
 EXAMPLES = [example for page in PAGES for example in examples_of(page)]
 API = ROOT / "docs/api.md"

@@ -16,7 +16,7 @@ from quantlab.cli.run import run_command
 from quantlab.cli.schema import schema_command
 from quantlab.cli.terminal import faults_explained, only_own_messages
 from quantlab.cli.verify import verify_command
-from quantlab.errors import writing
+from quantlab.support.errors import writing
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run_command,
@@ -37,7 +37,7 @@ def _as_job(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def job(**arguments: object) -> None:
-        from quantlab import cache
+        from quantlab.support import cache
 
         with only_own_messages(), cache.session(), writing("quantlab's files"):
             command(**arguments)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from quantlab.amounts import size_text
-from quantlab.errors import unknown
+from quantlab.support.amounts import size_text
+from quantlab.support.errors import unknown
 
 
 def cache_command(
@@ -15,7 +15,7 @@ def cache_command(
     ] = None,
 ) -> None:
     """Show where the cache is and what it holds, or clear it."""
-    from quantlab import cache
+    from quantlab.support import cache
 
     if action not in (None, "clear"):
         raise unknown("action", action, ["clear"])

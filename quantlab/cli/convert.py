@@ -14,9 +14,9 @@ from quantlab.cli.options import (
     not_empty,
 )
 from quantlab.cli.output import checked_output, open_for_writing
-from quantlab.errors import InputError, unknown
-from quantlab.files import user_path
-from quantlab.trust import trusting
+from quantlab.support.errors import InputError, unknown
+from quantlab.support.files import user_path
+from quantlab.support.trust import trusting
 
 
 def convert_command(
@@ -46,11 +46,11 @@ def convert_command(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
-    from quantlab.convert import is_hugging_face
+    from quantlab.mil.provenance import without_folder
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
-    from quantlab.provenance import without_folder
-    from quantlab.quantize import raised_to
+    from quantlab.models.convert import is_hugging_face
+    from quantlab.weights.prepare import raised_to
 
     if task is not None:
         from quantlab.tasks import TASKS
@@ -80,7 +80,7 @@ def rebuild_command(
     force: Force = False,
 ) -> None:
     """Make a runnable package from a dump, with stand-in weights: for structure and speed only."""
-    from quantlab.rebuild import rebuild
+    from quantlab.models.rebuild import rebuild
 
     out = checked_output(out, dump, force)
     package = rebuild(user_path(dump), out, as_float)

@@ -14,8 +14,8 @@ from quantlab.cli.options import (
     any_case,
     not_empty,
 )
-from quantlab.errors import InputError, recorded_warnings
-from quantlab.trust import trusting
+from quantlab.support.errors import InputError, recorded_warnings
+from quantlab.support.trust import trusting
 
 
 def eval_command(
@@ -70,10 +70,10 @@ def eval_command(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Score a package by running that very file."""
-    from quantlab.data.source import DataSource
-    from quantlab.evaluate import evaluate
-    from quantlab.reports.summary import print_summary
-    from quantlab.reports.tables import sample_row, version_columns
+    from quantlab.runs.evaluate import evaluate
+    from quantlab.runs.reports.summary import print_summary
+    from quantlab.runs.reports.tables import sample_row, version_columns
+    from quantlab.tasks.data.source import DataSource
 
     roles = _columns(columns) if columns else None
     scored: list[dict[str, Any]] = []

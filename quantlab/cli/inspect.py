@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from quantlab.cli.options import JsonOption, not_empty
-from quantlab.errors import InputError
+from quantlab.support.errors import InputError
 
 
 def inspect_command(
@@ -24,9 +24,9 @@ def inspect_command(
     ] = False,
 ) -> None:
     """Show a model's functions, ops and weights, how it is quantized, and what looks wrong."""
-    from quantlab.inspection import inspect_model
-    from quantlab.inspection.recipe import write_recipe
-    from quantlab.inspection.summary import summarize
+    from quantlab.models.inspect import inspect_model
+    from quantlab.models.inspect.recipe import write_recipe
+    from quantlab.models.inspect.summary import summarize
 
     if as_json and as_recipe:
         raise InputError("--json and --recipe each replace the summary; give one of them.")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantlab.errors import InputError
-from quantlab.files import check_apart, check_package_out, user_path
+from quantlab.support.errors import InputError
+from quantlab.support.files import check_apart, check_package_out, user_path
 
 if TYPE_CHECKING:
     from quantlab.mil.package import Package
@@ -35,8 +35,8 @@ def checked_output(out: Path, model: str, force: bool, has_parts: bool = False) 
 
 def open_for_writing(model: str, out: Path, force: bool, **options: Any) -> "tuple[Package, Path]":
     """The float model, and a place that it may be written to."""
-    from quantlab.convert import has_parts, open_model
     from quantlab.mil.parts import check_no_other_packages, file_names
+    from quantlab.models.convert import has_parts, open_model
 
     out = checked_output(out, model, force, has_parts(model, options.get("task")))
     package = open_model(model, **options)

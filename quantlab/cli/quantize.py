@@ -6,7 +6,7 @@ import typer
 
 from quantlab.cli.options import Force, ModelArgument, OsOption, PackageOut, TrustOption
 from quantlab.cli.output import open_for_writing
-from quantlab.trust import trusting
+from quantlab.support.trust import trusting
 
 
 def quantize_command(
@@ -18,13 +18,14 @@ def quantize_command(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Quantize every weight by rounding, with no data."""
+    from quantlab.mil.provenance import quantize_metadata
     from quantlab.mil.versions import parse_os
-    from quantlab.plan import warn_of_surprises
-    from quantlab.provenance import quantize_metadata
-    from quantlab.quantize import prepare, write_plan
-    from quantlab.reports.summary import print_summary
-    from quantlab.reports.tables import size_columns
-    from quantlab.schemes import parse_scheme
+    from quantlab.runs.reports.summary import print_summary
+    from quantlab.runs.reports.tables import size_columns
+    from quantlab.weights.plan import warn_of_surprises
+    from quantlab.weights.prepare import prepare
+    from quantlab.weights.schemes import parse_scheme
+    from quantlab.weights.write import write_plan
 
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
     with trusting(trust_remote_code):

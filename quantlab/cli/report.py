@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from quantlab.cli.options import Force, not_empty
-from quantlab.errors import InputError, warn
-from quantlab.filenames import RECORD, REPORT, RESULTS
-from quantlab.files import user_path
+from quantlab.support.errors import InputError, warn
+from quantlab.support.filenames import RECORD, REPORT, RESULTS
+from quantlab.support.files import user_path
 
 _STEM = "comparison"
 
@@ -34,11 +34,11 @@ def report_command(
     One folder gets its report.html anew. Several are compared in comparison.html and
     comparison.csv in the working folder, and rows whose protocols differ are flagged.
     """
-    from quantlab.reports import comparison
-    from quantlab.reports.page import write_page
-    from quantlab.reports.reading import read_results
-    from quantlab.reports.report import report_page
-    from quantlab.reports.tables import write_csv
+    from quantlab.runs.reports import comparison
+    from quantlab.runs.reports.page import write_page
+    from quantlab.runs.reports.reading import read_results
+    from quantlab.runs.reports.report import report_page
+    from quantlab.runs.reports.tables import write_csv
 
     found = {folder.resolve(): folder for name in given for folder in _runs_at(name)}
     folders = list(found.values())
@@ -72,7 +72,7 @@ def report_command(
 
 def _runs_at(name: str) -> Iterator[Path]:
     """The run that a path names, or else the runs in it."""
-    from quantlab.reports.reading import TABLES
+    from quantlab.runs.reports.reading import TABLES
 
     def is_run(folder: Path) -> bool:
         return any((folder / file).is_file() for file in (*TABLES, RECORD))
@@ -90,7 +90,7 @@ def _runs_at(name: str) -> Iterator[Path]:
 
 
 def _outputs(out: str | None, folders: Sequence[Path], force: bool) -> tuple[Path, Path]:
-    from quantlab.reports.reading import TABLES
+    from quantlab.runs.reports.reading import TABLES
 
     path = user_path(out or ".")
     suffix = "" if path.is_dir() else path.suffix.lower()
@@ -114,8 +114,8 @@ def _outputs(out: str | None, folders: Sequence[Path], force: bool) -> tuple[Pat
 
 def _check_free(path: Path, force: bool) -> None:
     """Only what this command wrote before is replaced unasked."""
-    from quantlab.reports.comparison import is_comparison
-    from quantlab.reports.page import is_page
+    from quantlab.runs.reports.comparison import is_comparison
+    from quantlab.runs.reports.page import is_page
 
     if path.is_dir():
         raise InputError(f"{path} is a folder; choose another place with --out.")

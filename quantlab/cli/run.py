@@ -31,11 +31,11 @@ def run_command(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Calibrate, search, write a package and score it, as a recipe says."""
-    from quantlab.dry_run import preview
-    from quantlab.recipe.document import parse_setting
-    from quantlab.reports.summary import print_summary
-    from quantlab.reports.sweep_summary import print_sweep
-    from quantlab.sweep import run
+    from quantlab.runs.dry_run import preview
+    from quantlab.runs.recipe.document import parse_setting
+    from quantlab.runs.reports.summary import print_summary
+    from quantlab.runs.reports.sweep_summary import print_sweep
+    from quantlab.runs.sweep import run
 
     overrides = dict(map(parse_setting, settings or []))
     if trust_remote_code:

@@ -3,6 +3,6 @@
 
 def schema_command() -> None:
     """Print the JSON Schema of recipes, for an editor."""
-    from quantlab.recipe.json_schema import schema_text
+    from quantlab.runs.recipe.json_schema import schema_text
 
     print(schema_text(), end="")

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from quantlab import progress
-from quantlab.errors import InputError, QuantlabWarning
-from quantlab.quiet import without_logs
+from quantlab.support import progress
+from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.support.quiet import without_logs
 
 _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
 

@@ -15,8 +15,8 @@ def verify_command(
     as_json: JsonOption = False,
 ) -> None:
     """Check a run's package and, on macOS, run it in Core ML on each compute unit."""
-    from quantlab.files import user_path
-    from quantlab.verification.check import verify
+    from quantlab.runs.verify.check import verify
+    from quantlab.support.files import user_path
 
     found = verify(user_path(path))
     sections = {"checked": found.checked, "not_checked": found.unchecked, "failed": found.failed}

@@ -1,1 +1,1 @@
-"""Running methods on a model: which weights and statistics each gets, and what is kept."""
+"""Choose codes from calibration data: statistics, methods, and chains of methods."""

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantlab.errors import InputError, first_line
 from quantlab.mil import compiled_features as features
 from quantlab.mil.blobs import inside, refuse_lfs_pointer
 from quantlab.mil.compiled_program import (
@@ -23,6 +22,7 @@ from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.text import read_program
 from quantlab.mil.values import read_type
 from quantlab.mil.versions import SPECIFICATION_VERSIONS, os_of_opset
+from quantlab.support.errors import InputError, first_line
 
 PROGRAM = "model.mil"
 METADATA = "metadata.json"

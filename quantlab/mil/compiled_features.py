@@ -8,9 +8,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quantlab.errors import InputError
 from quantlab.mil.proto import Message, feature_pb, model_pb
 from quantlab.mil.values import ValueType
+from quantlab.support.errors import InputError
 
 Schema = Mapping[str, Any]
 """One feature's entry in metadata.json. Numbers, flags and shapes are all written as strings."""

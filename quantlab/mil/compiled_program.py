@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from quantlab.errors import InputError
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.proto import Message, mil_pb
 from quantlab.mil.values import inline_message, read_type, type_message
+from quantlab.support.errors import InputError
 
 _ADDED_TO_RESAMPLE = {"coordinates_format": "xy", "coordinates_type": "absolute"}
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from quantlab.errors import InputError, first_line
 from quantlab.mil.dtypes import DTYPES, unpack
 from quantlab.mil.program import Argument, Function, Op
+from quantlab.support.errors import InputError, first_line
 
 _INDEX_TYPES = {2**bits: f"uint{bits}" for bits in (1, 2, 4, 6, 8)}
 

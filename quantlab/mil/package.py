@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantlab.errors import InputError
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.program import MAX_DEPTH, Function, read_function
 from quantlab.mil.proto import Message
 from quantlab.mil.values import Constant
+from quantlab.support.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from quantlab.errors import InputError
 from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
+from quantlab.support.errors import InputError
 
 
 class Parts(Package):

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from quantlab.errors import InputError
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.proto import Message
 from quantlab.mil.values import Constant, ValueType, read_type
 from quantlab.mil.versions import os_of_opset
+from quantlab.support.errors import InputError
 
 MAX_DEPTH = 16
 

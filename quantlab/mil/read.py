@@ -5,12 +5,12 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from quantlab.errors import InputError, warn
-from quantlab.files import user_path
 from quantlab.mil.blobs import BlobStore, inside, refuse_lfs_pointer
 from quantlab.mil.compiled import is_compiled, read_compiled
 from quantlab.mil.package import Package
 from quantlab.mil.proto import Message, model_pb
+from quantlab.support.errors import InputError, warn
+from quantlab.support.files import user_path
 
 MANIFEST = "Manifest.json"
 

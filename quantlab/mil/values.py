@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from quantlab.errors import InputError
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.dtypes import DTYPES, DType, pack, unpack
 from quantlab.mil.proto import Message, mil_pb
+from quantlab.support.errors import InputError
 
 MAX_ELEMENTS = 2**31
 MAX_RANK = 16

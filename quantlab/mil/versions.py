@@ -2,7 +2,7 @@
 
 import re
 
-from quantlab.errors import InputError, unknown
+from quantlab.support.errors import InputError, unknown
 
 SPECIFICATION_VERSIONS = {15: 6, 16: 7, 17: 8, 18: 9, 26: 10}
 OPSET_NAMES = {15: "CoreML5", 16: "CoreML6", 17: "CoreML7", 18: "CoreML8", 26: "CoreML9"}

@@ -14,8 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from quantlab.errors import InputError
-from quantlab.files import check_apart, staged, staged_together
 from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.opsets import definition
@@ -26,6 +24,8 @@ from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.read import MANIFEST, read_manifest, read_package
 from quantlab.mil.validate import validate
 from quantlab.mil.values import Constant, blob_message, inline_message
+from quantlab.support.errors import InputError
+from quantlab.support.files import check_apart, staged, staged_together
 
 MIN_BLOB_ELEMENTS = 10
 """Smaller tensors are stored inline, as coremltools stores them."""

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.ops.slices import slice_by_index, slice_update
+from quantlab.support.errors import InputError
 
 
 class UnbatchableError(InputError):

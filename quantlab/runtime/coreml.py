@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from quantlab.errors import InputError, first_line, unknown
 from quantlab.mil.compiled import is_compiled
 from quantlab.mil.package import Package, pipeline_of
-from quantlab.quiet import silenced
 from quantlab.runtime.executor import Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
 from quantlab.runtime.tensors import carrier, to_tensor
+from quantlab.support.errors import InputError, first_line, unknown
+from quantlab.support.quiet import silenced
 
 BACKENDS = ("torch", "coreml")
 

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError, first_line, unknown
 from quantlab.mil.constexpr import DECODERS, constant_value
 from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.values import ValueType
@@ -25,6 +24,7 @@ from quantlab.runtime.half import round_to_half
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
 from quantlab.runtime.tensors import carrier, to_value
+from quantlab.support.errors import InputError, first_line, unknown
 
 PRECISIONS = ("fp32", "fp16")
 

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from quantlab.errors import InputError, first_line, warn
 from quantlab.mil.dtypes import DType
 from quantlab.mil.proto import Message, feature_pb
 from quantlab.mil.values import ValueType, check_size
+from quantlab.support.errors import InputError, first_line, warn
 
 Shape = tuple[int, ...]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError
 from quantlab.mil.program import Function, Op
+from quantlab.support.errors import InputError
 
 _MASK_CARRIERS = ("add", "cast", "expand_dims", "identity", "reshape", "select", "tile")
 

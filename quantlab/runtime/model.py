@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from quantlab.errors import InputError, nearest, unknown, warn
 from quantlab.mil.package import Package, Stage, pipeline_of
 from quantlab.mil.program import Function
 from quantlab.mil.read import read_package
@@ -16,6 +15,7 @@ from quantlab.runtime.executor import Executor, Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes, read_feature
 from quantlab.runtime.state import State
 from quantlab.runtime.tensors import keep_freed_memory, pick_device, to_tensor
+from quantlab.support.errors import InputError, nearest, unknown, warn
 
 
 class Model:

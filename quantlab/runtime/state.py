@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError, unknown
 from quantlab.mil.values import ValueType
 from quantlab.runtime.features import as_declared, to_array
 from quantlab.runtime.tensors import carrier, to_tensor
+from quantlab.support.errors import InputError, unknown
 
 
 @dataclass(eq=False)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError, unknown
 from quantlab.mil.dtypes import DType
+from quantlab.support.errors import InputError, unknown
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from quantlab.errors import InputError
 from quantlab.search.space import Space
+from quantlab.support.errors import InputError
 from quantlab.tasks.task import Metrics
 
 LIMITS = {

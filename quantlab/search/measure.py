@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantlab.calibrate.matrices import decoded_weight
-from quantlab.data.samples import Sample
-from quantlab.fitting.bench import Bench
-from quantlab.fitting.candidates import Candidates
+from quantlab.fitting.chain.candidates import Candidates
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.mil.package import Package
-from quantlab.plan import Plan, changes
-from quantlab.quantize import write_plan
 from quantlab.runtime.prefixes import Prefixes
-from quantlab.schemes import Scheme
-from quantlab.sites import Site
+from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.task import Measures, Task
+from quantlab.weights.plan import Plan, changes
+from quantlab.weights.schemes import Scheme
+from quantlab.weights.sites import Site
+from quantlab.weights.write import write_plan
 
 
 class PlanBench:

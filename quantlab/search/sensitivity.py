@@ -12,23 +12,23 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from quantlab import progress
-from quantlab.cache import cached, entry_path, fingerprint, reading
-from quantlab.calibrate.matrices import decoded_matrix
-from quantlab.calibrate.sensitivity import estimate_losses
-from quantlab.data.samples import Dataset
-from quantlab.errors import warn
-from quantlab.files import scratch_folder
-from quantlab.fitting.bench import Bench
-from quantlab.fitting.candidates import Candidates
-from quantlab.schemes import Scheme
-from quantlab.schemes.affine import Affine
-from quantlab.schemes.palette import Palette
+from quantlab.fitting.chain.candidates import Candidates
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.statistics.matrices import decoded_matrix
+from quantlab.fitting.statistics.sensitivity import estimate_losses
 from quantlab.search.measure import PlanBench
 from quantlab.search.space import Space
-from quantlab.sites import Site
+from quantlab.support import progress
+from quantlab.support.cache import cached, entry_path, fingerprint, reading
+from quantlab.support.errors import warn
+from quantlab.support.files import scratch_folder
+from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import NonFiniteOutputError, Task
+from quantlab.weights.schemes import Scheme
+from quantlab.weights.schemes.affine import Affine
+from quantlab.weights.schemes.palette import Palette
+from quantlab.weights.sites import Site
 
 SAMPLES = 8
 PROBE_SAMPLES = 4

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantlab.errors import InputError
-from quantlab.plan import Plan, changes, site_bytes
-from quantlab.quantize import Prepared
-from quantlab.schemes import Scheme
 from quantlab.search.allocate import allocate
-from quantlab.sites import Site
+from quantlab.support.errors import InputError
+from quantlab.weights.plan import Plan, changes, site_bytes
+from quantlab.weights.prepare import Prepared
+from quantlab.weights.schemes import Scheme
+from quantlab.weights.sites import Site
 
 Choices = tuple[int, ...]
 """A plan, as an index into a space's schemes for each of its sites."""

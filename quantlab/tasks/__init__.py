@@ -1,15 +1,20 @@
 """How each kind of model is fed and scored."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from quantlab.data.kinds import holds
-from quantlab.data.source import DataSource
-from quantlab.errors import InputError
 from quantlab.mil.package import Package
-from quantlab.runtime.model import Model
-from quantlab.tasks.step_interface import Names
-from quantlab.tasks.task import Task
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.kinds import holds
+from quantlab.tasks.data.source import DataSource
+
+if TYPE_CHECKING:
+    from quantlab.runtime.model import Model
+    from quantlab.tasks.step_interface import Names
+    from quantlab.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,11 @@ class TaskMaker:
 
 
 TASKS = {
-    "causal-lm": TaskMaker("causal_lm:CausalLm", ("text", "pairs")),
-    "tensors": TaskMaker("tensors:Tensors", ("tensors",)),
-    "speech": TaskMaker("speech:Speech", ("audio",), takes_parts=True, takes_language=True),
-    "embedding": TaskMaker("embedding:Embedding", ("pairs", "text")),
-    "image": TaskMaker("image:Image", ("images",)),
+    "causal-lm": TaskMaker("language.causal_lm:CausalLm", ("text", "pairs")),
+    "tensors": TaskMaker("tensors.tensors:Tensors", ("tensors",)),
+    "speech": TaskMaker("speech.speech:Speech", ("audio",), takes_parts=True, takes_language=True),
+    "embedding": TaskMaker("embedding.embedding:Embedding", ("pairs", "text")),
+    "image": TaskMaker("image.image:Image", ("images",)),
 }
 
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from quantlab.data.samples import Sample
-from quantlab.errors import InputError
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.features import Shape, Shapes
 from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import OneCall, Outputs, Recorder
 
 _MOVES = ("cast", "dequantize", "expand_dims", "identity", "quantize", "reshape", "squeeze")

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from quantlab.files import user_path
-from quantlab.quiet import silenced
+from quantlab.support.files import user_path
+from quantlab.support.quiet import silenced
+from quantlab.support.trust import is_trusted
 from quantlab.tasks.tokenizer import loading
-from quantlab.trust import is_trusted
 
 
 def load_feature_extractor(name: str) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from quantlab.data.samples import Sample
-from quantlab.errors import InputError
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Executor, Weights
 from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.samples import Sample
 
 
 @dataclass(frozen=True)

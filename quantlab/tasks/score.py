@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from quantlab import progress
-from quantlab.data.samples import Dataset, Sample
-from quantlab.errors import warn
 from quantlab.mil.package import Package
 from quantlab.runtime.half import HalfPrecisionError
+from quantlab.support import progress
+from quantlab.support.errors import warn
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import Rows, Runner, release_constants
 from quantlab.tasks.task import Measures, Metrics, Task
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from quantlab.errors import InputError, unknown, warn
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function
 from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
 from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, unknown, warn
 from quantlab.tasks.calls import signature
 from quantlab.tasks.step_masks import Mask, Order, input_shape, mask_kind, zero_inputs
 

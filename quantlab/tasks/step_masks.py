@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quantlab.errors import InputError
 from quantlab.mil.program import Function, Op
 from quantlab.runtime.executor import Executor
 from quantlab.runtime.graph import needed_ops, part_of, upstream
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
+from quantlab.support.errors import InputError
 
 MASKS: Mapping[str, tuple[float, float]] = {
     "additive": (0.0, -30000.0),

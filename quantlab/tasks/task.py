@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from quantlab.data.samples import Dataset, Sample
-from quantlab.data.source import DataSource, Purpose
-from quantlab.errors import InputError
 from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.samples import Dataset, Sample
+from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.runner import Outputs, Runner
 
 Measures = Mapping[str, Any]

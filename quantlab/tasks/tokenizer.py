@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from quantlab.errors import InputError, first_line
-from quantlab.files import user_path
 from quantlab.mil.package import Package
-from quantlab.provenance import source_of
-from quantlab.quiet import silenced
-from quantlab.trust import check_for_code, is_trusted
+from quantlab.mil.provenance import source_of
+from quantlab.support.errors import InputError, first_line
+from quantlab.support.files import user_path
+from quantlab.support.quiet import silenced
+from quantlab.support.trust import check_for_code, is_trusted
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlab.errors import InputError
+from quantlab.support.errors import InputError
 from quantlab.tasks.intervals import resamples, with_interval
 from quantlab.tasks.task import Metrics, NonFiniteOutputError
 

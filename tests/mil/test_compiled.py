@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from mil_printer import compile_package
 
 import quantlab
-from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
 from quantlab.mil.compiled import read_compiled, rebuild_model
 from quantlab.mil.proto import model_pb
 from quantlab.mil.read import read_package
 from quantlab.mil.text import read_program
 from quantlab.mil.validate import validate
 from quantlab.mil.write import write_package
+from quantlab.support.errors import InputError, QuantlabWarning, recorded_warnings
 
 SILERO = ["silero_v6_fp16", "silero_v6_int8", "silero_v6_palette_4bit"]
 

@@ -12,10 +12,10 @@ from coremltools.optimize._utils import pack_elements_into_bits
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantlab.errors import InputError
 from quantlab.mil import constexpr
 from quantlab.mil.program import Op
 from quantlab.mil.read import read_package
+from quantlab.support.errors import InputError
 
 OLD, NEW = iOS16.constexpr_ops, iOS18.compression
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from quantlab.mil.opsets import definition, first_os, op_types
-from quantlab.mil.upgrade_ops import REWRITES
+from quantlab.mil.upgrade.ops import REWRITES
 from quantlab.mil.versions import OPSET_NAMES
 
 GENERATOR = Path(__file__).resolve().parents[2] / "scripts" / "generate_opsets.py"

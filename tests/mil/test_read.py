@@ -20,12 +20,12 @@ from feature_packages import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantlab.errors import InputError
 from quantlab.mil.package import stage_specs
 from quantlab.mil.program import MAX_DEPTH
 from quantlab.mil.proto import model_pb
 from quantlab.mil.read import read_package
 from quantlab.mil.write import write_package
+from quantlab.support.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
 

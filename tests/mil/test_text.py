@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from mil_printer import Printer, nested
 
-from quantlab.errors import InputError
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.compiled import rebuild_model
 from quantlab.mil.dtypes import DTYPES
@@ -19,6 +18,7 @@ from quantlab.mil.program import MAX_DEPTH
 from quantlab.mil.proto import mil_pb, model_pb
 from quantlab.mil.text import read_program
 from quantlab.mil.values import Constant
+from quantlab.support.errors import InputError
 
 SAMPLE = """program(1.3)
 [buildInfo = dict<string, string>({{"coremlc-version", "1"}, {"source", "a \\"test\\""}})]

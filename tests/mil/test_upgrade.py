@@ -9,7 +9,6 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
 import quantlab
-from quantlab.errors import InputError, QuantlabWarning
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package
@@ -17,6 +16,7 @@ from quantlab.mil.read import read_package
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate, validate_program
 from quantlab.mil.write import write_package
+from quantlab.support.errors import InputError, QuantlabWarning
 
 
 def upgraded(source, os, out):

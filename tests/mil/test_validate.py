@@ -14,7 +14,6 @@ from coremltools.converters.mil.mil import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantlab.errors import InputError
 from quantlab.mil.blobs import BlobFile, BlobStore
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.opsets import op_types
@@ -24,6 +23,7 @@ from quantlab.mil.read import read_package
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate, validate_program
 from quantlab.mil.values import inline_message, type_message
+from quantlab.support.errors import InputError
 
 ARRAY, IMAGE = feature_pb.ArrayFeatureType, feature_pb.ImageFeatureType
 MASK = np.uint8(np.arange(32).reshape(4, 8) % 4 == 0)

@@ -1,7 +1,7 @@
 import pytest
 
-from quantlab.errors import InputError
 from quantlab.mil.versions import parse_os
+from quantlab.support.errors import InputError
 
 
 def test_a_macos_stands_for_the_ios_with_the_same_core_ml():

@@ -5,10 +5,10 @@ from builders import build, linear_package, mb, normal
 from language_models import LENGTH, load_source
 
 import quantlab
-from quantlab.errors import InputError
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.ops import OPS
-from quantlab.sites import survey
+from quantlab.support.errors import InputError
+from quantlab.weights.sites import survey
 
 TOKENS = np.arange(LENGTH)[None] * 7
 

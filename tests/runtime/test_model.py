@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import quantlab
-from quantlab.errors import InputError, QuantlabWarning, recorded_warnings
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.read import read_package
 from quantlab.runtime.features import as_declared
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
+from quantlab.support.errors import InputError, QuantlabWarning, recorded_warnings
 
 X = normal(1, 8, seed=5, scale=1, dtype=np.float32)
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 10

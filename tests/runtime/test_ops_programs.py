@@ -10,8 +10,8 @@ from coremltools.converters.mil.mil import types
 from op_calls import CPU, assert_close, call, floats, positive
 
 import quantlab
-from quantlab.errors import InputError
 from quantlab.runtime.ops import OPS, control
+from quantlab.support.errors import InputError
 
 
 @pytest.fixture(scope="module")

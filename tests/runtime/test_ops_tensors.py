@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from op_calls import assert_close, call, defined, floats, ints, positive
 
-from quantlab.errors import InputError, QuantlabWarning
+from quantlab.support.errors import InputError, QuantlabWarning
 
 X = floats(2, 3, 4)
 HUGE = 2**20

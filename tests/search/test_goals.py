@@ -8,7 +8,7 @@ import pytest
 from run_files import load_study, read_csv, weight_file
 
 import quantlab
-from quantlab.variants import Builder, Variant
+from quantlab.runs.variants import Builder, Variant
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 

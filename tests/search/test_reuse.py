@@ -10,15 +10,15 @@ from run_files import read_csv
 from scipy import stats
 
 import quantlab
-from quantlab.experiment import set_up
-from quantlab.fitting.bench import Bench
-from quantlab.recipe import load_recipe
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.runs.experiment import set_up
+from quantlab.runs.recipe import load_recipe
+from quantlab.runs.variants import Builder
 from quantlab.runtime.executor import Execution
-from quantlab.schemes import parse_scheme
 from quantlab.search import sensitivity
 from quantlab.search.measure import PlanBench
-from quantlab.search.objective import is_behind
-from quantlab.variants import Builder
+from quantlab.search.study.objective import is_behind
+from quantlab.weights.schemes import parse_scheme
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 
@@ -60,7 +60,7 @@ def test_a_new_budget_or_target_computes_nothing_again(recipe, tmp_path, monkeyp
     first = quantlab.run(recipe, tmp_path / "first").folder
     for name in ("search.sensitivity.estimate_losses", "search.sensitivity.Bench"):
         monkeypatch.setattr(f"quantlab.{name}", None)
-    monkeypatch.setattr("quantlab.fitting.candidates.sweep", None)
+    monkeypatch.setattr("quantlab.fitting.chain.candidates.sweep", None)
     overrides = {"search.budget": {"megabytes": 0.07}, "target.compute": "ane"}
     second = quantlab.run(recipe, tmp_path / "second", overrides=overrides).folder
     whole = read_csv(first / "sensitivity.csv")

@@ -15,8 +15,8 @@ from run_files import load_study, read_csv, weight_file
 from sqlalchemy import make_url
 
 import quantlab
-from quantlab.search.address import parse_address
-from quantlab.search.objective import Objective
+from quantlab.search.study.address import parse_address
+from quantlab.search.study.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 
@@ -169,7 +169,7 @@ def test_a_wrong_password_is_refused_and_never_shown(recipe, postgres, tmp_path)
 def test_a_database_out_of_reach_is_one_error_before_any_work(
     recipe, tmp_path, monkeypatch, form, cause
 ):
-    monkeypatch.setattr("quantlab.fitting.candidates.Candidates.build", None)
+    monkeypatch.setattr("quantlab.fitting.chain.candidates.Candidates.build", None)
     secret = secrets.token_hex(8)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -13,12 +13,12 @@ from encoder_models import LETTERS, save_ctc
 from run_files import read_csv, write_recipe
 
 import quantlab
-from quantlab.calibrate.hessians import input_statistics
-from quantlab.convert import open_model
-from quantlab.data.audio import Utterance
-from quantlab.errors import InputError
-from quantlab.sites import survey
-from quantlab.tasks.ctc import Ctc
+from quantlab.fitting.statistics.hessians import input_statistics
+from quantlab.models.convert import open_model
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.audio import Utterance
+from quantlab.tasks.speech.ctc import Ctc
+from quantlab.weights.sites import survey
 
 HOP = 320
 WEIGHT = normal(len(LETTERS), 1, HOP, dtype=np.float32)

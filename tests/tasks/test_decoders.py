@@ -13,20 +13,20 @@ from run_files import read_csv, write_recipe
 from step_decoders import EMBEDDING, SLOTS, VOCABULARY, WIDTH, expected_logits, step_decoder
 
 import quantlab
-from quantlab.calibrate.hessians import input_statistics
-from quantlab.calibrate.matrices import stored_weight
-from quantlab.convert import open_model
-from quantlab.data.samples import Sample
-from quantlab.errors import InputError, recorded_warnings
+from quantlab.fitting.statistics.hessians import input_statistics
+from quantlab.fitting.statistics.matrices import stored_weight
 from quantlab.mil.read import read_package
 from quantlab.mil.write import write_package
+from quantlab.models.convert import open_model
 from quantlab.runtime.model import Model
-from quantlab.sites import survey
-from quantlab.tasks import causal_lm
-from quantlab.tasks.decoder import Batched, Stepped, decoder
-from quantlab.tasks.lm_interface import find_interface
+from quantlab.support.errors import InputError, recorded_warnings
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.decoding.decoder import Batched, Stepped, decoder
+from quantlab.tasks.language import causal_lm
+from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.runner import whole
 from quantlab.tasks.step_interface import Names
+from quantlab.weights.sites import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 

@@ -17,15 +17,15 @@ from sentence_transformers.sentence_transformer import modules
 from sklearn.neighbors import NearestNeighbors
 
 import quantlab
-from quantlab.calibrate.hessians import input_statistics
-from quantlab.convert import open_model
-from quantlab.data.source import DataSource
-from quantlab.errors import InputError, QuantlabWarning
-from quantlab.rebuild import rebuild
-from quantlab.sites import survey
+from quantlab.fitting.statistics.hessians import input_statistics
+from quantlab.models.convert import open_model
+from quantlab.models.rebuild import rebuild
+from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.tasks import vectors
-from quantlab.tasks.embedding import Embedding
-from quantlab.tasks.pooling import read_pooling
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.embedding.embedding import Embedding
+from quantlab.tasks.embedding.pooling import read_pooling
+from quantlab.weights.sites import survey
 
 MODES = ("lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
 LENGTH = 16

@@ -15,12 +15,12 @@ from run_files import read_csv, write_recipe
 from sklearn.neighbors import NearestNeighbors
 
 import quantlab
-from quantlab.convert import open_model
-from quantlab.data.source import DataSource
-from quantlab.errors import InputError
-from quantlab.sites import survey
-from quantlab.tasks.image import Image
+from quantlab.models.convert import open_model
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.image.image import Image
 from quantlab.tasks.score import score
+from quantlab.weights.sites import survey
 
 COLOURS = {"red": (200, 40, 40), "sea_green": (40, 200, 40), "2": (40, 40, 200)}
 CLASSES = ["Red, crimson", "sea green", "blue"]

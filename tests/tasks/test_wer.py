@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from quantlab.errors import InputError, QuantlabWarning
-from quantlab.tasks.wer import count_errors, normalizer, summarize_errors
+from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.tasks.speech.wer import count_errors, normalizer, summarize_errors
 
 SENTENCES = st.lists(st.sampled_from(["a", "b", "ab", "é"]), max_size=7).map(" ".join)
 

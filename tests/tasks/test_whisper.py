@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from run_files import read_csv, write_recipe
 
 import quantlab
-from quantlab.calibrate.hessians import input_statistics
-from quantlab.calibrate.matrices import stored_weight
-from quantlab.convert import open_model
-from quantlab.data.source import DataSource
-from quantlab.errors import InputError, QuantlabWarning
+from quantlab.fitting.statistics.hessians import input_statistics
+from quantlab.fitting.statistics.matrices import stored_weight
+from quantlab.models.convert import open_model
 from quantlab.runtime.model import Model
-from quantlab.sites.parts import survey_parts
+from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.tasks import TASKS
-from quantlab.tasks.whisper import Hearing, split_at_pauses
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.speech.whisper import Hearing, split_at_pauses
+from quantlab.weights.sites.parts import survey_parts
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:on some utterances the decoder never ended", "error:the positions of this model cannot"

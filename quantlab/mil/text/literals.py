@@ -5,12 +5,12 @@ A fault is a ValueError with no place in it: the caller knows the place.
 
 import numpy as np
 
-from quantlab.errors import unknown
 from quantlab.mil.dtypes import DTYPES, DType
 from quantlab.mil.proto import Message, mil_pb
 from quantlab.mil.text.syntax import Blob, Data, Type
 from quantlab.mil.text.tokens import shown, unquote
 from quantlab.mil.values import MAX_RANK, check_size, inline_message, type_message
+from quantlab.support.errors import unknown
 
 
 def build_type(kind: Type) -> Message:

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from quantlab.errors import InputError
-from quantlab.files import read_text_file
 from quantlab.mil.blobs import refuse_lfs_pointer
+from quantlab.support.errors import InputError
+from quantlab.support.files import read_text_file
 
 Kind = Literal["mil", "torch"]
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from quantlab.errors import InputError
 from quantlab.mil.program import MAX_DEPTH
 from quantlab.mil.text.syntax import ITEM_COUNTS, Block, Function, Op, Parser, Type, Variable
 from quantlab.mil.text.tokens import END, Source
+from quantlab.support.errors import InputError
 
 UNTYPED = Type("tensor")
 """What is left of `tensor<fp16, [1, 768]>` once a web page has taken it for markup."""

@@ -17,10 +17,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from quantlab.errors import InputError
 from quantlab.mil.program import MAX_DEPTH
 from quantlab.mil.text.tokens import END, Source, shown
 from quantlab.mil.values import MAX_RANK
+from quantlab.support.errors import InputError
 
 MAX_TYPE_DEPTH = 8
 """With blocks nested to their limit too, this keeps a program within what protobuf parses."""

@@ -4,7 +4,7 @@ import codecs
 import re
 from itertools import islice
 
-from quantlab.errors import InputError
+from quantlab.support.errors import InputError
 
 END = ""
 """The token that follows the last one."""

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.errors import warn
 from quantlab.mil.values import check_size
 from quantlab.runtime.ops.arguments import along, bad_choice, positive_axis
 from quantlab.runtime.ops.elementwise import real_div
+from quantlab.support.errors import warn
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 

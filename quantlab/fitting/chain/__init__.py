@@ -1,0 +1,1 @@
+"""Run methods on a model: cached candidates, and chains of validated steps."""

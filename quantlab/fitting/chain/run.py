@@ -1,0 +1,177 @@
+"""Taking a plan through a chain of methods. Each step is measured, undone if it harms, and cached,
+so that a run which is killed goes on from its last finished step."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from quantlab.fitting.chain.layers import Calibration, seen_by, sweep, through, warn_of_few_rows
+from quantlab.fitting.chain.network import SiteNetwork
+from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.state import Record, State, load_state, save_state
+from quantlab.fitting.chain.steps import Step
+from quantlab.fitting.methods import METHODS
+from quantlab.fitting.statistics.matrices import decoded_weight
+from quantlab.fitting.statistics.vectors import Vector, find_vectors
+from quantlab.mil.write import Replacement, Stored
+from quantlab.runtime.accelerators import repeatable
+from quantlab.support import progress
+from quantlab.support.cache import cached, fingerprint, reading
+from quantlab.support.errors import warn
+from quantlab.support.files import scratch_folder
+from quantlab.tasks.data.samples import Dataset
+from quantlab.weights.plan import Plan, changes
+from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes.affine import Affine
+from quantlab.weights.schemes.palette import Palette
+from quantlab.weights.sites import Site
+from quantlab.weights.write import rounded
+
+_VERSION = 1
+"""Part of the cache key: raise it when the same steps would give another state."""
+
+_HELD_OUT_SHARE = 16
+_ROUNDING = Step((METHODS["rtn"],))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A plan's weights as a chain of methods left them."""
+
+    state: State
+
+    def codes(self, site: Site, scheme: Scheme) -> Encoded:
+        return self.state.codes.get(site) or rounded(site, scheme)
+
+    def method_of(self, site: Site, scheme: Scheme) -> str:
+        return self.state.methods.get(site, "rtn")
+
+    def replacements(self) -> list[Replacement]:
+        """The gains and biases that changed."""
+        return [
+            Replacement(vector.ops, partial(Stored, "const", {"val": (values, vector.dtype)}))
+            for vector, values in self.state.vectors.items()
+        ]
+
+
+def split_off(data: Dataset) -> tuple[Dataset, Dataset]:
+    """The samples that a chain is fitted on, and the few that its steps are measured on."""
+    count = len(data.samples)
+    held = min(count // 2, max(2, round(count / _HELD_OUT_SHARE)))
+    chosen = {int((index + 0.5) * count / held) for index in range(held)}
+    fitted, checked = (
+        replace(data, samples=[s for i, s in enumerate(data.samples) if (i in chosen) == is_held])
+        for is_held in (False, True)
+    )
+    return fitted, checked
+
+
+def fit_plan(
+    calibration: Calibration, held_out: Dataset, steps: Sequence[Step], plan: Plan
+) -> Fitted:
+    schemes = {s: to for s, to in changes(plan).items() if isinstance(to, Affine | Palette)}
+    formats = {site: calibration.format_of(site, scheme) for site, scheme in schemes.items()}
+    runner = calibration.runner
+    vectors = find_vectors(runner.model.package.functions, [*calibration.sites, *plan])
+    if not held_out.samples:
+        warn(
+            "one calibration sample leaves none to hold out, so no step is checked and nothing is "
+            "distilled; give more calibration data."
+        )
+        steps = [step for step in steps if step.kind != "tunes"]
+    names = {site.name: scheme.name for site, scheme in schemes.items()}
+    fitted_on = calibration.profile_key, held_out.digest, calibration.negative_scales
+    key: str | None = fingerprint(_VERSION, fitted_on, names)
+    state = State()
+    with scratch_folder() as scratch, repeatable(runner.model.device):
+        bench = Bench(runner, runner, calibration.task, held_out.samples, scratch)
+        network = partial(
+            SiteNetwork, calibration, formats, vectors, bench if held_out.samples else None
+        )
+        for step in (_ROUNDING, *(step for step in steps if step != _ROUNDING)):
+            key = fingerprint(key, step.identity) if key and step.identity else None
+            take = partial(_take, calibration, step, network, state, bool(held_out.samples))
+            state = _cached_state(key, take, list(formats), vectors) if key else take()
+    _report(state.records, calibration.task.objective)
+    warn_of_few_rows(state.seen)
+    return Fitted(state)
+
+
+def _cached_state(
+    key: str, take: Callable[[], State], sites: Sequence[Site], vectors: Sequence[Vector]
+) -> State:
+    with reading(cached(f"steps/{key}.npz", lambda out: save_state(take(), out))) as entry:
+        return load_state(entry, sites, vectors)
+
+
+def _take(
+    calibration: Calibration,
+    step: Step,
+    network_of: Callable[[State], SiteNetwork],
+    before: State,
+    is_checked: bool,
+) -> State:
+    """The state after a step or, if that is worse, the one before it."""
+    records = before.records
+    if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
+        records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
+    wall, cpu = time.perf_counter(), time.process_time()
+    network = network_of(before.copy())
+    if step.kind in ("rescales", "tunes"):
+        step.methods[0](network)
+        network.settle()
+        changed = [site for site, codes in network.codes.items() if codes is not before.codes[site]]
+    else:
+        changed = _fit_layers(calibration, step, network)
+    for site in changed:
+        earlier = network.state.methods.get(site, "rtn" if step.kind == "tunes" else None)
+        network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
+    loss = network.held_out_loss() if is_checked else None
+    kept = _is_kept(loss, before.loss)
+    record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
+    if loss is not None:
+        progress.say(f"After {step.name}: held-out {calibration.task.objective} {loss:.4g}")
+    return replace(network.state if kept else before, records=(*records, record))
+
+
+def _is_kept(loss: float | None, before: float | None) -> bool:
+    return loss is None or before is None or loss <= before
+
+
+def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> list[Site]:
+    """The sites to which the step gave other codes than rounding would."""
+    sites, changed = list(network.formats), []
+    if step == _ROUNDING:
+        for site in progress.track(sites, "Rounding"):
+            network.codes[site] = rounded(site, network.formats[site].scheme)
+        return []
+    weights = network.float_weights()
+    is_sequential = "quantized inputs" in step.needs
+    floats = dict(weights) if is_sequential else None
+    with progress.stage(f"Calibrating with {step.name}", len(sites)) as advance:
+        for site, statistics in sweep(calibration, step, sites, weights, floats):
+            given = network.layer(site, statistics, calibration.needs_profile(step))
+            layer = through(step, given)
+            network.codes[site], network.state.seen[site] = layer.encoded(), seen_by(layer)
+            is_new = layer.codes is not None and layer.codes is not given.codes
+            changed += [site] if is_new or layer.weight is not given.weight else []
+            if is_sequential:
+                decoded = decoded_weight(site, network.codes[site], network.device)
+                weights |= dict.fromkeys(site.ops, decoded.to(network.product_dtype(site)))
+            advance()
+    return changed
+
+
+def _report(records: Sequence[Record], objective: str) -> None:
+    best = np.inf
+    for record in records:
+        if not record.kept:
+            warn(
+                f"the step {record.step} raised the held-out {objective} from {best:.4g} to "
+                f"{record.loss:.4g}, so it was undone."
+            )
+        elif record.loss is not None:
+            best = record.loss

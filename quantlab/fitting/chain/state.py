@@ -1,0 +1,96 @@
+"""A model partway through a chain of methods, and its form in the cache."""
+
+import json
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantlab.fitting.chain.layers import Seen
+from quantlab.fitting.methods.interface import Codes
+from quantlab.fitting.statistics.vectors import Vector
+from quantlab.weights.schemes.affine import AffineCodes
+from quantlab.weights.schemes.palette import PaletteCodes
+from quantlab.weights.sites import Site
+
+
+@dataclass(frozen=True)
+class Record:
+    """A step as `steps.csv` reports it. `loss` is None if there were no held-out samples."""
+
+    step: str
+    loss: float | None
+    kept: bool
+    seconds: float
+    cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class State:
+    """`rows` and `columns` are the factors on a site's float matrix, and `vectors` the gains and
+    biases that differ from the package's. `methods` names what made each site's `codes`."""
+
+    codes: dict[Site, Codes] = field(default_factory=dict)
+    rows: dict[Site, np.ndarray] = field(default_factory=dict)
+    columns: dict[Site, np.ndarray] = field(default_factory=dict)
+    vectors: dict[Vector, np.ndarray] = field(default_factory=dict)
+    methods: dict[Site, str] = field(default_factory=dict)
+    seen: dict[Site, Seen] = field(default_factory=dict)
+    records: tuple[Record, ...] = ()
+
+    @property
+    def loss(self) -> float | None:
+        return next((record.loss for record in reversed(self.records) if record.kept), None)
+
+    def copy(self) -> "State":
+        """One whose mappings can be changed. The arrays in them never are."""
+        return State(**{name: copy(value) for name, value in vars(self).items()})
+
+    def matrix(self, site: Site) -> np.ndarray:
+        """The float matrix that a site's codes stand for."""
+        matrix = site.matrix()
+        if site in self.rows:
+            matrix = matrix * self.rows[site][:, None]
+        return matrix * self.columns[site] if site in self.columns else matrix
+
+
+_ARRAYS = ("rows", "columns", "vectors")
+
+
+def codes_of(arrays: dict[str, np.ndarray]) -> Codes:
+    return PaletteCodes(**arrays) if "tables" in arrays else AffineCodes(**arrays)
+
+
+def save_state(state: State, out: Path) -> None:
+    arrays: dict[str, Any] = {
+        f"{kind} {key.name}": values
+        for kind in _ARRAYS
+        for key, values in vars(state)[kind].items()
+    }
+    for site, codes in state.codes.items():
+        arrays |= {f"codes.{part} {site.name}": values for part, values in vars(codes).items()}
+    notes = {
+        kind: {s.name: v for s, v in vars(state)[kind].items()} for kind in ("methods", "seen")
+    }
+    text = json.dumps(notes | {"records": [vars(record) for record in state.records]})
+    np.savez(out, notes=np.frombuffer(text.encode(), np.uint8), **arrays)
+
+
+def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> State:
+    site_of, vector_of = ({item.name: item for item in items} for items in (sites, vectors))
+    found: dict[str, dict[Any, Any]] = {kind: {} for kind in (*_ARRAYS, "codes")}
+    with np.load(path) as stored:
+        notes = json.loads(stored["notes"].tobytes())
+        for entry in (entry for entry in stored if entry != "notes"):
+            kind, _, name = entry.partition(" ")
+            if kind in _ARRAYS:
+                found[kind][(vector_of if kind == "vectors" else site_of)[name]] = stored[entry]
+            else:
+                found["codes"].setdefault(site_of[name], {})[kind.partition(".")[2]] = stored[entry]
+    found["codes"] = {site: codes_of(arrays) for site, arrays in found["codes"].items()}
+    for kind in ("methods", "seen"):
+        found[kind] = {site_of[name]: value for name, value in notes[kind].items()}
+    return State(**found, records=tuple(Record(**record) for record in notes["records"]))

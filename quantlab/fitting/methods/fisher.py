@@ -1,0 +1,44 @@
+"""Weighting by the end loss, after GuidedQuant (Kim et al. 2025, arXiv:2505.07004).
+
+Plain GPTQ counts every position and every output channel alike. The loss does not: the values of
+an attention sink can matter a hundred times more than the rest. With this method, calibration
+weights each position of a Hessian by its gradient, and a layer learns what each of its rows costs
+and how they are correlated. A table that is only looked up gets its gradients' Hessian.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from quantlab.fitting.methods.interface import Layer
+from quantlab.fitting.statistics.statistics import Statistics
+
+# Gradients are noisy, so what they say is drawn towards independent rows that count alike.
+_LEAST_ROW_WEIGHT = 0.1
+_TRUST_IN_CORRELATION = 0.75
+
+
+def weigh_by_loss(layer: Layer) -> Layer:
+    gradients, statistics = layer.gradients, layer.statistics
+    if gradients is None:
+        return layer
+    if statistics is None and gradients.lookups is not None:
+        statistics = Statistics(gradients.lookups[None], len(gradients.lookups))
+    if statistics is not None:
+        statistics = statistics.derived(_with_own_damping)
+    rows, correlation = gradients.rows, gradients.correlation
+    if rows is None or len(rows) != len(layer.weight) or not rows.any():
+        return replace(layer, statistics=statistics)
+    if correlation is not None:
+        correlation = (correlation * _TRUST_IN_CORRELATION).fill_diagonal_(1.0)
+    weights = rows / rows.mean() + _LEAST_ROW_WEIGHT
+    return replace(layer, statistics=statistics, row_weights=weights, row_correlation=correlation)
+
+
+def _with_own_damping(statistics: Statistics) -> Statistics:
+    """Weighting can raise a few inputs so far that a share of the mean would drown the others."""
+    diagonal = statistics.hessian.diagonal(dim1=1, dim2=2)
+    mean = diagonal.mean(dim=1, keepdim=True)
+    median = diagonal.quantile(0.5, dim=1, keepdim=True, interpolation="lower")
+    usual = torch.where(median > 0, mean.minimum(4 * median), mean)
+    return replace(statistics, damping=0.02 * diagonal + 0.005 * usual)

@@ -1,0 +1,156 @@
+"""GPTQ (Frantar et al. 2022, arXiv:2210.17323) with activation order and static groups.
+
+Scales or tables are chosen first. Then columns are rounded one at a time, those with the largest
+inputs first, each making up for the errors of the ones before it.
+
+The paper pushes each error forward through the Cholesky factor of the inverse Hessian. This
+uses the equivalent form of QuIP (Chee et al. 2023, arXiv:2307.13304), which needs no inverse:
+with H = U D U^T and U unit upper triangular, Q[i] = round(T[i]) for the target
+T[i] = W[i] + sum_{j<i} U[j, i] (W[j] - Q[j]), and the loss is sum_i D[i] (T[i] - Q[i])^2.
+
+That loss is k-means' own, with T for the values and D for their weights. So a palette alternates:
+codes for the tables, tables for the targets, and codes again.
+
+Where the loss ties rows together through a matrix G, it is tr(G E H E^T) for the error E, as in
+YAQA (Tseng et al. 2025, arXiv:2505.22988). Rows are then rounded in a few blocks, each of which
+makes up for the errors of the blocks before it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantlab.fitting.methods.grids import AffineGrid, Grid, PaletteGrid, fit_grid
+from quantlab.fitting.methods.interface import Layer
+from quantlab.fitting.statistics.statistics import Statistics
+from quantlab.runtime.accelerators import at_once, in_float64
+from quantlab.weights.schemes.palette import Palette
+
+_PANEL = 64
+"""Columns rounded between two matrix products that update all the later ones."""
+
+_ROWS_AT_ONCE = 4096
+_ROW_BLOCKS = 6
+_NEGLIGIBLE_ENERGY = 1e-3
+
+
+@dataclass(frozen=True)
+class Factors:
+    """`order` and `D` are [problems, n], and `Ut` is U^T; only `Ut` has its columns in `order`.
+    `diagonal` is the damped Hessian's. It and `D` are scaled so that its mean is 1."""
+
+    order: Tensor
+    Ut: Tensor
+    D: Tensor
+    diagonal: Tensor
+
+
+def factor(statistics: Statistics) -> Factors:
+    return statistics.derived(_factor)
+
+
+def _factor(statistics: Statistics) -> Factors:
+    H, device = statistics.damped(), statistics.hessian.device
+    diagonal = H.diagonal(dim1=1, dim2=2)
+    order = diagonal.argsort(dim=1, descending=True, stable=True)
+    # Factoring the reversed matrix gives an upper factor.
+    reverse, problem = order.flip(1), torch.arange(len(H), device=H.device)[:, None, None]
+    L = torch.linalg.cholesky(H[problem, reverse[:, :, None], reverse[:, None, :]])
+    roots, mean = L.diagonal(dim1=1, dim2=2), diagonal.mean(dim=1, keepdim=True)
+    Ut = (L / roots[:, None, :]).flip(1, 2).mT.contiguous()
+    D = torch.empty_like(roots).scatter_(1, reverse, roots.square())
+    floats = (tensor.float().to(device) for tensor in (Ut, D / mean, diagonal / mean))
+    return Factors(order.to(device), *floats)
+
+
+def gptq(layer: Layer) -> Layer:
+    if (statistics := layer.statistics) is None:
+        return layer
+    W, form, factors = layer.weight, layer.format, factor(statistics)
+    if isinstance(form.scheme, Palette):
+        cost = statistics.spread(factors.D, *W.shape)
+        cost = cost if layer.row_weights is None else cost * layer.row_weights[:, None]
+    elif layer.row_weights is None:
+        cost = statistics.spread(factors.diagonal, *W.shape)
+    else:
+        # D is right only if the Hessian is the loss's own. Even then a clipped value can be made
+        # up for only in part, so scales heed the whole diagonal too.
+        cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
+    grid = fit_grid(form, W, cost)
+    is_coupled = layer.row_correlation is not None and form.scheme.bits < 8
+    if isinstance(grid, PaletteGrid) and form.scheme.bits < 6:
+        first, targets = grid, _targets(W, grid, statistics)
+        grid = fit_grid(form, targets, cost)
+        if not is_coupled:
+            assert isinstance(grid, PaletteGrid)
+            targets = _better(first, targets, grid, _targets(W, grid, statistics), cost)
+            return replace(layer, codes=grid.encode(targets))
+    if is_coupled:
+        return replace(layer, codes=grid.encode(_targets_by_blocks(layer, grid, cost)))
+    return replace(layer, codes=grid.encode(_targets(W, grid, statistics)))
+
+
+def _better(old: PaletteGrid, old_T: Tensor, new: PaletteGrid, T: Tensor, cost: Tensor) -> Tensor:
+    """Put the old table back in `new` wherever it did better, and return the targets to match."""
+    before, after = (
+        (grid.rounded(targets) - targets)
+        .square_()
+        .mul_(cost)
+        .view(len(grid.tables), -1)
+        .sum(dim=1, keepdim=True)
+        for grid, targets in ((old, old_T), (new, T))
+    )
+    new.tables = torch.where(before < after, old.tables, new.tables)
+    return torch.where((before < after).repeat_interleave(len(T) // len(before), 0), old_T, T)
+
+
+def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
+    """With G = R^T R and R lower triangular, a block's error should cancel R^-1 R E of the rest."""
+    W, statistics, sizes = layer.weight, layer.statistics, layer.row_weights
+    assert statistics is not None and sizes is not None and layer.row_correlation is not None
+    energy = W.square().mean(dim=1)
+    order = (sizes * energy).argsort(descending=True, stable=True)
+    # A row that is all but zero would be swamped by the errors of the others.
+    roots = sizes.sqrt() * (energy > _NEGLIGIBLE_ENERGY * energy.quantile(0.75))
+    G = layer.row_correlation * roots * roots[:, None]
+    G.diagonal().copy_(sizes)
+    R = torch.linalg.cholesky(in_float64(G[order][:, order].flip(0, 1))).flip(0, 1).T
+    targets, errors, done = torch.empty_like(W), torch.empty_like(W), 0
+    for rows in order.chunk(_ROW_BLOCKS):
+        block = slice(done, done + len(rows))
+        feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
+        moved = W[rows] + feedback.float().to(W.device) @ errors[:done]
+        if isinstance(grid, AffineGrid) and done:
+            own = fit_grid(layer.format, moved, cost[: len(rows)])
+            assert isinstance(own, AffineGrid)
+            grid.scale[rows], grid.zero[rows] = own.scale, own.zero
+        targets[rows], rounded = _round(moved, rows, grid, statistics)
+        errors[block], done = W[rows] - rounded, block.stop
+    return targets
+
+
+def _targets(W: Tensor, grid: Grid, statistics: Statistics) -> Tensor:
+    return _round(W, torch.arange(len(W), device=W.device), grid, statistics)[0]
+
+
+def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """T and Q for a matrix that holds these `rows` of the grid."""
+    factors, (places, columns) = factor(statistics), statistics.problems(*W.shape)
+    targets, rounded = torch.empty_like(W), torch.empty_like(W)
+    c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
+    step = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1])
+    for part in places.split(step, dim=1):
+        r = part[:, None, :]
+        snap, own = grid.snapper(rows[r], c), W[r, c]
+        T, E = own.clone(), torch.empty_like(own)
+        for start in range(0, own.shape[1], _PANEL):
+            stop = min(start + _PANEL, own.shape[1])
+            T[:, start:stop].baddbmm_(Ut[:, start:stop, :start], E[:, :start])
+            # The panel's errors start at zero, so that each column can take the whole panel.
+            errors = E[:, start:stop].zero_()
+            panel = (t[:, start:stop].split(1, dim=1) for t in (T, own, E, Ut[:, :, start:stop]))
+            for i, (t, w, e, u) in enumerate(zip(*panel, strict=True), start):
+                torch.sub(w, snap(i, t.baddbmm_(u, errors)), out=e)
+        targets[r, c], rounded[r, c] = T, own - E
+    return targets, rounded

@@ -1,0 +1,159 @@
+"""What a method is given: one weight as a `Layer`, or the whole model as a `Network`."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.fitting.statistics.matrices import decoded_matrix
+from quantlab.fitting.statistics.statistics import Fold, Gradients, Statistics
+from quantlab.support.errors import InputError
+from quantlab.weights.schemes.affine import Affine, AffineCodes
+from quantlab.weights.schemes.palette import Palette, PaletteCodes
+from quantlab.weights.schemes.rounding import round_matrix
+
+Codes = AffineCodes | PaletteCodes
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """A scheme as one weight takes it. `groups` counts a row's scales, or the weight's tables."""
+
+    scheme: Affine | Palette
+    groups: int
+    dtype: np.dtype
+    negative_scales: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One weight, as a float32 matrix with a row per output channel and a column per input.
+
+    A method takes a layer and returns one, made by `with_weight` or `with_codes`. A layer that
+    has no codes when the last method returns it is rounded to nearest.
+    """
+
+    name: str
+    weight: Tensor
+    format: Format = field(repr=False)
+    statistics: Statistics | None = field(default=None, repr=False)
+    gradients: Gradients | None = field(default=None, repr=False)
+    codes: Codes | None = field(default=None, repr=False)
+    row_weights: Tensor | None = field(default=None, repr=False)
+    row_correlation: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def scheme(self) -> str:
+        return self.format.scheme.name
+
+    @property
+    def hessian(self) -> Tensor | None:
+        """The sum of x x^T over the calibration inputs x, as [groups, inputs, inputs]. Only a
+        grouped convolution or a batched product has several groups. None if there were none."""
+        return None if self.statistics is None else self.statistics.hessian
+
+    @property
+    def importance(self) -> Tensor:
+        """For each element of the weight, the sum of squares of the input that it multiplies."""
+        if self.statistics is None:
+            return torch.ones_like(self.weight)
+        diagonal = self.statistics.hessian.diagonal(dim1=1, dim2=2)
+        return self.statistics.spread(diagonal, *self.weight.shape)
+
+    def rounded(self, weight: Tensor | None = None) -> Tensor:
+        """What the layer decodes to now or, given a matrix, what that does when rounded."""
+        layer = self if weight is None else self.with_weight(weight)
+        return decoded_matrix(layer.encoded(), self.weight.device)
+
+    def with_weight(self, weight: Tensor) -> "Layer":
+        """The layer with another matrix for its codes to stand for, and no codes yet."""
+        weight = torch.as_tensor(weight).detach().to(self.weight)
+        if weight.shape != self.weight.shape or not weight.isfinite().all():
+            raise InputError(
+                f"a method gave '{self.name}' a weight of shape {list(weight.shape)}; it must be "
+                f"finite, and of shape {list(self.weight.shape)}."
+            )
+        return replace(self, weight=weight, codes=None)
+
+    def with_codes(
+        self, codes: Any, *, scale: Any = None, zero_point: Any = None, tables: Any = None
+    ) -> "Layer":
+        """The layer with integer codes of the weight's shape. An affine scheme takes `scale` and,
+        unless it is symmetric, `zero_point`, each [rows, blocks]; a palette takes `tables`."""
+        scheme, groups, dtype = self.format.scheme, self.format.groups, self.format.dtype
+        if isinstance(scheme, Palette):
+            indices = self._array("codes", codes, self.weight.shape, (0, scheme.entries - 1))
+            entries = self._array("tables", tables, (groups, scheme.entries))
+            return replace(self, codes=PaletteCodes(indices, entries))
+        shape, zero_range = (len(self.weight), groups), None
+        if scheme.symmetric:
+            zero_range = scheme.fixed_zero_point, scheme.fixed_zero_point
+            zero_point = np.full(shape, zero_range[0]) if zero_point is None else zero_point
+        elif not scheme.float_offset:
+            zero_range = scheme.code_range
+        encoded = AffineCodes(
+            self._array("codes", codes, self.weight.shape, scheme.code_range),
+            self._array("scale", scale, shape).astype(dtype),
+            self._array("zero_point", zero_point, shape, zero_range),
+        )
+        return replace(self, codes=encoded.kept_finite() if encoded.scale.all() else encoded)
+
+    def encoded(self) -> Codes:
+        if self.codes is not None:
+            return self.codes
+        limit = float(np.finfo(self.format.dtype).max)
+        matrix = self.weight.clamp(-limit, limit).cpu().numpy().astype(self.format.dtype)
+        return round_matrix(matrix, self.format.scheme, self.format.groups)
+
+    def _array(
+        self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None = None
+    ) -> np.ndarray:
+        values = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given, float)
+        limit = float(np.finfo(self.format.dtype).max)
+        low, high = integers or (-limit, limit)
+        fits = values.shape == tuple(shape) and ((low <= values) & (values <= high)).all()
+        if not fits or (integers and (values != values.round()).any()):
+            raise InputError(
+                f"a method gave '{self.name}' `{what}` that {self.scheme} cannot store; it needs "
+                f"{'integers' if integers else 'numbers'} from {low:g} to {high:g}, of shape "
+                f"{list(shape)}."
+            )
+        return values.astype(self.format.scheme.dtype.numpy if integers else self.format.dtype)
+
+
+class Network(Protocol):
+    """The whole model, for a method that cannot take one weight at a time. Weights and gains are
+    known by keys that say nothing of the graph. A method leaves its result in `codes` and `gains`,
+    or calls `rescale`."""
+
+    codes: dict[Hashable, Codes]
+    gains: dict[Hashable, np.ndarray]
+    formats: Mapping[Hashable, Format]
+    device: torch.device
+    samples: int
+    seed: int
+
+    def folds(self) -> Sequence[Fold]:
+        """The sets of channels that can be rescaled with no change to the float model."""
+
+    def weight(self, key: Hashable) -> Tensor:
+        """A weight's float matrix."""
+
+    def layers(self, keys: Sequence[Hashable]) -> Iterator[tuple[Hashable, Layer]]:
+        """Each weight with its gradients, and with statistics from some of the samples."""
+
+    def rescale(self, fold: Fold, factors: Tensor) -> None:
+        """Multiply the readers' columns by a factor per channel, and divide what feeds them."""
+
+    def product_dtype(self, key: Hashable) -> torch.dtype:
+        """The fastest type in which `loss` takes a weight."""
+
+    def loss(self, sample: int, values: Callable[[Hashable], Tensor]) -> Tensor:
+        """The loss against the float model on one sample, differentiable in the matrices and
+        gains that `values` gives for each key."""
+
+    def held_out_loss(self) -> float:
+        """The loss of `codes` and `gains` on samples that no method is fitted on."""

@@ -1,0 +1,161 @@
+"""From a Hugging Face model or a `.pt2` file to a float package, checked and cached."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from pkgutil import resolve_name
+
+from quantlab.mil.package import Package
+from quantlab.mil.parts import joined, packages_in, read_model
+from quantlab.mil.read import read_package
+from quantlab.models.convert.source import find_source
+from quantlab.support import progress
+from quantlab.support.cache import cached, file_digest, fingerprint, reading
+from quantlab.support.errors import InputError, unknown
+from quantlab.support.files import user_path
+from quantlab.support.quiet import silenced
+
+LAYOUTS = ("prefill", "step", "stateful")
+DEFAULT_LENGTH = 512
+DEFAULT_OS = 18
+
+_VERSION = 1
+"""Part of the cache key: raise it when the same source would convert differently."""
+
+PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`place` is a function of `(source, *options, os, out)`, imported on use. `options` holds
+    their defaults. Raise `version` when the same source would convert differently.
+    One that `has_parts` writes a folder of packages."""
+
+    place: str
+    options: Mapping[str, str | int | None]
+    version: int = 1
+    has_parts: bool = False
+
+
+CONVERTERS = {
+    "causal-lm": Converter(
+        "causal_lm:convert_causal_lm", {"layout": LAYOUTS[0], "length": DEFAULT_LENGTH}
+    ),
+    "whisper": Converter("whisper:convert_whisper", {}, has_parts=True),
+    "ctc": Converter("ctc:convert_ctc", {"length": None}),
+    "embedding": Converter("embedding:convert_embedding", {"length": None}),
+    "image": Converter("image:convert_image", {}),
+}
+
+
+def is_package(model: str) -> bool:
+    path = user_path(model)
+    markers = ("Manifest.json", "model.mil")
+    return path.suffix in PACKAGE_SUFFIXES or any((path / name).exists() for name in markers)
+
+
+def _holds_packages(model: str) -> bool:
+    """A Hugging Face model's folder stays one, whatever packages were saved in it."""
+    path = user_path(model)
+    return bool(packages_in(path)) and not any(path.glob("model*.safetensors"))
+
+
+def has_parts(model: str, task: str | None = None) -> bool:
+    """Whether it opens as several packages. Nothing is converted to find out."""
+    if is_hugging_face(model):
+        return CONVERTERS[find_source(model, task).kind].has_parts
+    return len(packages_in(user_path(model))) > 1
+
+
+def is_hugging_face(model: str | Mapping[str, str]) -> bool:
+    """Whether it is a hub id or a model folder, whose conversion is for us to choose."""
+    if not isinstance(model, str):
+        return False
+    return not is_package(model) and not _holds_packages(model) and Path(model).suffix != ".pt2"
+
+
+def open_model(
+    model: str | Mapping[str, str],
+    *,
+    layout: str | None = None,
+    length: int | None = None,
+    os: int | None = None,
+    task: str | None = None,
+) -> Package:
+    """A package as it is, or the conversion of a hub id, a model folder or a `.pt2` file.
+
+    A model of several packages is a folder of them, or a path for each part's name.
+    """
+    if not isinstance(model, str):
+        return joined({name: _open_part(name, path, os) for name, path in model.items()})
+    if is_package(model):
+        return read_package(model)
+    if _holds_packages(model):
+        return read_model(user_path(model))
+    if not is_hugging_face(model):
+        return _open_pt2(user_path(model), os or DEFAULT_OS)
+    _check_options(layout, length, os)
+    source, os = find_source(model, task), os or DEFAULT_OS
+    converter = CONVERTERS[source.kind]
+    given = {"layout": layout, "length": length}
+    for key in given.keys() - converter.options.keys():
+        if given[key] is not None:
+            raise InputError(
+                f"{model} is converted as a model of the kind '{source.kind}', which has no "
+                f"{key} to choose; remove `convert.{key}` or --{key}."
+            )
+    options = [given[key] or default for key, default in converter.options.items()]
+
+    def convert(out: Path) -> None:
+        with silenced():
+            function = resolve_name(f"{__name__}.{converter.place}")
+        function(source, *options, os, out)
+
+    # A language model's layout already tells it from the other kinds.
+    kind = () if source.kind == "causal-lm" else (source.kind, converter.version)
+    identity = source.name, source.digest, *options, os, *kind, *source.code
+    return _converted(source.name, convert, *identity, has_parts=converter.has_parts)
+
+
+def _open_part(name: str, path: str, os: int | None) -> Package:
+    if not is_package(path) and Path(path).suffix != ".pt2":
+        raise InputError(f"the part '{name}', {path}, must be one package or a .pt2 file.")
+    return open_model(path, os=os)
+
+
+def _check_options(layout: str | None, length: int | None, os: int | None) -> None:
+    if layout is not None and layout not in LAYOUTS:
+        raise unknown("layout", layout, LAYOUTS)
+    if length is not None and length < 2:
+        raise InputError(f"a length of {length} leaves no token to predict; use 2 or more.")
+    if layout == "stateful" and os is not None and os < 18:
+        raise InputError(
+            f"the stateful layout needs iOS 18, which brought state, but the target is iOS {os}; "
+            "raise the target OS, or use the step layout."
+        )
+
+
+def _open_pt2(path: Path, os: int) -> Package:
+    if not path.is_file():
+        raise InputError(f"the model {path} does not exist; check the path.")
+
+    def convert(out: Path) -> None:
+        from quantlab.models.convert.torch_model import convert_pt2
+
+        convert_pt2(path, os, out)
+
+    return _converted(path.name, convert, file_digest(path), os)
+
+
+def _converted(
+    name: str, convert: Callable[[Path], None], *identity: object, has_parts: bool = False
+) -> Package:
+    def make(out: Path) -> None:
+        with progress.stage(f"Converting {name}"):
+            convert(out)
+
+    libraries = [version(library) for library in ("coremltools", "torch", "transformers")]
+    key = fingerprint(_VERSION, libraries, *identity)
+    with reading(cached(f"conversions/{key}{'' if has_parts else '.mlpackage'}", make)) as entry:
+        return read_model(entry)

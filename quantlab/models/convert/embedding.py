@@ -1,0 +1,105 @@
+"""Sentence embedders: an encoder with its pooling, dense and normalizing stages."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoModelForTextEncoding
+
+from quantlab.models.convert.encoders import Inputs, check_encoder, write_encoder
+from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.pretrained import load_pretrained, source_metadata
+from quantlab.models.convert.source import Source, read_json
+from quantlab.support.errors import InputError
+from quantlab.tasks.embedding.pooling import Pooling, read_pooling, read_settings
+from quantlab.tasks.tokenizer import load_tokenizer
+
+_SHORTEST = 2
+_UNSTATED_LENGTH = 512
+_CHECKED_LENGTH = 600
+"""Long enough to pass the usual sliding windows, and short enough to be quick."""
+
+
+class _Embedder(torch.nn.Module):
+    def __init__(self, model: Any, pooling: Pooling) -> None:
+        super().__init__()
+        self.model = model
+        self.pooling = pooling
+        self._takes = inspect.signature(model.forward).parameters
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        options: dict[str, Any] = {"use_cache": False} if "use_cache" in self._takes else {}
+        segments = getattr(self.model.config, "type_vocab_size", 0)
+        if segments and "token_type_ids" in self._takes:
+            options["token_type_ids"] = torch.zeros(1, 1, dtype=torch.int32)
+        states = self.model(input_ids=input_ids, attention_mask=attention_mask, **options)[0]
+        return self.pooling(states, attention_mask)
+
+
+def convert_embedding(source: Source, length: int | None, os: int, out: Path) -> None:
+    """Without `length`, the package takes any length up to the model's own limit."""
+    pooling = read_pooling(source.folder, source.name)
+    # Of an encoder and decoder such as T5, only the encoder embeds.
+    is_half = read_json(source.folder / "config.json").get("model_type") in ("t5", "mt5", "umt5")
+    auto_class = AutoModelForTextEncoding if is_half else AutoModel
+    model = load_pretrained(auto_class, source, "text encoder", optional=("pooler.",))
+    if model.main_input_name != "input_ids":
+        raise InputError(f"{source.name} does not take text; set `task` or --task to what it does.")
+    positions = _positions(model)
+    if length and positions and length > positions:
+        raise InputError(
+            f"{source.name} has {positions} positions, fewer than the length {length}; set "
+            f"`convert.length` or --length to {positions} or less."
+        )
+    longest = length or _longest(source, positions)
+    sizes = [length] if length else [min(longest, _CHECKED_LENGTH), _SHORTEST]
+    cases = [_tokens(model, size) for size in sizes]
+    embedder = _Embedder(model, pooling)
+    package = write_encoder(
+        embedder,
+        cases[0],
+        None if length else (_SHORTEST, longest),
+        outputs=["embedding"],
+        named=torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling}),
+        metadata=source_metadata(source, "embedding"),
+        os=os,
+        out=out,
+    )
+
+    def unpadded(case: Inputs) -> Tensor:
+        tokens = case["input_ids"][:, : int(case["attention_mask"].sum())].long()
+        return pooling(model(input_ids=tokens)[0], torch.ones_like(tokens))
+
+    with conversion_errors():
+        expected = [unpadded(case) for case in cases]
+    check_encoder(package, cases, expected, source.name)
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its like count positions from after the padding token's id."""
+    limit = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    skipped = getattr(table, "padding_idx", None)
+    if not limit or limit < 0:
+        return None
+    return limit if skipped is None else limit - skipped - 1
+
+
+def _longest(source: Source, positions: int | None) -> int:
+    stated = read_settings(source.folder).length
+    if stated is None:
+        stated = load_tokenizer(source.name).model_max_length
+    longest = min(stated, positions or stated)
+    # A tokenizer with no limit gives 1e30.
+    return longest if longest < 2**31 else _UNSTATED_LENGTH
+
+
+def _tokens(model: Any, length: int) -> Inputs:
+    """Random tokens, of which the last few are padding."""
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    tokens = torch.randint(vocabulary, (1, length), generator=generator)
+    mask = torch.arange(length)[None] < length - length // 8
+    return {"input_ids": tokens.int(), "attention_mask": mask.int()}

@@ -1,0 +1,104 @@
+"""From a torch module to an fp16 package, through `torch.export` and coremltools."""
+
+import gc
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import coremltools as ct
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+from torch.export import ExportedProgram
+
+from quantlab.mil.package import Package
+from quantlab.mil.read import read_package
+from quantlab.mil.write import write_package
+from quantlab.models.convert.names import named_after
+from quantlab.models.convert.safe_norms import PASS_NAME
+from quantlab.support.errors import InputError, first_line
+from quantlab.support.files import scratch_folder
+from quantlab.support.quiet import silenced
+
+
+@register_torch_op(override=True)
+def alias(context: Any, node: Any) -> None:
+    """coremltools 9.0 lacks this op, which `torch.export` emits for a slice of everything."""
+    context.add(mb.identity(x=context[node.inputs[0]], name=node.name))
+
+
+def export(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> ExportedProgram:
+    """Tracing fails under NumPy 2.4, so every module goes through `torch.export`."""
+    with conversion_errors():
+        return torch.export.export(module, arguments, keywords)
+
+
+def write_program(
+    program: ExportedProgram,
+    *,
+    outputs: list[str],
+    parameters: Iterable[tuple[str, torch.Tensor]],
+    os: int,
+    out: Path,
+    metadata: Mapping[str, str],
+) -> Package:
+    """Write a package with the program's input names, and weights named after `parameters`."""
+    passes = ct.PassPipeline.DEFAULT
+    passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
+    with scratch_folder(out.parent) as scratch:
+        raw = scratch / "raw.mlpackage"
+        with conversion_errors(), _no_cycle_collection():
+            program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
+            _drop_default_scales(program)
+            # coremltools keeps the weights in a temporary folder, which a kill would leave behind.
+            with patch("tempfile.tempdir", str(scratch)):
+                ct.convert(
+                    program,
+                    outputs=[ct.TensorType(name=name) for name in outputs],
+                    minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
+                    pass_pipeline=passes,
+                    package_dir=str(raw),
+                    skip_model_load=True,
+                )
+        package = named_after(read_package(raw), parameters)
+        return write_package(package, out, metadata=metadata)
+
+
+@contextmanager
+def conversion_errors() -> Iterator[None]:
+    """Run torch or coremltools quietly and with no gradients; a failure gives one message."""
+    try:
+        with silenced(), torch.no_grad():
+            yield
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # Either library can fail in any way on an unusual model.
+        raise InputError(
+            f"the model does not convert to Core ML ({first_line(error)}). Convert it "
+            "yourself with coremltools, and give quantlab the package."
+        ) from error
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """The converter makes millions of objects, and Python would scan them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect()
+
+
+def _drop_default_scales(program: ExportedProgram) -> None:
+    """coremltools keeps attention as one op only if no scale is given, even the default one."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    for node in program.graph.find_nodes(op="call_function", target=attention):
+        default = node.args[0].meta["val"].shape[-1] ** -0.5
+        if math.isclose(node.kwargs.get("scale") or default, default):
+            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "scale"}

@@ -1,0 +1,97 @@
+"""Vision encoders and image classifiers, at the size that their processor gives."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from safetensors import safe_open
+from torch import Tensor
+
+from quantlab.models.convert.encoders import check_encoder, finite_masks, write_encoder
+from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.pretrained import load_pretrained, source_metadata
+from quantlab.models.convert.source import Source, read_json
+from quantlab.models.convert.specialize import specialize
+from quantlab.support.errors import InputError
+from quantlab.tasks.preprocessors import load_image_processor
+
+
+def convert_image(source: Source, os: int, out: Path) -> None:
+    cases = [{"pixel_values": pixels} for pixels in _examples(source)]
+    model = _load(source)
+    has_pooler = _has_pooler(model, source)
+
+    def outputs(pixels: Tensor) -> dict[str, Tensor]:
+        # A model of both text and images, such as CLIP, gives its image tower.
+        result = getattr(model, "get_image_features", model)(pixel_values=pixels)
+        if "logits" in result:
+            return {"logits": result.logits}
+        states = result.last_hidden_state
+        pooled = result.get("image_embeds", result.get("pooler_output") if has_pooler else None)
+        if pooled is None:
+            pooled = states[:, 0] if states.ndim == 3 else states.mean((2, 3))
+        return {"embedding": pooled.flatten(1), "last_hidden_state": states}
+
+    with conversion_errors():
+        expected = [outputs(case["pixel_values"]) for case in cases]
+        _fold_batch_norms(model)
+        # Position tables are resized to the image, in ways that Core ML has no op for.
+        with finite_masks():
+            graph = specialize(lambda pixels: list(outputs(pixels).values()), cases[0], model)
+    package = write_encoder(
+        graph,
+        cases[0],
+        None,
+        outputs=list(expected[0]),
+        named=model,
+        metadata=source_metadata(source, "image"),
+        os=os,
+        out=out,
+    )
+    firsts = [next(iter(found.values())) for found in expected]
+    check_encoder(package, cases, firsts, source.name)
+
+
+def _load(source: Source) -> Any:
+    architecture = str((read_json(source.folder / "config.json").get("architectures") or [""])[0])
+    auto_class: Any = transformers.AutoModel
+    if "ForImageClassification" in architecture:
+        auto_class = transformers.AutoModelForImageClassification
+    elif architecture.endswith("VisionModelWithProjection"):
+        auto_class = getattr(transformers, architecture, auto_class)
+    return load_pretrained(auto_class, source, "image model", optional=("pooler.", "mask_token"))
+
+
+def _has_pooler(model: Any, source: Source) -> bool:
+    """transformers makes up weights for a pooler that was never trained, as DINO's ViT has."""
+    if not any("pooler." in name for name, _ in model.named_parameters()):
+        return True
+    files = (safe_open(file, "pt") for file in source.folder.glob("model*.safetensors"))
+    return any("pooler." in key for file in files for key in file.keys())  # noqa: SIM118
+
+
+def _examples(source: Source) -> list[Tensor]:
+    """Two smooth random pictures, of different proportions, as the processor prepares them."""
+    processor, generator = load_image_processor(source.name), np.random.default_rng(0)
+    examples = []
+    for size in ((320, 240), (240, 400)):
+        coarse = Image.fromarray(generator.integers(256, size=(9, 9, 3), dtype=np.uint8))
+        examples.append(processor(coarse.resize(size), return_tensors="pt")["pixel_values"].float())
+    if examples[0].shape != examples[1].shape or examples[0].ndim != 4:
+        raise InputError(
+            f"the processor of {source.name} does not give every image one size. Convert the "
+            "model at one size with quantlab.convert_module, and use the tensors task."
+        )
+    return examples
+
+
+def _fold_batch_norms(model: torch.nn.Module) -> None:
+    """The converter would fold them too, but the weights could then not be named."""
+    for module in list(model.modules()):
+        conv, norm = (getattr(module, name, None) for name in ("convolution", "normalization"))
+        if isinstance(conv, torch.nn.Conv2d) and type(norm) is torch.nn.BatchNorm2d:
+            module.convolution = torch.nn.utils.fuse_conv_bn_eval(conv, norm)
+            module.normalization = torch.nn.Identity()

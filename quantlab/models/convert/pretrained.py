@@ -1,0 +1,48 @@
+"""Loading a Hugging Face model's weights, whole and from no pickle."""
+
+from typing import Any
+
+import torch
+
+from quantlab.models.convert.source import Source
+from quantlab.support.errors import InputError, first_line
+from quantlab.support.quiet import silenced
+from quantlab.support.trust import check_for_code, is_trusted
+
+
+def load_pretrained(
+    auto_class: Any, source: Source, kind: str, optional: tuple[str, ...] = ()
+) -> Any:
+    """`kind` is for messages, as in "causal language model". Only weights whose names hold one of
+    `optional` may be missing."""
+    remedy = "For another kind of model, set `task` or --task, or give a Core ML package."
+    try:
+        with silenced():
+            model, report = auto_class.from_pretrained(
+                source.folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=is_trusted(),
+                output_loading_info=True,
+            )
+    except Exception as error:  # transformers and safetensors raise many kinds.
+        check_for_code(error, source.name)
+        article = "an" if kind[0] in "aeiou" else "a"
+        raise InputError(
+            f"transformers cannot load {source.name} as {article} {kind} ({first_line(error)}). "
+            f"{remedy}"
+        ) from error
+    missing = [key for key in report["missing_keys"] if not any(o in key for o in optional)]
+    if missing:
+        raise InputError(
+            f"{source.name} is not a whole {kind}: it has no weights for '{min(missing)}'. {remedy}"
+        )
+    return model.eval()
+
+
+def source_metadata(source: Source, task: str) -> dict[str, str]:
+    return {
+        "quantlab.source": source.name,
+        "quantlab.revision": source.digest,
+        "quantlab.task": task,
+    }

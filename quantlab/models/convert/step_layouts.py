@@ -1,0 +1,183 @@
+"""Causal language models in the layouts that take one token a call: `step` and `stateful`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+from torch import Tensor
+
+from quantlab.support.errors import InputError, first_line
+
+Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a layer's number and its new key and value to all of its keys and values."""
+
+Masks = Callable[[Tensor], Any]
+"""From how far each slot lies behind the position to what transformers takes as a mask."""
+
+
+@torch.library.custom_op("quantlab::write_slot", mutates_args=())
+def _write_slot(cache: Tensor, update: Tensor, position: Tensor) -> Tensor:
+    """An op of its own, as `torch.export` cannot slice at a place that an input gives."""
+    return cache.index_copy(2, position.long(), update)
+
+
+@_write_slot.register_fake
+def _write_slot_shape(cache: Tensor, update: Tensor, position: Tensor) -> Tensor:
+    return torch.empty_like(cache)
+
+
+@register_torch_op(torch_alias=["quantlab::write_slot"], override=True)
+def write_slot(context: Any, node: Any) -> None:
+    cache, update, position = (context[name] for name in node.inputs)
+    batch, heads, _, width = map(int, cache.shape)
+    begin = mb.concat(values=[[0, 0], position, [0]], axis=0)
+    end = mb.concat(values=[[batch, heads], mb.add(x=position, y=1), [width]], axis=0)
+    if cache.dtype != update.dtype:
+        cache = mb.cast(x=cache, dtype="fp32")
+    context.add(mb.slice_update(x=cache, update=update, begin=begin, end=end, name=node.name))
+
+
+class _Cache:
+    """As much of transformers' `Cache` as a model that is given its mask and positions uses."""
+
+    def __init__(self, update: Update) -> None:
+        self._update = update
+
+    def update(
+        self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self._update(layer, key, value)
+
+    def get_seq_length(self, *_: Any) -> int:
+        return 0
+
+
+class _RotaryTables(torch.nn.Module):
+    """Looks the rotation up. In fp16, the angle at position 500 would be off by 0.1 or more."""
+
+    def __init__(self, rotary: torch.nn.Module, length: int) -> None:
+        super().__init__()
+        self.rotary = rotary
+        self.register_buffer("positions", torch.arange(length)[None])
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **options: Any) -> Any:
+        tables = self.rotary(x, self.positions, *args, **options)
+        return tuple(torch.nn.functional.embedding(position_ids, table[0]) for table in tables)
+
+
+@contextmanager
+def rotary_tables(lm: Any, length: int) -> Iterator[None]:
+    """For a while, the model's rotary embeddings are looked up in tables."""
+    found = [
+        (parent, name, child)
+        for parent in lm.modules()
+        for name, child in parent.named_children()
+        if type(child).__name__.endswith("RotaryEmbedding")
+    ]
+    for parent, name, child in found:
+        setattr(parent, name, _RotaryTables(child, length))
+    try:
+        yield
+    finally:
+        for parent, name, child in found:
+            setattr(parent, name, child)
+
+
+class _Decoder(torch.nn.Module):
+    """`shapes` are those of each layer's key and value caches."""
+
+    slots: Tensor
+
+    def __init__(self, lm: Any, length: int, masks: Masks) -> None:
+        super().__init__()
+        self.lm = lm
+        self.masks = masks
+        self.register_buffer("slots", torch.arange(length, dtype=torch.int32))
+        self.token = torch.zeros(1, 1, dtype=torch.int32)
+        self.position = torch.zeros(1, dtype=torch.int32)
+        self.shapes: dict[int, list[tuple[int, ...]]] = {}
+
+        def note(layer: int, *new: Tensor) -> Any:
+            self.shapes[layer] = [(*t.shape[:2], length, t.shape[3]) for t in new]
+            return tuple(t.expand(shape) for t, shape in zip(new, self.shapes[layer], strict=True))
+
+        try:
+            with torch.no_grad():
+                self._logits(self.token, self.position, note)
+        except Exception as error:  # A model with another kind of cache can fail in any way.
+            raise InputError(
+                f"the model does not run with a plain key and value cache ({first_line(error)}); "
+                "use the prefill layout."
+            ) from error
+        if not self.shapes:
+            raise InputError("the model has no key and value cache; use the prefill layout.")
+
+    def _logits(self, input_ids: Tensor, position: Tensor, update: Update) -> Tensor:
+        return self.lm(
+            input_ids=input_ids,
+            attention_mask=self.masks((position - self.slots).view(1, 1, 1, -1)),
+            position_ids=position.view(1, 1),
+            past_key_values=_Cache(update),
+            use_cache=True,
+        ).logits
+
+
+class Step(_Decoder):
+    """The caches, [layers, 1, heads, length, width], are inputs and outputs."""
+
+    outputs = ("logits", "new_key_cache", "new_value_cache")
+
+    def example(self) -> tuple[Tensor, ...]:
+        first, *others = self.shapes.values()
+        if any(shapes != first for shapes in others):
+            raise InputError(
+                "the model's layers have caches of different shapes, which the step layout "
+                "cannot stack; use the stateful layout."
+            )
+        caches = (torch.zeros(len(self.shapes), *shape) for shape in first)
+        return self.token, self.position, *caches
+
+    def forward(
+        self, input_ids: Tensor, position: Tensor, key_cache: Tensor, value_cache: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        one_hot = (self.slots == position).float().view(1, 1, -1, 1)
+        others = 1 - one_hot
+        keys: list[Tensor] = []
+        values: list[Tensor] = []
+
+        def update(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            keys.append(key_cache[len(keys)] * others + key * one_hot)
+            values.append(value_cache[len(values)] * others + value * one_hot)
+            return keys[-1], values[-1]
+
+        return self._logits(input_ids, position, update), torch.stack(keys), torch.stack(values)
+
+
+class Stateful(_Decoder):
+    """Each layer's caches, [1, heads, length, width], are states."""
+
+    outputs = ("logits",)
+
+    def __init__(self, lm: Any, length: int, masks: Masks) -> None:
+        super().__init__(lm, length, masks)
+        for layer, (keys, values) in self.shapes.items():
+            self.register_buffer(f"key_cache_{layer}", torch.zeros(keys))
+            self.register_buffer(f"value_cache_{layer}", torch.zeros(values))
+
+    def example(self) -> tuple[Tensor, ...]:
+        return self.token, self.position
+
+    def forward(self, input_ids: Tensor, position: Tensor) -> Tensor:
+        def write(name: str, new: Tensor) -> Tensor:
+            cache = getattr(self, name)
+            written = _write_slot(cache, new, position)
+            cache.copy_(written)
+            return written
+
+        def update(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            return write(f"key_cache_{layer}", key), write(f"value_cache_{layer}", value)
+
+        return self._logits(input_ids, position, update)

@@ -1,0 +1,1 @@
+"""Run a recipe, and write, report and verify its results."""

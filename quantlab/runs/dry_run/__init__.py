@@ -1,0 +1,145 @@
+"""What a recipe would do, how large its package would be, and roughly how long it would take."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantlab.runs.dry_run.costs import forward_seconds, stages
+from quantlab.runs.experiment import Experiment
+from quantlab.runs.recipe.grid import Grid, load_grid
+from quantlab.runs.reports.tables import size_columns
+from quantlab.runs.sweep import checked_folder, records
+from quantlab.runs.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
+from quantlab.support.amounts import counted, size_text
+from quantlab.support.errors import InputError, recorded_warnings
+from quantlab.tasks.data.samples import Dataset
+from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises
+from quantlab.weights.schemes import parse_scheme
+
+Lines = list[tuple[str, str]]
+"""A heading, and the text beside it."""
+
+_CAVEAT = (
+    "Times are rough, as they are scaled from one forward pass on this machine. They leave out "
+    "writing packages and decoding speech, and work that the cache already holds will be skipped."
+)
+
+
+@dataclass
+class _Clock:
+    """Adds up the cells' times, with shared work counted once."""
+
+    total: float = 0
+    forward: dict[Hashable, float] = field(default_factory=dict)
+    done: set[Hashable] = field(default_factory=set)
+
+    def lines(self, experiment: Experiment) -> Lines:
+        def passing(data: Dataset) -> float:
+            key = experiment.source.digest, experiment.recipe.device, data.digest
+            if key not in self.forward:
+                self.forward[key] = forward_seconds(experiment, data)
+            return self.forward[key] * len(data.samples)
+
+        texts = []
+        for stage in stages(experiment, passing):
+            is_shared = stage.work is not None and stage.work in self.done
+            self.done.add(stage.work)
+            self.total += 0 if is_shared else stage.seconds
+            cost = "shared with an earlier cell" if is_shared else duration(stage.seconds)
+            texts.append(f"{stage.name}: {cost}")
+        return _under("stages", texts)
+
+
+def preview(
+    recipe: str | Path, out: str | Path | None, overrides: Mapping[str, Any], force: bool
+) -> Iterator[str]:
+    """Paragraphs to print. Nothing is written, but for a model's conversion to the cache."""
+    grid, clock = load_grid(recipe, overrides), _Clock()
+    out = checked_folder(grid, out, force)
+    # While they are recorded, a warning that every cell has is given once.
+    with recorded_warnings():
+        if grid.values:
+            yield from _cells(grid, out, force, clock)
+        else:
+            with checked_experiment(grid.cells[0].loaded, out, force) as experiment:
+                yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
+    yield f"In all, {duration(clock.total)}. {_CAVEAT}\nNothing was written to {out}."
+
+
+def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
+    errors = {}
+    for name, cell in zip(records.cell_names(out, grid), grid.cells, strict=True):
+        try:
+            with checked_experiment(with_own_study(cell.loaded, name), out / name, force) as ready:
+                is_finished = records.finished_rows(out / name, identity_of(ready))
+                work = [("stages", "already finished")] if is_finished else clock.lines(ready)
+                yield _paragraph(str(out / name), [*_plan(ready), *work])
+        except InputError as error:
+            errors[name] = str(error)
+    if errors:
+        raise failed_cells(errors, len(grid.cells))
+
+
+def _plan(experiment: Experiment) -> Lines:
+    recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
+    count = prepared.survey.weight_count
+
+    def size(stored: int) -> str:
+        return f"{size_text(stored)} ({8 * stored / count:.2f} bits per weight)"
+
+    given = size_columns(experiment.source, count)["weight_bytes"]
+    lines = [
+        ("model", f"{' + '.join(recipe.model_paths)}, {count:,} weights in {size(given)}"),
+        ("target", ", ".join(filter(None, (recipe.target.os, recipe.target.compute)))),
+    ]
+    if space:
+        assert experiment.goal
+        choices = ", ".join(scheme.name for scheme in space.schemes)
+        searched = f"{counted(len(space.sites), 'site')} to search among {choices}"
+        lines += _under("plan", [searched, *_schemes(prepared.fixed)])
+        lines.append(("size", f"from {size(space.smallest_bytes)} to {size(space.largest_bytes)}"))
+        lines.append(("goal", experiment.goal.describe()))
+    else:
+        plan = prepared.uniform(parse_scheme(recipe.quantize.scheme))
+        warn_of_surprises(plan, recipe.target.compute)
+        planned = sum(site_bytes(site, scheme) for site, scheme in plan.items())
+        lines += _under("plan", _schemes(plan))
+        lines.append(("size", f"at most {size(planned + prepared.unplanned_bytes)}"))
+    uses = {
+        "calibrate": experiment.calibration,
+        "search": experiment.held_out,
+        "score": experiment.evaluation,
+    }
+    data = [
+        f"{counted(len(data.samples), 'sample')} of {data.name} to {use} on"
+        for use, data in uses.items()
+        if data
+    ]
+    return lines + _under("data", data or ["none"])
+
+
+def _schemes(plan: Plan) -> list[str]:
+    sizes: dict[str, list[int]] = {}
+    for site, scheme in plan.items():
+        sizes.setdefault(scheme.fitted(site.layout).name, []).append(site_bytes(site, scheme))
+    return [
+        f"{counted(len(each), 'site')} in {name}, {size_text(sum(each))}"
+        for name, each in sizes.items()
+    ]
+
+
+def _under(heading: str, texts: list[str]) -> Lines:
+    return [("" if index else heading, text) for index, text in enumerate(texts)]
+
+
+def _paragraph(title: str, lines: Lines) -> str:
+    return "\n".join([title, *(f"  {heading:7} {text}" for heading, text in lines), ""])
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return "under a second"
+    if seconds < 90:
+        return f"about {seconds:.0f} s"
+    return f"about {seconds / 60:.0f} min" if seconds < 5400 else f"about {seconds / 3600:.1f} h"

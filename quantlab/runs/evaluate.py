@@ -1,0 +1,103 @@
+"""Scoring one package, alone or against a reference."""
+
+from quantlab.mil.provenance import source_of
+from quantlab.models.convert import is_hugging_face, open_model
+from quantlab.models.convert.source import find_source
+from quantlab.runs.reports.tables import Row, size_columns
+from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, unknown
+from quantlab.tasks import TASKS, implied_task, infer_task
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.language.inputs import find_interface
+from quantlab.tasks.score import Report, is_rebuilt, score
+from quantlab.weights.sites.parts import survey_parts
+
+
+def evaluate(
+    model: str,
+    source: DataSource,
+    *,
+    reference: str | None = None,
+    samples: int | None = None,
+    context: int | None = None,
+    task: str | None = None,
+    tokenizer: str | None = None,
+    language: str | None = None,
+    function: str | None = None,
+    precision: str = "fp32",
+    device: str = "auto",
+    backend: str = "torch",
+    compute: str | None = None,
+    report: Report | None = None,
+) -> Row:
+    """A row of results for a package, a folder of them, a model folder or a hub id.
+
+    The backend runs only the model: the reference is always run by the executor, in fp32.
+    """
+    _check_backend(backend, compute, precision)
+    if task is not None and task not in TASKS:
+        raise unknown("task", task, TASKS)
+    is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
+    purpose = task or (implied_task(source) if is_converted else None)
+
+    def opened(
+        name: str, precision: str, like: Model | None = None, backend: str = "torch"
+    ) -> Model:
+        """A language model that has yet to be converted takes the other model's length."""
+        length = None
+        if like and is_hugging_face(name) and find_source(name, purpose).kind == "causal-lm":
+            length = find_interface(like).length
+        package = open_model(name, length=length, task=purpose)
+        # A reference with one function stands for whichever of the model's is chosen.
+        is_plain = name == reference != model and len(package.functions) == 1
+        if backend == "coreml":
+            return CoreMLModel(package, function, compute or "all", device)
+        return Model(
+            package, None if is_plain else function, precision, device, leading_programs=True
+        )
+
+    against = None if reference is None or is_hugging_face(reference) else opened(reference, "fp32")
+    scored = opened(model, precision, against, backend)
+    task = task or infer_task(source, scored.package)
+    if reference is not None:
+        against = against or opened(reference, "fp32", scored)
+        if task == "tensors":
+            _check_alike(scored, against)
+        else:
+            tokenizer = tokenizer or source_of(against.package)
+
+    chosen = TASKS[task](scored, tokenizer, language=language)
+    if chosen.needs_reference and against is None:
+        raise InputError(f"the {task} task compares two models; give the float one as --reference.")
+    data = chosen.read(source, "evaluation", context).take(samples)
+    chosen.check(data)
+    sizes = size_columns(scored.package, survey_parts(scored.package).weight_count)
+    float_runner = None if against is None else chosen.runner(against)
+    scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
+    return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
+
+
+def _check_backend(backend: str, compute: str | None, precision: str) -> None:
+    if backend not in BACKENDS:
+        raise unknown("backend", backend, BACKENDS)
+    if backend == "coreml":
+        require_coreml()
+        if compute is not None and compute not in UNITS:
+            raise unknown("compute unit", compute, UNITS)
+        if precision != "fp32":
+            raise InputError("Core ML computes in the package's own types; remove --precision.")
+    elif compute is not None:
+        raise InputError("--compute is for --backend coreml; remove it, or give that too.")
+
+
+def _check_alike(model: Model, reference: Model) -> None:
+    for kind in ("inputs", "outputs"):
+        ours, theirs = (
+            {name: t.shape for name, t in getattr(m, kind).items()} for m in (model, reference)
+        )
+        if ours != theirs:
+            raise InputError(
+                f"the reference's {kind}, {theirs}, differ from the model's, {ours}; give the "
+                "float package that the model was made from."
+            )

@@ -1,0 +1,203 @@
+"""Reading a recipe, with errors that give the line, and writing one back."""
+
+import io
+import typing
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML
+
+from quantlab.fitting.chain.steps import OwnMethods, checked_methods
+from quantlab.models.convert import PACKAGE_SUFFIXES
+from quantlab.runs.recipe.document import Document, Key, fault, parse_key, show
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.support.errors import InputError, nearest, unknown
+from quantlab.support.files import user_path
+from quantlab.support.shipped import shipped
+from quantlab.weights import plan
+from quantlab.weights.schemes import parse_scheme
+from quantlab.weights.sites.parts import in_part
+
+_PATH_KEYS: tuple[Key, ...] = (
+    ("model",),
+    ("tokenizer",),
+    ("calibration", "data"),
+    ("evaluate", "data"),
+)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A checked recipe whose paths are absolute, and the document that it was read from."""
+
+    recipe: Recipe
+    document: Document
+    methods: OwnMethods
+
+    @property
+    def rules(self) -> list[plan.Rule]:
+        return [
+            plan.Rule(
+                parse_scheme(rule.scheme) if rule.scheme else None,
+                rule.role,
+                rule.name if rule.part is None else in_part(rule.part, rule.name or "*"),
+                self.document.origin(("quantize", "rules", index)),
+                tuple(map(parse_scheme, dict.fromkeys(rule.schemes or ()))),
+                bool(rule.tie),
+            )
+            for index, rule in enumerate(self.recipe.quantize.rules)
+        ]
+
+    def check_parts(self, parts: Collection[str]) -> None:
+        """Refuse a rule for a part that the model lacks."""
+        for index, rule in enumerate(self.recipe.quantize.rules):
+            if rule.part is not None and rule.part not in parts:
+                message = (
+                    unknown("part", rule.part, parts)
+                    if len(parts) > 1
+                    else "the model is one package, so it has no parts; remove `part`."
+                )
+                origin = self.document.origin(("quantize", "rules", index, "part"))
+                raise fault(origin, str(message))
+
+
+def load_recipe(
+    name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
+) -> Loaded:
+    """Read a file or a shipped recipe. `overrides` maps dotted keys to values."""
+    document = open_recipe(name)
+    for key, value in (overrides or {}).items():
+        document.override(parse_key(key), value)
+    return check(document, methods)
+
+
+def check(document: Document, methods: OwnMethods | None = None) -> Loaded:
+    methods = checked_methods(methods or {})
+    model = document.data.get("model")
+    parts = [("model", part) for part in model] if isinstance(model, dict) else []
+    for path_key in (*_PATH_KEYS, *parts):
+        _resolve_path(document, path_key)
+    try:
+        recipe = Recipe.model_validate(document.data, context=methods)
+    except ValidationError as error:
+        raise _explain(error, document) from None  # pydantic's would quote a password.
+    for section, data in (("calibration", recipe.calibration), ("evaluate", recipe.evaluate)):
+        try:
+            _ = data and data.source.kind
+        except InputError as error:
+            raise fault(document.origin((section, "data")), str(error)) from None
+    return Loaded(recipe, document, methods)
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return to_yaml(recipe.model_dump(exclude_none=True))
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 4096
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def open_recipe(name: str | Path) -> Document:
+    path, recipes = user_path(name), shipped("recipes")
+    if path.is_file():
+        return Document(path)
+    if str(name) in recipes:
+        return Document(recipes[str(name)])
+    if path.suffix in PACKAGE_SUFFIXES:
+        raise InputError(f"{path} is a model; name it in a recipe, or use `quantlab quantize`.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give a recipe's YAML file.")
+    raise InputError(
+        f"there is no recipe file {path}; did you mean the shipped recipe "
+        f"'{nearest(path.stem, recipes)}'? The shipped ones are: {', '.join(recipes)}."
+    )
+
+
+def _resolve_path(document: Document, key: Key) -> None:
+    """Make a value absolute if it is a path, and not a hub id or a named set."""
+    parent = document.data if len(key) == 1 else document.data.get(key[0])
+    value = parent.get(key[-1]) if isinstance(parent, dict) else None
+    if not isinstance(parent, dict) or not isinstance(value, str) or not value:
+        return
+    if key[0] != "model" and key[-1] == "data" and value in shipped("evals"):
+        return
+    base = Path.cwd() if document.is_overridden(key) else document.path.parent
+    try:
+        path = (base / user_path(value)).resolve()
+        exists = path.exists()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{document.origin(key)}: {value!r} is not a usable path.") from error
+    # A name that is missing here must not be found in the working folder by accident.
+    is_path = value.startswith((".", "~")) or path.suffix in (*PACKAGE_SUFFIXES, ".pt2")
+    if exists or is_path or Path(value).exists():
+        parent[key[-1]] = str(path)
+
+
+def _explain(error: ValidationError, document: Document) -> InputError:
+    """The first fault, with a misspelt key put before the missing one that it causes."""
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    key, fields = _place(first["loc"])
+    is_unknown = first["type"] in ("extra_forbidden", "invalid_key")
+    if is_unknown and any("@" in str(each["loc"][-1:]) for each in error.errors()):
+        # Within braces a comma ends a URL, and the rest of its password is taken for a key.
+        key, message = key[:-1], "a URL was taken for a key; write it as storage: 'URL'."
+    elif is_unknown and ":" in str(key[-1]):
+        message = f"unknown key '{key[-1]}'; put a space after the colon."
+    elif is_unknown and key == ("sweep",):
+        message = "this needs the recipe of one run, such as a cell's recipe.yaml, not a sweep."
+    elif is_unknown and len(key) == 1 and (meant := _in_a_section(str(key[0]))):
+        message = f"unknown key '{key[0]}'; did you mean '{meant}', which is a key in a section?"
+    elif is_unknown:
+        message = str(unknown("key", key[-1], [*fields, "sweep"] if len(key) == 1 else fields))
+    elif first["type"] == "missing":
+        message = f"the key '{key[-1]}' is required; add it, or give --set {show(key)}=VALUE."
+    elif first["type"] == "value_error":
+        message = f"{str(first['ctx']['error']).rstrip('.')}."
+    elif first["type"] == "model_type":
+        example = next(iter(_place((*key, ""))[1]))
+        message = f"expected a section of keys, as in {{{example}: ...}}, not {first['input']!r}."
+    elif key == ("version",):
+        message = f"this quantlab reads recipes of version 1, not {first['input']!r}; upgrade it."
+    else:
+        message = f"{first['msg'].replace('Input should', 'it should')}, not {first['input']!r}."
+    return fault(document.origin(key), message)
+
+
+def _in_a_section(name: str) -> str | None:
+    """The full name of a key that was left out of its section, or written with dots in a file."""
+    for outer, field in Recipe.model_fields.items():
+        section = _section_in(field.annotation)
+        for inner in section.model_fields if section else ():
+            if name == inner:
+                return f"{outer}.{inner}"
+            if name == f"{outer}.{inner}":
+                return f"{outer}: {{{inner}: ...}}"
+    return None
+
+
+def _place(location: Key) -> tuple[Key, list[str]]:
+    """pydantic's location less its names for a union's members, and the keys allowed there."""
+    section: type[BaseModel] | None = Recipe
+    key: Key = ()
+    fields: list[str] = []
+    for part in location:
+        if isinstance(part, str):
+            if section is None:
+                break
+            fields = list(section.model_fields)
+            field = section.model_fields.get(part)
+            section = _section_in(field.annotation) if field else None
+        key += (part,)
+    return key, fields or list(Recipe.model_fields)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

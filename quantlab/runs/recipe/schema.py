@@ -1,0 +1,271 @@
+"""What a recipe may say."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+
+from quantlab.fitting.chain.steps import label, resolve
+from quantlab.fitting.methods import BEST, METHODS
+from quantlab.mil.versions import OPSET_NAMES, parse_os
+from quantlab.models.convert import LAYOUTS
+from quantlab.runs.recipe.fields import (
+    Count,
+    SchemeName,
+    Section,
+    Text,
+    named,
+    not_a_flag,
+    one_of,
+    shown_as,
+)
+from quantlab.runs.recipe.search import Search
+from quantlab.runtime.executor import PRECISIONS
+from quantlab.runtime.tensors import DEVICES
+from quantlab.tasks import TASKS
+from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.step_masks import MASKS
+from quantlab.weights.sites.roles import ROLES
+
+
+def _check_methods(given: object, info: ValidationInfo) -> str | list[str]:
+    """The context holds the user's own methods, whose names are taken as they are written."""
+    own = info.context or {}
+    listed = [str(name).strip() for name in (given if isinstance(given, list) else [given])]
+    names = [name if name in own else name.lower() for name in listed]
+    if not names:
+        raise ValueError("list at least one method")
+    resolve(names, [], own)
+    return names if len(names) > 1 else names[0]
+
+
+def _check_parts(model: object) -> object:
+    if isinstance(model, dict):
+        if not model or not all(isinstance(path, str) and path for path in model.values()):
+            raise ValueError("give each part's path, as in {encoder: PATH, decoder: PATH}")
+        if odd := [name for name in model if not re.fullmatch(r"\w[\w.-]*", str(name))]:
+            raise ValueError(f"a part's name becomes a file's, so '{odd[0]}' will not do")
+    return model
+
+
+_Method: Any = shown_as(enum=[*METHODS, BEST])
+Methods = Annotated[str | list[str], BeforeValidator(_check_methods, _Method | list[_Method])]
+Os = Annotated[
+    str, named(lambda name: f"ios{parse_os(name)}", enum=[f"ios{n}" for n in OPSET_NAMES])
+]
+Column = Text | Annotated[int, Field(ge=0)]
+
+
+class Convert(Section):
+    layout: Annotated[str, one_of("layout", LAYOUTS)] | None = Field(
+        default=None, description="How a language model is converted; prefill by default."
+    )
+    length: Annotated[Count, Field(ge=2)] | None = Field(
+        default=None,
+        description="The input's length: tokens of text (512 by default), or samples of audio.",
+    )
+
+
+class Interface(Section):
+    tokens: Text | None = Field(default=None, description="The input that takes token ids.")
+    logits: Text | None = Field(default=None, description="The output to score.")
+    positions: list[Text] = Field(
+        default_factory=list, description="The inputs that take the tokens' positions."
+    )
+    lengths: list[Text] = Field(
+        default_factory=list, description="The inputs that count the tokens from 1."
+    )
+    masks: dict[Text, Annotated[str, one_of("kind of mask", MASKS)]] = Field(
+        default_factory=dict, description="The kind of each mask, by its input's name."
+    )
+    caches: dict[Text, Text] = Field(
+        default_factory=dict, description="The output that renews each cache input."
+    )
+
+    @property
+    def names(self) -> Names:
+        return Names(**self.model_dump())
+
+
+class Target(Section):
+    os: Os | None = Field(
+        default=None, description="The oldest OS to run on; the package's own by default."
+    )
+    compute: Annotated[str, one_of("compute unit", ("ane", "gpu", "cpu"))] | None = Field(
+        default=None, description="The compute unit, which picks a search's schemes."
+    )
+
+    @property
+    def os_number(self) -> int | None:
+        return None if self.os is None else parse_os(self.os)
+
+
+class Data(Section):
+    data: Text = Field(description="A path, a named set, or a Hugging Face data set.")
+    samples: Count | None = Field(
+        default=None, description="How many evenly spaced samples to take."
+    )
+    context: Annotated[Count, Field(ge=2)] | None = Field(
+        default=None, description="A window of tokens shorter than the model's."
+    )
+    split: Text | None = Field(default=None, description="A Hugging Face data set's split.")
+    config: Text | None = Field(
+        default=None, description="A Hugging Face data set's configuration."
+    )
+    column: Column | None = Field(
+        default=None, description="The text's column: a name, or a position from 0."
+    )
+    streaming: bool = Field(default=False, description="Stream a Hugging Face data set.")
+    rows: Count | None = Field(default=None, description="Read only this many rows.")
+    columns: dict[Text, Column] | None = Field(
+        default=None, description="The column for each role, as in {audio: path}."
+    )
+
+    @property
+    def source(self) -> DataSource:
+        return DataSource(**self.model_dump(exclude={"samples", "context"}))
+
+
+class Rule(Section):
+    role: Annotated[str, one_of("role", ROLES)] | None = Field(
+        default=None, description="Selects the sites with this role."
+    )
+    name: Text | None = Field(
+        default=None, description="Selects sites by a glob over the whole name."
+    )
+    part: Text | None = Field(
+        default=None, description="Selects the sites of one package of several."
+    )
+    scheme: SchemeName | None = Field(
+        default=None, description="The scheme that the sites are fixed to."
+    )
+    schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = Field(
+        default=None, description="The only schemes that a search may give the sites."
+    )
+    tie: bool | None = Field(default=None, description="A search gives all the sites one scheme.")
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        if self.role is None and self.name is None and self.part is None:
+            raise ValueError("a rule needs a `role` or a `name`, or a `part`, to select sites by")
+        if self.scheme is None and self.schemes is None and not self.tie:
+            raise ValueError("a rule needs a `scheme` or, for a search, `schemes` or `tie: true`")
+        if self.scheme is not None and (self.schemes or self.tie):
+            raise ValueError("`scheme` fixes the sites, so leave out `schemes` and `tie`")
+        return self
+
+
+class Quantize(Section):
+    scheme: SchemeName = Field(
+        default="int8", description="The scheme of each weight that no rule or search decides."
+    )
+    method: Methods = Field(
+        default="rtn", description="How the codes are chosen. A list is a chain of methods."
+    )
+    negative_scales: bool = Field(
+        default=True, description="Whether gptq may give 4-bit symmetric scales a minus sign."
+    )
+    rules: list[Rule] = Field(
+        default_factory=list, description="Schemes for some sites. The last rule that matches wins."
+    )
+
+
+class Baseline(Section):
+    """A scheme rounded on every weight, or the run's own plan by another method."""
+
+    scheme: SchemeName | None = Field(
+        default=None, description="A scheme to round every weight to."
+    )
+    method: Methods | None = Field(default=None, description="A method for the run's own plan.")
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if (self.scheme is None) == (self.method is None):
+            raise ValueError("a baseline is a scheme, such as int8, or a method, as {method: gptq}")
+        return self
+
+
+def _a_name_is_a_scheme(data: Any) -> Any:
+    return {"scheme": data} if isinstance(data, str) else data
+
+
+Baselines = list[Annotated[Baseline, BeforeValidator(_a_name_is_a_scheme, Baseline | SchemeName)]]
+
+
+class Recipe(Section):
+    version: Literal[1] = Field(default=1, description="The recipe format.")
+    model: Annotated[Text | dict[str, Text], BeforeValidator(_check_parts)] = Field(
+        description="A hub id, a model folder, a .pt2 or a package; or a path for each part."
+    )
+    function: Text | None = Field(
+        default=None,
+        description="A package's function, or a pipeline's stage, to calibrate and score.",
+    )
+    task: Annotated[str, one_of("task", TASKS)] | None = Field(
+        default=None, description="How the model is fed and scored; inferred by default."
+    )
+    tokenizer: Text | None = Field(
+        default=None,
+        description="A hub id or a folder, for a package that was converted elsewhere.",
+    )
+    language: Text | None = Field(default=None, description="What is spoken; English by default.")
+    interface: Interface | None = Field(
+        default=None,
+        description="Names a model's inputs and outputs where the graph leaves them unclear.",
+    )
+    convert: Convert | None = Field(
+        default=None, description="How a Hugging Face model is converted."
+    )
+    target: Target = Field(default=Target(), description="Where the package will run.")
+    calibration: Data | None = Field(
+        default=None, description="Data for the methods and the search."
+    )
+    quantize: Quantize = Field(
+        default=Quantize(), description="How weights are stored, and by which method."
+    )
+    search: Search | None = Field(default=None, description="Choose a scheme for each site.")
+    evaluate: Data | None = Field(
+        default=None, description="Data to score on. Without it, a run reports sizes only."
+    )
+    baselines: Baselines = Field(
+        default_factory=list, description="More rows for the results: schemes, or {method: NAME}."
+    )
+    precision: Annotated[str, one_of("precision", PRECISIONS)] = Field(
+        default="fp32", description="fp16 scores with the rounding of a device."
+    )
+    device: Annotated[str, one_of("device", DEVICES)] = Field(
+        default="auto", description="Where torch computes."
+    )
+    backend: Annotated[str, one_of("backend", ("torch", "coreml"))] = Field(
+        default="torch", description="What runs the packages to score them; coreml needs macOS."
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Allow code that comes with the model to run."
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(not_a_flag)] = Field(
+        default=0, description="Seeds the gradients, distillation and the search."
+    )
+
+    @property
+    def calibrated_method(self) -> str | None:
+        """The first method, if any, that needs `calibration`."""
+        methods = [self.quantize.method, *(b.method for b in self.baselines if b.method)]
+        return next((label(method) for method in methods if method != "rtn"), None)
+
+    @property
+    def model_paths(self) -> list[str]:
+        return [self.model] if isinstance(self.model, str) else list(self.model.values())
+
+    @model_validator(mode="after")
+    def _has_calibration_if_needed(self) -> Self:
+        if self.calibration is None and self.search is not None:
+            raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
+        if self.search is None and any(rule.scheme is None for rule in self.quantize.rules):
+            raise ValueError("a rule with `schemes` or `tie` needs a `search`; give it a `scheme`")
+        if self.calibration is None and self.calibrated_method:
+            raise ValueError(
+                f"the method {self.calibrated_method} needs `calibration`, such as "
+                "{data: wikitext2-valid}"
+            )
+        return self

@@ -1,0 +1,122 @@
+"""What a recipe may say about its search."""
+
+from typing import Annotated, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
+
+from quantlab.runs.recipe.fields import Amount, Count, SchemeName, Section, Text, not_a_flag, one_of
+from quantlab.search.goal import LIMITS, Goal, Limit, front_between, within_limit, within_size
+from quantlab.search.space import Space
+from quantlab.search.study.address import Address, parse_address
+from quantlab.search.study.parameters import SPACES
+from quantlab.search.study.worker import SAMPLERS
+
+Storage = Annotated[
+    Address,
+    PlainValidator(lambda value: parse_address(str(value))),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string"}),
+]
+Range = Annotated[list[Amount], Field(min_length=2, max_length=2)]
+
+
+class Budget(Section):
+    bits_per_weight: Amount | None = Field(None, description="The most stored bits per weight.")
+    megabytes: Amount | None = Field(None, description="The most stored weights, in 10^6 bytes.")
+    kl: Amount | None = Field(None, description="The most KL from the float model.")
+    perplexity: Amount | None = Field(None, description="The most perplexity.")
+    perplexity_ratio: Annotated[Amount, Field(gt=1)] | None = Field(
+        None, description="The most perplexity over the float model's: 1.02 is 2% worse."
+    )
+    wer: Amount | None = Field(None, description="The most word error rate, in percent.")
+    wer_change: Amount | None = Field(None, description="The most points of WER to lose.")
+
+    @property
+    def limit(self) -> Limit | None:
+        given = self.model_dump(exclude_none=True)
+        return next((Limit(name, given[name]) for name in LIMITS if name in given), None)
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError(
+                "give either `bits_per_weight` or `megabytes`, or one limit on quality: "
+                f"{', '.join(LIMITS)}. To swap them, write --set 'search.budget={{kl: 0.05}}'"
+            )
+        return self
+
+
+class Pareto(Section):
+    bits_per_weight: Range | None = Field(None, description="The sizes to span: [low, high].")
+    megabytes: Range | None = Field(None, description="The sizes to span: [low, high].")
+
+    @model_validator(mode="after")
+    def _has_one_range(self) -> Self:
+        if self.bits_per_weight and self.megabytes:
+            raise ValueError("give either `bits_per_weight` or `megabytes`")
+        if (sizes := self.bits_per_weight or self.megabytes) and sizes[0] >= sizes[1]:
+            raise ValueError("give the smaller size first, as in [4, 7]")
+        return self
+
+
+def _flag_or_section(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
+class Search(Section):
+    budget: Budget | None = Field(None, description="A size, or a limit on quality.")
+    pareto: Annotated[
+        Pareto | None, BeforeValidator(_flag_or_section, json_schema_input_type=Pareto | bool)
+    ] = Field(None, description="Search size against quality: true, or a range of sizes.")
+    point: Annotated[int, Field(ge=0), BeforeValidator(not_a_flag)] | None = Field(
+        None, description="The point of pareto.csv to write as the package."
+    )
+    trials: Count = Field(20, description="How many complete and pruned trials to reach.")
+    schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = Field(
+        None, description="The schemes to choose among; those that suit the target by default."
+    )
+    samples: Count | None = Field(None, description="How many samples a trial is scored on.")
+    sampler: Annotated[str, one_of("sampler", SAMPLERS)] = Field(
+        "tpe", description="Optuna's sampler."
+    )
+    space: Annotated[str, one_of("space", SPACES)] = Field(
+        "knobs", description="Multipliers around the exact allocation, or a parameter per site."
+    )
+    pruning: bool = Field(True, description="Stop trials that fall behind the best one.")
+    probes: bool = Field(True, description="Measure sensitivity where its estimate is doubtful.")
+    storage: Storage | None = Field(None, description="The URL of a database that workers share.")
+    study: Text = Field("quantlab", description="The study's name.")
+    heartbeat: Count = Field(20, description="Seconds between a worker's signs of life.")
+
+    @property
+    def limit(self) -> Limit | None:
+        return self.budget.limit if self.budget else None
+
+    def goal(self, space: Space) -> Goal:
+        if self.limit:
+            return within_limit(space, self.limit)
+        if self.budget:
+            bits, megabytes = self.budget.bits_per_weight, self.budget.megabytes or 0
+            return within_size(space, space.bytes_at(bits) if bits else int(megabytes * 1e6))
+        assert self.pareto
+        sizes = [space.bytes_at(bits) for bits in self.pareto.bits_per_weight or ()]
+        sizes += [int(megabytes * 1e6) for megabytes in self.pareto.megabytes or ()]
+        return front_between(space, *(sizes or (0, space.largest_bytes)))
+
+    @model_validator(mode="after")
+    def _has_one_goal(self) -> Self:
+        if (self.budget is None) == (self.pareto is None):
+            raise ValueError(
+                "a search needs either a `budget`, such as {bits_per_weight: 5}, or `pareto`, "
+                "and not both; --set search.budget=null removes a budget"
+            )
+        if self.point is not None and self.pareto is None:
+            raise ValueError("`point` chooses from a Pareto front, so it needs `pareto`")
+        return self

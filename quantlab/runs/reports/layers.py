@@ -1,0 +1,141 @@
+"""Where a run's bits went, and how much each layer minded."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from quantlab.runs.reports.charts import Chart, Point, Series
+from quantlab.runs.reports.metrics import Cells, counted, figure, number, plain, size
+from quantlab.runs.reports.page import Block, Cell, Charts, Table, numeric, table
+from quantlab.runs.reports.reading import Run
+from quantlab.runs.reports.tables import scheme_counts
+
+_ORDER = "Site, in the order of the program"
+_HEIGHT = 130
+_MOST_SENSITIVE = 5
+
+_Losses = Mapping[str, Mapping[str, float]]
+"""By a site's name, then by scheme."""
+
+
+def by_layer(run: Run) -> list[Block]:
+    if not run.layers:
+        return []
+    losses: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in run.sensitivity:
+        if (loss := number(row, "loss")) is not None:
+            losses[row["name"]][plain(row.get("scheme"))] = loss
+    charts = [_bars(run.layers, "bits_per_weight", "Bits per weight")]
+    sensitive: list[Block] = []
+    if losses:
+        charts.append(_sensitivity(run.layers, losses))
+        sensitive.append(_most_sensitive(run.layers, losses))
+    else:
+        note = "Of each stored weight against the float one; higher is closer"
+        charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", note))
+    blocks: list[Block] = [Charts([chart]) for chart in charts if chart.series]
+    blocks += [_by_role(run.layers), *sensitive]
+    return [*blocks, _all_sites(run.layers, losses)]
+
+
+def _bars(layers: Sequence[Cells], column: str, title: str, note: str = "") -> Chart:
+    points = defaultdict(list)
+    for place, row in enumerate(layers, 1):
+        if (value := number(row, column)) is not None:
+            tip = f"{row['name']}: {value:.2f}, {plain(row.get('scheme'))}"
+            points[plain(row.get("scheme"))].append(Point(place, value, tip))
+    ranked = Counter(plain(row.get("scheme")) for row in layers).most_common()
+    series = [Series(name, points[name], "bars", style) for style, (name, _) in enumerate(ranked)]
+    return _along(layers, title, series, note)
+
+
+def _along(
+    layers: Sequence[Cells], title: str, series: list[Series], note: str, log: bool = False
+) -> Chart:
+    """Every chart spans all the sites, so that they line up."""
+    drawn, ends = [one for one in series if one.points], (1, len(layers))
+    return Chart(_ORDER, title, drawn, log, whole_x=True, height=_HEIGHT, note=note, x_ends=ends)
+
+
+def _stored_loss(row: Cells, losses: _Losses) -> float | None:
+    return losses.get(row["name"], {}).get(plain(row.get("scheme")))
+
+
+def _worst_loss(row: Cells, losses: _Losses) -> float:
+    return max(losses.get(row["name"], {}).values(), default=0)
+
+
+def _sensitivity(layers: Sequence[Cells], losses: _Losses) -> Chart:
+    def points(loss_of: Callable[[Cells, _Losses], float | None]) -> list[Point]:
+        return [
+            Point(place, loss, f"{row['name']}: {figure(loss)}")
+            for place, row in enumerate(layers, 1)
+            if (loss := loss_of(row, losses))
+        ]
+
+    series = [
+        Series("as stored", points(_stored_loss), "dots"),
+        Series("in its harshest scheme", points(_worst_loss), "dots", 1),
+    ]
+    note = "The loss expected from quantizing one site alone"
+    return _along(layers, "Sensitivity", series, note, log=True)
+
+
+def _most_sensitive(layers: Sequence[Cells], losses: _Losses) -> Table:
+    rows = []
+    for row in sorted(layers, key=lambda row: -_worst_loss(row, losses))[:_MOST_SENSITIVE]:
+        if own := losses.get(row["name"]):
+            harshest = max(own, key=own.__getitem__)
+            rows.append(
+                {
+                    "Site": Cell(row["name"]),
+                    "Harshest scheme": Cell(harshest),
+                    "Loss in it": numeric(figure(own[harshest])),
+                    "Stored as": Cell(plain(row.get("scheme"))),
+                    "Loss as stored": numeric(figure(_stored_loss(row, losses))),
+                }
+            )
+    return table("The most sensitive sites", rows)
+
+
+def _by_role(layers: Sequence[Cells]) -> Table:
+    def stored(rows: Sequence[Cells]) -> float:
+        return sum(number(row, "bytes") or 0 for row in rows)
+
+    groups = defaultdict(list)
+    for row in layers:
+        groups[plain(row.get("role"))].append(row)
+    rows, total = [], stored(layers)
+    for role, own in sorted(groups.items(), key=lambda group: -stored(group[1])):
+        weights = sum(
+            8 * stored([row]) / bits for row in own if (bits := number(row, "bits_per_weight"))
+        )
+        rows.append(
+            {
+                "Role": Cell(role),
+                "Sites": numeric(str(len(own))),
+                "Weights": numeric(size(stored(own))),
+                "Share": numeric(f"{stored(own) / total:.1%}" if total else ""),
+                "Bits": numeric(f"{8 * stored(own) / weights:.2f}" if weights else ""),
+                "Schemes": Cell(scheme_counts([plain(row.get("scheme")) for row in own])),
+            }
+        )
+    return table("By role", rows)
+
+
+def _all_sites(layers: Sequence[Cells], losses: _Losses) -> Table:
+    rows = [
+        {
+            "No.": numeric(str(place)),
+            "Site": Cell(row["name"], plain(row.get("note"))),
+            "Role": Cell(plain(row.get("role"))),
+            "Shape": Cell(plain(row.get("shape"))),
+            "Scheme": Cell(plain(row.get("scheme"))),
+            "Bits": numeric(figure(number(row, "bits_per_weight"), ".2f")),
+            "SQNR, dB": numeric(figure(number(row, "weight_sqnr_db"), ".1f")),
+            "Loss": numeric(figure(_stored_loss(row, losses))),
+        }
+        for place, row in enumerate(layers, 1)
+    ]
+    noted = sum(bool(row.get("note")) for row in layers)
+    title = f"All {counted(len(layers), 'site')}" + (f", {noted} with a note" if noted else "")
+    return table(title, rows, is_folded=True)

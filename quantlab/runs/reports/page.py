@@ -1,0 +1,150 @@
+"""The blocks that a report is made of, and the one template that turns them into HTML.
+
+Blocks hold plain text, which the template escapes, so no name or transcript can become markup.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined, Template
+from markupsafe import Markup
+
+from quantlab.runs.reports.charts import Chart, plot, swatch
+from quantlab.support.files import staged
+
+_SIGNATURE = b'<meta name="generator" content="quantlab">'
+
+Words = Sequence[tuple[str, bool]]
+"""Each word, and whether it is highlighted."""
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    value: str
+    lines: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Cards:
+    cards: Sequence[Card]
+
+
+@dataclass(frozen=True)
+class Alert:
+    title: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Charts:
+    """Side by side, where there is room."""
+
+    charts: Sequence[Chart]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    below: str = ""
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """`look` is `chosen`, `flagged` or nothing."""
+
+    cells: Sequence[Cell]
+    look: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    lines: Sequence[Line]
+    is_folded: bool = False
+
+    @property
+    def numeric(self) -> list[bool]:
+        columns = zip(*(line.cells for line in self.lines), strict=True)
+        return [all(cell.is_number or not cell.text for cell in cells) for cells in columns]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Lists of terms and values, each under a heading. Narrow ones stand side by side."""
+
+    groups: Sequence[tuple[str, Mapping[str, str | Words]]]
+    is_narrow: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    text: str
+
+
+Block = str | Note | Cards | Alert | Charts | Table | Facts | Listing
+
+
+def table(
+    title: str,
+    rows: Sequence[Mapping[str, Cell]],
+    looks: Sequence[str] = (),
+    is_folded: bool = False,
+) -> Table:
+    """A table of the columns in which some row has something to say."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = [name for name in names if any(name in row and row[name].text for row in rows)]
+    lines = [
+        Line([row.get(name, Cell("")) for name in columns], look)
+        for row, look in zip(rows, looks or [""] * len(rows), strict=True)
+    ]
+    return Table(title, columns, lines, is_folded)
+
+
+def numeric(text: str, below: str = "") -> Cell:
+    return Cell(text, below, is_number=True)
+
+
+def render(title: str, subtitle: str, sections: Mapping[str, Sequence[Block]]) -> str:
+    """A whole page. Sections with no blocks are left out."""
+    filled = {name: blocks for name, blocks in sections.items() if blocks}
+    return _template().render(title=title, subtitle=subtitle, sections=filled)
+
+
+def write_page(path: Path, html: str) -> None:
+    with staged(path) as draft:
+        # A folder's name need not be valid Unicode.
+        draft.write_bytes(html.encode(errors="replace"))
+
+
+def is_page(path: Path) -> bool:
+    """Whether quantlab wrote the file."""
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(512)
+
+
+@cache
+def _template() -> Template:
+    def text(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters |= {
+        "plot": plot,
+        "swatch": swatch,
+        "kind": lambda block: type(block).__name__,
+        "anchor": lambda name: name.lower().replace(" ", "-"),
+    }
+    styles = Markup(text("chart.css") + text("page.css"))
+    return environment.from_string(text("page.html"), {"styles": styles})

@@ -1,0 +1,166 @@
+"""What a run achieved: its size, its cost in quality, and what its search was worth."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from quantlab.runs.reports.metrics import (
+    METRICS,
+    OBJECTIVES,
+    Cells,
+    bounds,
+    change,
+    change_text,
+    counted,
+    figure,
+    number,
+    objective_of,
+    plain,
+    present,
+    size,
+    span,
+    warnings_of,
+)
+from quantlab.runs.reports.page import Alert, Block, Card, Cards, Note
+from quantlab.runs.reports.reading import Run
+
+_SEARCH_BASELINES = {"allocation": "the allocation", "uniform": "the uniform plan"}
+
+
+def verdict(run: Run) -> list[Block]:
+    if not run.results:
+        return [Alert("No results", ["The run has not finished; run its recipe again to resume."])]
+    ours, source = run.row("quantized") or run.results[-1], run.row("float")
+    metrics = present([ours])[:2]
+    cards = [*_sizes(ours, source), *(_quality(name, ours, source) for name in metrics)]
+    blocks: list[Block] = [Cards(cards)]
+    if warnings := warnings_of(run.results):
+        blocks.append(Alert(counted(len(warnings), "warning"), warnings))
+    if not metrics:
+        blocks.append("Quality was not measured. To measure it, add evaluate to the recipe.")
+    elif judgement := _judgement(metrics[0], ours):
+        blocks.append(judgement)
+    blocks += _search_gains(run)
+    if metrics:
+        blocks.append(Note(_basis(ours)))
+    return blocks
+
+
+def _sizes(ours: Cells, source: Cells) -> Iterator[Card]:
+    stored, before = number(ours, "weight_bytes"), number(source, "weight_bytes")
+    if stored is not None:
+        share = f"{stored / before:.1%} of float's {size(before)}" if before else ""
+        yield Card("Weights", size(stored), [share])
+    if (bits := number(ours, "bits_per_weight")) is not None:
+        yield Card("Bits per weight", figure(bits, ".2f"), [plain(ours.get("schemes"))])
+
+
+def _quality(name: str, ours: Cells, source: Cells) -> Card:
+    metric = METRICS[name]
+    value, before = (figure(number(row, name), metric.style) for row in (ours, source))
+    shift, interval = change_text(name, ours)
+    if shift:
+        unit = "%" if metric.unit == "%" else ""
+        levels = f"From {before}{unit} to {value}{unit}" if before else f"Now {value}{unit}"
+        return Card(f"{metric.label} change", shift, [interval and f"95%: {interval}", levels])
+    interval = span(bounds(ours, name), metric.style)
+    basis = (before and f"Float has {before}") if metric.change else "Against the float model"
+    return Card(metric.title, value, [interval and f"95%: {interval}", basis])
+
+
+def _judgement(name: str, ours: Cells) -> str:
+    value, ends = change(name, ours) or (None, None)
+    label = METRICS[name].label
+    if value == 0 and ends is None:
+        return f"{label} is the same as the float model's on these samples."
+    if ends is None:
+        return ""
+    if ends[0] <= 0 <= ends[1]:
+        return f"{label} is not measurably different from float: the interval includes zero."
+    direction = "worse" if (ends[0] > 0) == METRICS[name].is_loss else "better"
+    return f"{label} is measurably {direction} than float: the interval excludes zero."
+
+
+def _basis(row: Cells) -> str:
+    backend = plain(row.get("backend"))
+    parts = [
+        f"Scored on {counted(row.get('samples'), 'sample')} of {plain(row.get('data'))} "
+        f"by {backend}, in {plain(row.get('precision'))} precision.",
+        "" if backend.startswith("coreml") else "That is not a measurement on Apple hardware.",
+        "One sample gives no interval."
+        if row.get("samples") == 1
+        else "Intervals are bootstrapped over samples, and are too narrow if there are few.",
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _search_gains(run: Run) -> Iterator[str]:
+    if not (run.trials or run.row("winner")):
+        return
+    if goal := run.row("quantized").get("goal"):
+        yield f"The search's goal: {plain(goal)}."
+    for variant, noun in _SEARCH_BASELINES.items():
+        gains = (find(run, variant, noun) for find in (_paired_gain, _in_trials, _unpaired))
+        yield from islice(filter(None, gains), 1)
+    winner, ours = run.row("winner"), run.row("quantized")
+    if winner and winner.get("method") != ours.get("method"):
+        yield (
+            f"The search's plans are compared as fitted by {plain(winner.get('method'))}; the "
+            f"package was then fitted by {plain(ours.get('method'))}."
+        )
+
+
+def _paired_gain(run: Run, variant: str, noun: str) -> str:
+    row, winner = run.row(variant), run.row("winner")
+    objective = next((o for o in OBJECTIVES if number(row, f"{o}_over_winner") is not None), None)
+    if objective is None:
+        return ""
+    column, label = f"{objective}_over_winner", OBJECTIVES[objective]
+    excess, ends, sizes = row[column], bounds(row, column), _size_gap(winner, row)
+    if excess == 0 and ends is None:
+        return f"The search added nothing over {noun}: the two score the same{sizes}."
+    if excess < 0:
+        ends = ends and (-ends[1], -ends[0])
+    before = number(row, objective)
+    share = f"{abs(excess) / before:.1%} " if before else ""
+    direction = "lower" if excess > 0 else "higher"
+    gap = f"the winner's {label} is {share}{direction}, by {figure(abs(excess))}"
+    if ends is None:
+        return f"Against {noun}, {gap}, with no interval{sizes}."
+    if ends[0] <= 0:
+        outcome = "The search added nothing measurable over"
+    else:
+        outcome = "The search improved on" if excess > 0 else "The search did worse than"
+    return f"{outcome} {noun}: {gap} (95%: {span(ends)}){sizes}."
+
+
+def _in_trials(run: Run, variant: str, noun: str) -> str:
+    """Where no evaluation compared the plans. Plans of a front differ in size, so have no best."""
+    objective = objective_of(run.trials)
+    if objective is None or run.pareto:
+        return ""
+    scored = [trial for trial in run.trials if number(trial, objective) is not None]
+    own = [trial for trial in scored if plain(trial.get("origin")).startswith(variant)]
+    if not own:
+        return ""
+    best, base = (min(trials, key=lambda trial: trial[objective]) for trials in (scored, own))
+    if best[objective] == base[objective]:
+        return f"The search added nothing over {noun}: no other trial scored better."
+    return (
+        f"The best trial has a {OBJECTIVES[objective]} of {figure(best[objective])} against "
+        f"{figure(base[objective])} for {noun}{_size_gap(best, base)}. That is on the samples "
+        "that chose it, so it overstates the gain."
+    )
+
+
+def _unpaired(run: Run, variant: str, noun: str) -> str:
+    ours, theirs = run.row("quantized"), run.row(variant)
+    if not (shared := [name for name in present([ours]) if name in present([theirs])]):
+        return ""
+    name = next((name for name in shared if not METRICS[name].change), shared[0])
+    a, b = (figure(row[name], METRICS[name].style) for row in (ours, theirs))
+    return f"{METRICS[name].label} is {a} against {b} for {noun}{_size_gap(ours, theirs)}."
+
+
+def _size_gap(ours: Cells, theirs: Cells) -> str:
+    a, b = (figure(number(row, "bits_per_weight"), ".2f") for row in (ours, theirs))
+    return f", at {a} bits per weight against {b}" if a and b and a != b else ""

@@ -1,0 +1,54 @@
+"""The three sets of samples that a recipe asks for, kept apart from one another."""
+
+from dataclasses import replace
+
+from quantlab.runs.recipe.schema import Data, Recipe
+from quantlab.support.errors import InputError, warn
+from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.task import Task
+
+
+def read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
+    """The samples to calibrate on, to score trials on, and to score the result on."""
+    calibration = held_out = evaluation = None
+    if recipe.calibration and (recipe.search or recipe.calibrated_method):
+        calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
+    elif recipe.calibration:
+        warn("`calibration` is not used by the method rtn; gptq and best use it.")
+    if recipe.evaluate:
+        everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
+        evaluation = everything.take(recipe.evaluate.samples)
+    for dataset in filter(None, (calibration, held_out, evaluation)):
+        task.check(dataset)
+    if calibration and evaluation:
+        seen = [*calibration.samples, *(held_out.samples if held_out else ())]
+        share = task.overlap(seen, evaluation.samples)
+        if share > task.tolerated_overlap:
+            warn(
+                f"calibration and evaluation data overlap: {max(share, 0.01):.0%} of what is "
+                "scored was also calibrated or searched on, so the scores are too good; use "
+                "separate data."
+            )
+    return calibration, held_out, evaluation
+
+
+def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
+    """The samples to calibrate on and, for a search, others to score its trials on."""
+    everything, search = task.read(data.source, "calibration", data.context), recipe.search
+    total = len(everything.samples)
+    if search is None:
+        return everything.take(data.samples or min(task.calibration_samples, total)), None
+    reserved = search.samples or min(task.search_samples, max(1, total // 4))
+    usual = max(1, min(task.calibration_samples, total - reserved))
+    calibration = everything.take(data.samples or usual)
+    rest = everything.without(calibration)
+    if not rest.samples:
+        raise InputError(
+            f"the search scores on samples that it did not calibrate on, but calibration takes all "
+            f"{total} of {everything.name}; lower `calibration.samples`, or give more data."
+        )
+    if search.limit and search.limit.needs_transcripts:
+        scored = task.read(data.source, "evaluation", data.context)
+        unused = [s for s in scored.samples if not task.overlap(calibration.samples, [s])]
+        rest = replace(scored, samples=unused)
+    return calibration, rest.take(search.samples or min(task.search_samples, len(rest.samples)))

@@ -1,0 +1,171 @@
+"""Running any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantlab.fitting.chain.steps import OwnMethods
+from quantlab.mil.parts import file_names
+from quantlab.runs import pipeline
+from quantlab.runs.experiment import Experiment
+from quantlab.runs.pipeline import Result
+from quantlab.runs.recipe import Loaded
+from quantlab.runs.recipe.grid import Grid, load_grid
+from quantlab.runs.reports import tables
+from quantlab.runs.reports.report import write_report
+from quantlab.runs.sweep import records
+from quantlab.runs.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
+from quantlab.runs.sweep.names import columns
+from quantlab.runtime.coreml import require_coreml
+from quantlab.support import filenames, progress
+from quantlab.support.errors import InputError, recorded_warnings, warn
+from quantlab.support.files import user_path
+
+
+@dataclass
+class _Job:
+    """A cell's run. `identity` stands for all that decides its results, and `returned`
+    holds them once it has run here, as the worker that wrote them may have another folder."""
+
+    out: Path
+    loaded: Loaded
+    values: Mapping[str, Any]
+    identity: str = ""
+    packages: Sequence[str] = ()
+    is_due: bool = False
+    error: str | None = None
+    returned: Sequence[Mapping[str, Any]] = ()
+
+    def rows(self) -> list[tables.Row]:
+        """Its part of the sweep's table, which is empty while it is still to be run."""
+        first = {"run": self.out.name} | columns(self.values) | {"variant": "failed"}
+        if self.error:
+            return [first | {"error": self.error}]
+        own = [] if self.is_due else records.finished_rows(self.out, self.identity)
+        return [{**first, **row, **columns(self.values)} for row in own or self.returned]
+
+
+def run(
+    recipe: str | Path,
+    out: str | Path | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    methods: OwnMethods | None = None,
+    force: bool = False,
+) -> Result:
+    """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
+
+    `overrides` maps dotted keys, such as `search.trials`, to values. `methods` gives functions of
+    a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
+    `force` replaces a run that another recipe made.
+
+    For a sweep, the result's `rows` are by `<cell's folder>/<variant>`, and its `package` is the
+    sweep's folder. `force` then replaces only the cells that are unfinished or have changed.
+    """
+    grid = load_grid(recipe, overrides, methods)
+    out = checked_folder(grid, out, force)
+    if not grid.values:
+        return pipeline.run_loaded(grid.cells[0].loaded, out, force)
+    return _sweep(grid, out, force)
+
+
+def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
+    out = Path("runs", grid.source.stem) if out is None else user_path(out)
+    if grid.values:
+        records.check_folder(out, grid, force)
+    elif records.is_sweep(out):
+        raise InputError(
+            f"{out} holds a sweep, and this is a single run; choose another folder or, to run one "
+            "of its cells, give a value as a list, as in --set 'seed=[0]'."
+        )
+    return out
+
+
+def _has_own_method(experiment: Experiment) -> bool:
+    """Its code may have changed under its name, so a cell that uses one is always run."""
+    return any(step.identity is None for chain in experiment.chains.values() for step in chain)
+
+
+def _sweep(grid: Grid, out: Path, force: bool) -> Result:
+    # A worker that replaced cells would pull them from under the others.
+    studies = None if force else _shared_studies(grid)
+    with records.claimed(out, grid, studies) as names, recorded_warnings() as issued:
+        jobs = [
+            _Job(out / name, with_own_study(cell.loaded, name), cell.values)
+            for name, cell in zip(names, grid.cells, strict=True)
+        ]
+        for job in progress.track(jobs, "Checking the sweep's cells"):
+            _check(job, force)
+        if all(job.error for job in jobs):
+            raise failed_cells({job.out.name: job.error for job in jobs if job.error}, len(jobs))
+        for job in jobs:
+            if job.error:
+                warn(f"the cell {job.out.name} is left out: {job.error}")
+        _publish(out, jobs)
+        for number, job in enumerate(jobs, 1):
+            heading = f"Cell {number} of {len(jobs)}, {job.out.name}"
+            if not job.rows():
+                progress.say(heading)
+                issued += _carry_out(job, force)
+                _publish(out, jobs)
+            elif not job.error:
+                progress.say(f"{heading}: already finished")
+        rows = _publish(out, jobs, with_report=True)
+    if errors := {job.out.name: job.error for job in jobs if job.error}:
+        raise failed_cells(
+            errors, len(jobs), f" The others' results are in {out / filenames.RESULTS}."
+        )
+    by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
+    return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
+
+
+def _shared_studies(grid: Grid) -> object:
+    """What workers must agree on to share the folder; nothing, unless every cell has a storage."""
+    searches = [cell.loaded.recipe.search for cell in grid.cells]
+    studies = [search.study for search in searches if search and search.storage]
+    if len(studies) < len(searches):
+        return None
+    # The URL is left out, as each machine may reach the database by another name.
+    return [columns(cell.values) for cell in grid.cells], studies
+
+
+def _check(job: _Job, force: bool) -> None:
+    """The experiment is dropped again, as a grid's models may not fit in memory together."""
+    try:
+        if job.loaded.recipe.backend == "coreml":
+            require_coreml()
+        with checked_experiment(job.loaded, job.out, force) as experiment:
+            job.packages = file_names(experiment.source)
+            job.identity, job.is_due = identity_of(experiment), _has_own_method(experiment)
+    except InputError as error:
+        job.error = str(error)
+
+
+def _carry_out(job: _Job, force: bool) -> Sequence[str]:
+    """Returns the run's warnings."""
+    try:
+        result = pipeline.run_loaded(job.loaded, job.out, force)
+    except InputError as error:
+        job.error = str(error)
+        warn(f"the cell {job.out.name} failed: {job.error}")
+        return ()
+    job.returned = list(result.rows.values())
+    if result.folder.resolve() == job.out.resolve():
+        records.mark_finished(job.out, job.identity, job.packages)
+    return result.warnings
+
+
+def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list[tables.Row]:
+    """Write the table from the cells' own, as other workers may have finished some of them."""
+    with records.taking_turns(out):
+        rows = [row for job in jobs for row in job.rows()]
+        # A report never stands beside a table that it does not describe.
+        (out / filenames.REPORT).unlink(missing_ok=True)
+        if rows:
+            tables.write_csv(out / filenames.RESULTS, rows)
+        else:
+            (out / filenames.RESULTS).unlink(missing_ok=True)
+        if with_report and not all(job.error for job in jobs):
+            write_report(out)
+    return rows

@@ -1,0 +1,1 @@
+"""The Optuna study that refines an allocation: its storage, trials and workers."""

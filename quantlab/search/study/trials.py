@@ -1,0 +1,76 @@
+"""What a study stores of each trial, read back as one record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from quantlab.search.study.parameters import SAMPLED
+
+
+@dataclass(frozen=True)
+class Tried:
+    """`plan` names a scheme for each site; it is one attribute, as hundreds are slow to store.
+
+    `losses` has one for each sample that was measured. `target` is the size that was proposed,
+    `judged` the figure that a limit applies to, and `error` why the plan gave no loss.
+    """
+
+    frozen: FrozenTrial
+    origin: str = SAMPLED
+    target: int | None = None
+    plan: Sequence[str] | None = None
+    bytes: int = 0
+    losses: Sequence[float] = ()
+    judged: float | None = None
+    cpu_seconds: float | None = None
+    same_plan_as: int | None = None
+    retry_of: Sequence[int] = ()
+    error: str | None = None
+    note: str | None = None
+
+    @property
+    def number(self) -> int:
+        return self.frozen.number
+
+    @property
+    def state(self) -> TrialState:
+        return self.frozen.state
+
+    @property
+    def loss(self) -> float:
+        return self.frozen.values[0]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.state == TrialState.COMPLETE
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is one of the trials that a recipe asks for."""
+        return self.state in (TrialState.COMPLETE, TrialState.PRUNED)
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.state == TrialState.FAIL and self.error is None
+
+
+def read_trials(study: optuna.Study) -> list[Tried]:
+    return [Tried(trial, **_known(trial.user_attrs)) for trial in study.get_trials(deepcopy=False)]
+
+
+def pareto_front(trials: Sequence[Tried]) -> list[Tried]:
+    """The complete trials that no other beats in both size and loss, smallest first."""
+    front: list[Tried] = []
+    for trial in sorted((t for t in trials if t.is_complete), key=lambda t: (t.bytes, t.loss)):
+        if not front or trial.loss < front[-1].loss:
+            front.append(trial)
+    return front
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Users and dashboards may add attributes of their own."""
+    fields = Tried.__dataclass_fields__.keys() - {"frozen"}
+    return {name: value for name, value in attributes.items() if name in fields}

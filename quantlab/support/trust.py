@@ -1,0 +1,36 @@
+"""Whether code that comes with a model may run. It may not, unless the user has said so."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from quantlab.support.errors import InputError
+
+_is_trusted = ContextVar("is_trusted", default=False)
+
+
+@contextmanager
+def trusting(is_allowed: bool) -> Iterator[None]:
+    token = _is_trusted.set(is_allowed)
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
+
+
+def is_trusted() -> bool:
+    """For transformers' `trust_remote_code`, which would prompt if it were left out."""
+    return _is_trusted.get()
+
+
+def untrusted(name: object) -> InputError:
+    return InputError(
+        f"loading {name} would run code that comes with it. If you trust that code, set "
+        "`trust_remote_code: true` in the recipe, or pass --trust-remote-code."
+    )
+
+
+def check_for_code(error: Exception, name: object) -> None:
+    """Name the remedy if `error` is transformers' refusal to run code."""
+    if not is_trusted() and "trust_remote_code" in str(error):
+        raise untrusted(name) from error

@@ -1,0 +1,237 @@
+"""Utterances from folders, manifests and Hugging Face data sets."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantlab.support.cache import fingerprint
+from quantlab.support.errors import InputError, warn
+from quantlab.support.files import read_text_file
+from quantlab.tasks.data.columns import Roles, Row, as_number
+from quantlab.tasks.data.folders import files_under, in_order
+from quantlab.tasks.data.hub import open_split
+from quantlab.tasks.data.media import (
+    Media,
+    MediaError,
+    Spool,
+    beside,
+    checked,
+    find_manifest,
+    from_cell,
+    from_file,
+    is_repository,
+    refuse_splits,
+    spellings,
+)
+from quantlab.tasks.data.named import local_or_hub, open_named
+from quantlab.tasks.data.sound import AUDIO_SUFFIXES, decode
+from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.data.tables import read_table
+
+_CLIP_FOLDERS = ("", "clips", "wavs")
+"""Where a manifest's files are: beside it, or as Common Voice and LJSpeech keep them."""
+_LIBRISPEECH_ID = re.compile(r"(\d+)-\d+-\d+")
+_AUDIO_COLUMNS = ("audio", "audio_filepath", "file_name", "path", "audio_path", "file", "wav")
+_TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text")
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """`load(rate)` gives all of it as mono float32. `digest` stands for the decoded sound."""
+
+    name: str
+    digest: str
+    transcript: str | None
+    speaker: str | None
+    seconds: float
+    load: Callable[[int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    utterances: Sequence[Utterance]
+
+
+def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
+    """Every file is decoded once here, so that none fails in the middle of a run."""
+    if source.kind == "named":
+        return _read_named(source, purpose)
+    roles = manifest_roles(source.path if source.kind == "folder" else source.path.parent)
+    if purpose == "evaluation":
+        roles = replace(roles, required=["audio", "text"])
+    if manifest := find_manifest(source):
+        rows = read_table(source, roles, manifest)
+        return Corpus(source.name, _from_rows(source, rows, manifest.parent, purpose))
+    if is_repository(source):
+        split = open_split(source, purpose)
+        return Corpus(split.name, _from_rows(source, split.rows(roles), source.path, purpose))
+    return Corpus(source.name, _from_files(source, purpose))
+
+
+def manifest_roles(root: Path) -> Roles:
+    """Of a manifest in the folder `root`."""
+
+    def guess(row: Mapping[Any, Any]) -> dict[str, Any]:
+        files = [key for key, cell in row.items() if _is_recording(cell, root)]
+        if len(files) != 1:
+            return {}
+        # Only in a file with no header: a column with an unknown name may hold anything.
+        others = [key for key, cell in row.items() if key != files[0] and cell != ""]
+        if isinstance(files[0], int) and len(others) == 1:
+            return {"audio": files[0], "text": others[0]}
+        # LJSpeech has an id, the text, and the text as it is spoken, which is about as long.
+        is_id = files == [0] and not row[0].lower().endswith(AUDIO_SUFFIXES)
+        if is_id and others == [1, 2] and 0.7 * len(row[1]) <= len(row[2]):
+            return {"audio": 0, "text": 2}
+        return {"audio": files[0]}
+
+    usual = {
+        "audio": (*_AUDIO_COLUMNS, "file_path", "audio_file", "wav_filename"),
+        "text": _TEXT_COLUMNS,
+        "speaker": ("speaker", "speaker_id", "client_id"),
+        "offset": ("offset",),
+        "duration": ("duration",),
+    }
+    return Roles(usual, ["audio"], guess)
+
+
+def _is_recording(cell: object, root: Path) -> bool:
+    if isinstance(cell, Mapping):
+        return "bytes" in cell
+    if not isinstance(cell, str):
+        return False
+    return (
+        cell.strip().lower().endswith(AUDIO_SUFFIXES)
+        or find_recording(root, cell.strip()) is not None
+    )
+
+
+def find_recording(root: Path, written: str) -> Path | None:
+    """The file that a manifest in the folder `root` means."""
+    names = [f"{name}{end}" for name in spellings(written) for end in ("", ".wav")]
+    files = (root / folder / name for folder in _CLIP_FOLDERS for name in names)
+    with suppress(OSError):  # A transcript, taken for a name, may be too long for one.
+        return next((f for f in files if f.suffix.lower() in AUDIO_SUFFIXES and f.is_file()), None)
+    return None
+
+
+def _from_rows(
+    source: DataSource, rows: Iterable[Row], root: Path, purpose: Purpose
+) -> list[Utterance]:
+    spool = Spool()
+    longer: list[str] = []
+
+    def locate(written: str) -> Media:
+        return (
+            from_file(file, root)
+            if (file := find_recording(root, written))
+            else beside(root, written)
+        )
+
+    def check(row: Row) -> Utterance:
+        media = from_cell(row, "audio", spool, locate)
+        offset = row.number("offset")
+        # Without an offset, a duration only describes the file, and often roughly.
+        duration = None if offset is None else row.number("duration") or None
+        if offset is not None:
+            if min(offset, duration or 0) < 0:
+                raise MediaError(f"{media.where} has a negative offset or duration")
+            media = replace(media, name=f"{media.name}@{offset:g}")
+        speaker = "" if row.cells.get("speaker") is None else str(row.cells["speaker"]).strip()
+        found = _utterance(media, row.text("text"), speaker or None, purpose, offset or 0, duration)
+        if (as_number(row.cells.get("duration")) or found.seconds) < found.seconds - 1:
+            longer.append(media.where)
+        return found
+
+    utterances = checked(source, rows, check, "utterances")
+    if longer:
+        warn(
+            f"{len(longer)} of the recordings, such as {longer[0]}, are longer than their "
+            "`duration` and are read whole; give an `offset` of 0 to cut them."
+        )
+    return utterances
+
+
+def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
+    source.refuse_options("split", "config", "streaming", "column", "columns")
+    refuse_splits(source)
+    is_folder = source.kind == "folder"
+    root = source.path if is_folder else source.path.parent
+    files = files_under(root, AUDIO_SUFFIXES) if is_folder else [source.path]
+    listings = files_under(root, (".txt",)) if is_folder else list(root.glob("*.trans.txt"))
+    transcripts = _librispeech_transcripts(f for f in listings if f.name.endswith(".trans.txt"))
+    if is_folder:
+        absent = transcripts.keys() - {file.with_suffix("") for file in files}
+        files = in_order([*files, *(stem.with_name(f"{stem.name}.flac") for stem in absent)])
+    if files and not transcripts and purpose == "evaluation":
+        raise InputError(
+            f"the data {source.data} has no transcripts, which scoring needs; give a manifest or "
+            "a folder with a metadata.csv, with the columns file_name and text."
+        )
+
+    def check(file: Path) -> Utterance:
+        media, match = from_file(file, root), _LIBRISPEECH_ID.fullmatch(file.stem)
+        media = replace(media, name=file.name) if match else media
+        return _utterance(media, transcripts.get(file.with_suffix("")), match and match[1], purpose)
+
+    return checked(source, files[: source.rows], check, "utterances")
+
+
+def _librispeech_transcripts(listings: Iterable[Path]) -> dict[Path, str]:
+    """By the recording's path without its suffix."""
+    return {
+        listing.parent / words[0]: " ".join(words[1:])
+        for listing in listings
+        for words in map(str.split, read_text_file(listing).split("\n"))
+        if words
+    }
+
+
+def _utterance(
+    media: Media,
+    transcript: str | None,
+    speaker: str | None,
+    purpose: Purpose,
+    offset: float = 0.0,
+    duration: float | None = None,
+) -> Utterance:
+    sound = decode(media, offset, duration)
+    if transcript is not None:
+        # Whisper's normalizer knows contractions only by the straight apostrophe.
+        transcript = " ".join(transcript.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
+    # An empty cell is right only for silence.
+    if not transcript and (transcript is None or sound.samples.any()):
+        if purpose == "evaluation":
+            raise MediaError(f"{media.where} has no transcript")
+        transcript = None
+    return Utterance(
+        media.name,
+        fingerprint(hashlib.sha256(sound.samples.tobytes()).hexdigest(), sound.rate),
+        transcript,
+        speaker,
+        len(sound.samples) / sound.rate,
+        lambda rate: decode(media, offset, duration).at(rate),
+    )
+
+
+def _read_named(source: DataSource, purpose: Purpose) -> Corpus:
+    definition = open_named(source, "audio")
+    whole = local_or_hub(definition, partial(read_utterances, purpose=purpose)).utterances
+    by_name = {Path(utterance.name): utterance for utterance in whole}
+    only, but = ({*map(str, definition.get(key, []))} for key in ("speakers", "without_speakers"))
+    chosen = [
+        utterance
+        for utterance in map(by_name.__getitem__, in_order(by_name))
+        if (not only or utterance.speaker in only) and utterance.speaker not in but
+    ]
+    if not chosen:
+        raise InputError(f"{definition['local']} in QUANTLAB_DATA has no speaker of {source.data}.")
+    return Corpus(source.name, chosen)

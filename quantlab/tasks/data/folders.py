@@ -1,0 +1,42 @@
+"""The files in a folder of data, in an order that every machine agrees on."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from quantlab.support.errors import InputError
+
+
+def is_hidden(name: str) -> bool:
+    # macOS leaves a `._` twin of each file on other file systems, and `__MACOSX` in archives.
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def in_order(files: Iterable[Path]) -> list[Path]:
+    """With `2.npz` before `10.npz`."""
+    return sorted(files, key=lambda f: (_padded(f.parent.as_posix()), _padded(f.name), f))
+
+
+def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    return in_order(file for file in walk(folder) if file.suffix.lower() in suffixes)
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file that is not hidden, at any depth. Links are followed, but not in a circle."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = [entry for entry in listing if not is_hidden(entry.name)]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if entry.is_dir():
+            yield from walk(Path(entry.path), above | {real})
+        else:
+            yield Path(entry.path)
+
+
+def _padded(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)

@@ -1,0 +1,66 @@
+"""What a `data` value names: a path, a set in `evals/`, or a Hugging Face data set."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from quantlab.support.errors import InputError, nearest
+from quantlab.support.files import user_path
+from quantlab.support.shipped import shipped
+
+Purpose = Literal["calibration", "evaluation"]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (
+    *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
+)
+"""With one of these, `folder/name` is a missing file and not a data set on the hub."""
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """`columns` says which column plays which role, by name, or by position from 0 in a file with
+    no header. `column` is short for the role `text`. `rows` caps those read."""
+
+    data: str
+    split: str | None = None
+    config: str | None = None
+    column: str | int | None = None
+    streaming: bool = False
+    rows: int | None = None
+    columns: Mapping[str, str | int] | None = field(default=None, hash=False)
+
+    @property
+    def path(self) -> Path:
+        return user_path(self.data)
+
+    @property
+    def kind(self) -> Literal["named", "file", "folder", "hub"]:
+        names = shipped("evals")
+        if self.data in names:
+            return "named"
+        if self.path.suffix in (".mlpackage", ".mlmodelc"):
+            raise InputError(f"the data {self.data} is a model; give a file or folder of samples.")
+        if self.path.exists():
+            return "folder" if self.path.is_dir() else "file"
+        if _HUB_ID.fullmatch(self.data) and self.path.suffix.lower() not in _FILE_SUFFIXES:
+            return "hub"
+        if "/" in self.data or self.path.suffix:
+            raise InputError(f"the data {self.data} does not exist; check the path.")
+        raise InputError(
+            f"the data '{self.data}' is no path and no named set; did you mean "
+            f"'{nearest(self.data, names)}'? A Hugging Face data set is written as owner/name."
+        )
+
+    @property
+    def name(self) -> str:
+        """What results call it: no folder's path."""
+        return self.path.resolve().name if self.kind in ("file", "folder") else self.data
+
+    def refuse_options(self, *options: str) -> None:
+        for option in options:
+            if getattr(self, option) not in (getattr(DataSource, option), {}):
+                raise InputError(f"`{option}` does not apply to the data {self.data}; remove it.")

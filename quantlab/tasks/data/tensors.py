@@ -1,0 +1,63 @@
+"""Samples from `.npz` files, one sample a file, with an array per input."""
+
+from collections.abc import Collection, Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from quantlab.support.cache import file_digest
+from quantlab.support.errors import InputError, first_line
+from quantlab.tasks.data.folders import in_order, is_hidden
+from quantlab.tasks.data.samples import Dataset, Sample
+from quantlab.tasks.data.source import DataSource
+
+
+def npz_files(source: DataSource) -> list[Path]:
+    """The `.npz` files that a source holds, or else that its subfolders hold."""
+    if source.kind != "folder":
+        return _in_order([source.path] if source.kind == "file" else [])
+    return _in_order(source.path.iterdir()) or _in_subfolders(source.path)
+
+
+def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Dataset:
+    """The samples that a source holds itself and in `subfolders`, named by their relative paths."""
+    files = npz_files(source)
+    if not files:
+        raise InputError(f"the data {source.data} is not a folder of .npz files, one per sample.")
+    source.refuse_options("split", "config", "column", "columns", "streaming", "rows")
+    root = source.path if source.kind == "folder" else source.path.parent
+    if files[0].parent != root and not subfolders:
+        raise InputError(
+            f"the data {source.data} has .npz files only in subfolders, which suits a package "
+            f"with several functions; give one of them, such as {files[0].parent}."
+        )
+    if source.kind == "folder" and files[0].parent == root:
+        files += [file for file in _in_subfolders(root) if file.parent.name in subfolders]
+    try:
+        samples = [
+            Sample(file.relative_to(root).as_posix(), file_digest(file), partial(_load, file))
+            for file in files
+        ]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
+    return Dataset(source.path.resolve().name, samples)
+
+
+def _in_subfolders(folder: Path) -> list[Path]:
+    return _in_order(file for file in folder.glob("*/*") if not file.parent.name.startswith("."))
+
+
+def _in_order(files: Iterable[Path]) -> list[Path]:
+    return in_order(f for f in files if f.suffix.lower() == ".npz" and not is_hidden(f.name))
+
+
+def _load(file: Path) -> dict[str, np.ndarray]:
+    try:
+        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each raise their own.
+        raise InputError(
+            f"the file is not an archive of numeric arrays ({first_line(error)}); write it with "
+            "numpy.savez(file, input_name=array)."
+        ) from error

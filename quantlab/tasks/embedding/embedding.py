@@ -1,0 +1,168 @@
+"""Sentence embedders: correlation with scored pairs, and likeness to the float model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.runtime.model import Model
+from quantlab.support.cache import fingerprint
+from quantlab.support.errors import InputError, warn
+from quantlab.tasks import vectors
+from quantlab.tasks.calls import is_flexible
+from quantlab.tasks.data.pairs import read_sentences
+from quantlab.tasks.data.samples import Dataset, Sample
+from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.embedding.embedder import Embedder, find_interface
+from quantlab.tasks.embedding.pooling import model_folder, read_pooling, read_settings, token_limit
+from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.runner import Outputs, Runner, whole
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.step_masks import MASKS
+from quantlab.tasks.task import Measures, Metrics, Task
+from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
+
+_GROUP = 16
+"""The most sentences in a calibration sample. One sentence says little about any weight."""
+
+_FEWEST_GROUPS = 80
+
+
+class Embedding(Task):
+    name = "embedding"
+    objective = "cosine_distance"
+    calibration_samples = 64
+    search_samples = 16
+
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        self._model = model
+        self._names = names
+        self._interface = find_interface(model, names)
+        self._name = tokenizer_name(model.package, tokenizer)
+        self._tokenizer = load_tokenizer(self._name)
+        self._settings = read_settings(model_folder(self._name, with_stages=False))
+        limits = [self._interface.length]
+        if model.package.metadata.get("quantlab.task") != self.name:
+            limits.append(self._settings.length or self._tokenizer.model_max_length)
+        self._length = token_limit(*limits)
+        is_masked = not MASKS.keys().isdisjoint(self._interface.others.values())
+        if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
+            warn("the model has a fixed length and no mask, so padding may change its embeddings.")
+        self.runner(model)  # Faults in the pooling stages are to show before any long work.
+
+    def runner(self, model: Model) -> Runner:
+        is_own = model.package is self._model.package
+        interface = self._interface if is_own else find_interface(model, self._own_names(model))
+        pooling = None
+        if not interface.is_pooled:
+            pooling = read_pooling(model_folder(self._name, with_stages=True), self._name)
+        padding_token = self._tokenizer.pad_token_id or 0
+        return Embedder(model, interface, self._tokenize, padding_token, pooling)
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        if context is not None:
+            raise InputError("`context` is for the causal-lm task; set `convert.length` instead.")
+        found = read_sentences(source, purpose)
+        if purpose == "calibration":
+            distinct = list(dict.fromkeys([*found.first, *(found.second or ())]))
+            size = int(np.clip(len(distinct) // _FEWEST_GROUPS, 1, _GROUP))
+            # Files are often sorted by topic, so each group draws from the whole of one.
+            count = -(-len(distinct) // size)
+            samples = [self._sample(f"group {i}", distinct[i::count]) for i in range(count)]
+        elif found.second is None or found.scores is None:
+            samples = [self._sample(f"sentence {i}", [text]) for i, text in enumerate(found.first)]
+        else:
+            pairs = enumerate(zip(found.first, found.second, found.scores, strict=True))
+            samples = [self._sample(f"pair {i}", [a, b], score) for i, (a, b, score) in pairs]
+        return Dataset(found.name, samples)
+
+    def check(self, data: Dataset) -> None:
+        encoded = [self._whole(text) for text in _sentences(data.samples)]
+        largest, vocabulary = max(max(t, default=0) for t in encoded), self._interface.vocabulary
+        if vocabulary and largest >= vocabulary:
+            raise InputError(
+                f"the tokenizer {self._name} gives the token {largest}, but the model has only "
+                f"{vocabulary}; set `tokenizer` to the model's own."
+            )
+        if cut := sum(len(tokens) > self._length for tokens in encoded):
+            warn(
+                f"{cut} of the {len(encoded)} sentences taken from {data.name} are longer than the "
+                f"model's {self._length} tokens, and are cut to that."
+            )
+
+    def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
+        """A pair is scored as a whole, so it counts when both of its sentences were seen."""
+        known = set(_sentences(seen))
+        return float(np.mean([known.issuperset(_sentences([sample])) for sample in scored]))
+
+    def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
+        loaded = sample.load()
+        ours = vectors.directions(whole(outputs["embedding"]), sample.name)
+        measures: dict[str, Any] = {
+            "text": " | ".join(loaded["sentences"]),
+            "truncated": sum(len(self._whole(s)) > self._length for s in loaded["sentences"]),
+        }
+        if "score" in loaded:
+            measures |= {"score": float(loaded["score"]), "similarity": float(ours[0] @ ours[1])}
+        elif reference is None:
+            raise InputError(
+                "on plain sentences the embedding task compares two models; give the float one as "
+                "--reference, or give scored pairs."
+            )
+        if reference is not None:
+            theirs = vectors.directions(whole(reference["embedding"]), sample.name)
+            measures["cosine"] = vectors.mean_cosine(ours, theirs)
+            measures["vectors"] = np.stack([ours, theirs]).astype(np.float32)
+            if "score" in loaded:
+                measures["float_similarity"] = float(theirs[0] @ theirs[1])
+        return measures
+
+    def summarize(self, measures: Sequence[Measures]) -> Metrics:
+        def column(key: str) -> list[Any]:
+            return [m[key] for m in measures if key in m]
+
+        metrics: Metrics = {}
+        if scores := column("score"):
+            theirs = column("float_similarity") or None
+            metrics |= vectors.spearman(scores, column("similarity"), theirs)
+            if metrics["spearman"] is None:
+                warn("there is no `spearman`, as the pairs' scores or similarities are all equal.")
+        if cosines := column("cosine"):
+            metrics |= with_interval("cosine", cosines)
+            metrics |= vectors.recall(*np.concatenate(column("vectors"), axis=1))
+        protocol = {"context": self._length, "truncated": sum(column("truncated"))}
+        return metrics | {"unit": "pair" if scores else "sentence"} | protocol
+
+    def loss(self, measures: Measures) -> float:
+        return 1 - measures["cosine"]
+
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        return vectors.cosine_distance(whole(outputs["embedding"]), whole(reference["embedding"]))
+
+    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
+        return vectors.cosine_probe(whole(outputs["embedding"]), generator)
+
+    def _own_names(self, model: Model) -> Names | None:
+        """A reference that quantlab converted does not have another package's names."""
+        return None if model.package.metadata.get("quantlab.task") == self.name else self._names
+
+    def _sample(self, name: str, sentences: list[str], score: float | None = None) -> Sample:
+        loaded = {"sentences": np.array(sentences, object)}
+        if score is not None:
+            loaded["score"] = np.array(score)
+        digest = fingerprint([self._settings.prepare(s) for s in sentences], score, self._length)
+        return Sample(name, digest, loaded.copy)
+
+    def _whole(self, sentence: str) -> list[int]:
+        return self._tokenizer(self._settings.prepare(sentence), verbose=False)["input_ids"]
+
+    def _tokenize(self, sentence: str) -> list[int]:
+        text = self._settings.prepare(sentence)
+        tokens = self._tokenizer(text, truncation=True, max_length=self._length)["input_ids"]
+        return tokens or [self._tokenizer.unk_token_id or 0]
+
+
+def _sentences(samples: Sequence[Sample]) -> list[str]:
+    return [text for sample in samples for text in sample.load()["sentences"]]

@@ -1,0 +1,219 @@
+"""What a sentence-transformers model does around its encoder, read from its `modules.json`.
+
+The stages are written to be safe in fp16, as they are also converted into packages.
+"""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quantlab.support.errors import InputError, first_line, unknown, warn
+from quantlab.support.files import read_text_file, user_path
+from quantlab.support.quiet import silenced
+
+_SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+_STAGE_FILES = ["*/config.json", "*/model.safetensors"]
+
+_UNSTATED_LENGTH = 512
+_SMALLEST = torch.finfo(torch.float16).tiny
+_LOWEST = torch.finfo(torch.float16).min
+
+
+def _average(states: Tensor, weights: Tensor) -> Tensor:
+    shares = weights / weights.sum(1, keepdim=True).clamp(min=_SMALLEST)
+    return (states * shares[:, :, None]).sum(1)
+
+
+def _count(mask: Tensor) -> Tensor:
+    return mask.sum(1, keepdim=True).clamp(min=1.0)
+
+
+def _max(states: Tensor, mask: Tensor) -> Tensor:
+    kept = mask[:, :, None]
+    return (states * kept + (1 - kept) * _LOWEST).amax(1)
+
+
+def _last(states: Tensor, mask: Tensor) -> Tensor:
+    return _average(states, mask * (1 - F.pad(mask, (0, 1))[:, 1:]))
+
+
+_MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
+    "cls": ("cls_token", lambda states, _: states[:, 0]),
+    "max": ("max_tokens", _max),
+    "mean": ("mean_tokens", _average),
+    "mean_sqrt_len_tokens": (
+        "mean_sqrt_len_tokens",
+        lambda s, m: _average(s, m) * _count(m).sqrt(),
+    ),
+    "weightedmean": ("weightedmean_tokens", lambda s, m: _average(s, m.cumsum(1) * m / _count(m))),
+    "lasttoken": ("lasttoken", _last),
+}
+"""Each mode's flag in older files, whose modes are joined in this order, and its function."""
+
+
+class _Dense(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        sizes = config["in_features"], config["out_features"]
+        self.linear = nn.Linear(*sizes, bias=config.get("bias", True))
+        activation = config.get("activation_function", "torch.nn.Tanh")
+        if not activation.startswith("torch.nn."):
+            raise ValueError(f"the activation {activation} is not one of torch's")
+        self.activation_function = getattr(nn, activation.rpartition(".")[2])()
+        self.residual: nn.Module | None = None
+        if config.get("use_residual"):
+            self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.activation_function(self.linear(x))
+        return y if self.residual is None else y + self.residual(x)
+
+
+class _Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        x = x / x.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST)
+        return x / (x * x).sum(-1, keepdim=True).clamp(min=_SMALLEST).sqrt()
+
+
+_STAGES: dict[str, Callable[[dict[str, Any]], nn.Module]] = {
+    "Dense": _Dense,
+    "Dropout": lambda _: nn.Identity(),
+    "LayerNorm": lambda c: nn.Sequential(OrderedDict(norm=nn.LayerNorm(c["dimension"]))),
+    "Normalize": lambda _: _Normalize(),
+}
+
+
+class Pooling(nn.Module):
+    """From token states and a mask of ones and zeros, padded on the right, to one vector."""
+
+    def __init__(self, modes: Sequence[str], stages: Sequence[nn.Module] = ()) -> None:
+        super().__init__()
+        self.modes = modes
+        self.stages = nn.Sequential(*stages)
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        pooled = [_MODES[mode][1](states, mask.float()) for mode in self.modes]
+        return self.stages(torch.cat(pooled, -1))
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """`length` is the most tokens that the model is meant to see, if it says."""
+
+    length: int | None
+    prompt: str
+    lowers_case: bool
+
+    def prepare(self, sentence: str) -> str:
+        return (self.prompt + sentence).lower() if self.lowers_case else self.prompt + sentence
+
+
+def token_limit(*limits: int | None) -> int:
+    """The least of those that are stated. A tokenizer with no limit gives 1e30."""
+    return min((n for n in limits if n and n < 2**31), default=_UNSTATED_LENGTH)
+
+
+def model_folder(name: str, with_stages: bool) -> Path:
+    """A folder with the model's settings. The encoder's weights are not fetched."""
+    if (path := user_path(name)).is_dir():
+        return path
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", *_SETTINGS, *(_STAGE_FILES if with_stages else ())]
+    try:
+        with silenced():
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
+        raise InputError(
+            f"cannot fetch the settings of {name} ({first_line(error)}); set `tokenizer` or "
+            "--tokenizer to a hub id or a model folder."
+        ) from error
+
+
+def read_settings(folder: Path) -> TextSettings:
+    encoder, model = (_json(folder / file, {}) for file in _SETTINGS[1:])
+    prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
+    return TextSettings(encoder.get("max_seq_length"), prompt, bool(encoder.get("do_lower_case")))
+
+
+def read_pooling(folder: Path, name: str) -> Pooling:
+    modules = _json(folder / "modules.json", [])
+    if not modules:
+        warn(f"{name} has no modules.json to say how it is pooled, so its tokens are averaged.")
+        return Pooling(["mean"])
+    try:
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        if kinds[:2] != ["Transformer", "Pooling"] or not _STAGES.keys() >= set(kinds[2:]):
+            raise InputError(
+                f"{name} has the stages {', '.join(kinds)}, but quantlab knows only a Transformer "
+                f"and a Pooling followed by {', '.join(_STAGES)}. Convert it yourself with its "
+                "pooling inside, and give quantlab the package."
+            )
+        folders = [folder / module["path"] for module in modules]
+        stages = [_stage(kind, path) for kind, path in zip(kinds[2:], folders[2:], strict=True)]
+        modes = _modes(folders[1] / "config.json", read_settings(folder))
+    except InputError:
+        raise
+    except Exception as error:  # The files may be wrong in any way, and safetensors has its own.
+        raise InputError(
+            f"the stages of {name} cannot be read ({type(error).__name__}: {first_line(error)}); "
+            "save the model again with sentence-transformers."
+        ) from error
+    return Pooling(modes, stages).requires_grad_(False).eval()
+
+
+def _modes(path: Path, settings: TextSettings) -> list[str]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing; save the model again with sentence-transformers.")
+    config = _json(path, {})
+    if settings.prompt and not config.get("include_prompt", True):
+        raise InputError(
+            f"{path} leaves the default prompt out of the pooling, which quantlab cannot do; "
+            "remove `default_prompt_name` from the model."
+        )
+    flagged = [mode for mode, (flag, _) in _MODES.items() if config.get(f"pooling_mode_{flag}")]
+    modes = config.get("pooling_mode") or flagged or "mean"
+    modes = [modes] if isinstance(modes, str) else modes
+    for mode in modes:
+        if mode not in _MODES:
+            raise unknown("pooling mode", mode, _MODES)
+    return modes
+
+
+def _stage(kind: str, folder: Path) -> nn.Module:
+    from safetensors.torch import load_file
+
+    config = _json(folder / "config.json", {})
+    for key in ("module_input_name", "module_output_name"):
+        if config.get(key) not in (None, "sentence_embedding"):
+            raise InputError(
+                f"the stage {folder.name} works on {config[key]}, not on the pooled vector. "
+                "Convert the model yourself, and give quantlab the package."
+            )
+    stage = _STAGES[kind](config)
+    if stage.state_dict():
+        if not (weights := folder / "model.safetensors").is_file():
+            raise InputError(
+                f"the stage {folder.name} has no model.safetensors. quantlab does not load pickled "
+                "weights, which can run code; save the model again with sentence-transformers."
+            )
+        stage.load_state_dict(load_file(weights))
+    return stage
+
+
+def _json(path: Path, absent: Any) -> Any:
+    """`absent` stands for a missing file, and shows which type the content must have."""
+    try:
+        content = json.loads(read_text_file(path)) if path.is_file() else absent
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
+    if type(content) is not type(absent):
+        raise InputError(f"{path} is not as sentence-transformers writes it; save it again.")
+    return content

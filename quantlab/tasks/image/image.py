@@ -1,0 +1,184 @@
+"""Vision encoders and image classifiers: likeness to the float model, and accuracy on labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.mil.provenance import source_of
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, nearest, warn
+from quantlab.tasks import vectors
+from quantlab.tasks.data.images import Picture, read_images
+from quantlab.tasks.data.samples import Dataset, Sample
+from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.distributions import mean_kl
+from quantlab.tasks.image.model import ImageModel
+from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.runner import Outputs, Runner, whole
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
+
+
+@dataclass(frozen=True)
+class _Labelled(Sample):
+    label: str | None = None
+
+
+class Image(Task):
+    name = "image"
+
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        self._source = tokenizer or source_of(model.package)
+        self._own = ImageModel(model, self._source, names)
+        self._names = names
+        self._has_labels = False
+        self._classes = self._own.classes
+        self.objective = "cosine_distance" if self._classes is None else "kl"
+
+    def runner(self, model: Model) -> Runner:
+        is_converted = model.package.metadata.get("quantlab.task") == self.name
+        runner = ImageModel(model, self._source, None if is_converted else self._names)
+        if len(runner.classes or ()) != len(self._classes or ()):
+            raise InputError(
+                "the reference does not have the model's classes; give the float model that the "
+                "model was made from."
+            )
+        return runner
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        if context is not None:
+            raise InputError("`context` is for the causal-lm task; remove it.")
+        found = read_images(source, purpose)
+        is_scored = purpose == "evaluation"
+        return Dataset(found.name, [_sample(picture, is_scored) for picture in found.pictures])
+
+    def check(self, data: Dataset) -> None:
+        self._own.calls(data.samples[0])
+        self._has_labels |= any(map(_label, data.samples))
+        if self._classes is not None:
+            for label in dict.fromkeys(filter(None, map(_label, data.samples))):
+                _classes_named(label, self._classes)
+
+    def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
+        known = {sample.digest for sample in seen}
+        return float(np.mean([sample.digest in known for sample in scored]))
+
+    def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
+        label = _label(sample)
+        if reference is None and not self._has_labels:
+            raise InputError(
+                "on images with no labels the image task compares two models; give the float one "
+                "as --reference, or sort the images into a folder for each label."
+            )
+        measures: dict[str, Any] = {} if label is None else {"label": label}
+        both = [outputs] if reference is None else [outputs, reference]
+        if self._classes is None:
+            units = [vectors.directions(whole(o["embedding"]), sample.name) for o in both]
+            if reference is not None:
+                measures["cosine"] = vectors.mean_cosine(*units)
+            if label is not None:
+                measures["vectors"] = np.concatenate(units).astype(np.float32)
+            return measures
+        logits = [whole(o["logits"]).detach() for o in both]
+        if not all(values.amax().isfinite() for values in logits):
+            raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
+        chosen = [int(values.argmax()) for values in logits]
+        measures["predicted"] = self._classes[chosen[0]]
+        if reference is not None:
+            measures["top1"] = float(chosen[0] == chosen[1])
+            measures["kl"] = max(mean_kl(logits[0], logits[1]).item(), 0.0)
+            measures["cosine"] = vectors.mean_cosine(
+                *(vectors.directions(values - values.mean(), sample.name) for values in logits)
+            )
+        if label is not None:
+            right = _classes_named(label, self._classes)
+            for key, index in zip(("correct", "float_correct"), chosen, strict=False):
+                measures[key] = float(index in right)
+        return measures
+
+    def summarize(self, measures: Sequence[Measures]) -> Metrics:
+        metrics: Metrics = {}
+        for key in ("top1", "kl", "cosine"):
+            if key in measures[0]:
+                metrics |= with_interval(key, [m[key] for m in measures])
+        labelled = [m for m in measures if "label" in m]
+        if correct := self._correct(labelled):
+            metrics |= with_interval("accuracy", correct[0])
+            if len(correct) > 1:
+                metrics |= with_interval(
+                    "accuracy_change", np.subtract(correct[0], correct[1]).tolist()
+                )
+            method = "nearest neighbour" if self._classes is None else "classifier"
+            metrics |= {"labelled": len(labelled), "accuracy_by": method}
+        return metrics | {"unit": "image"}
+
+    def loss(self, measures: Measures) -> float:
+        return 1 - measures["cosine"] if self._classes is None else measures["kl"]
+
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        if self._classes is None:
+            return vectors.cosine_distance(*(whole(o["embedding"]) for o in (outputs, reference)))
+        return mean_kl(whole(outputs["logits"]), whole(reference["logits"]))
+
+    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
+        if self._classes is None:
+            return vectors.cosine_probe(whole(outputs["embedding"]), generator)
+        # One label drawn from a confident model is nearly always its own choice, and says little.
+        logits = whole(outputs["logits"])
+        p = logits.detach().softmax(-1)
+        noise = torch.randn(p.shape, generator=generator).to(p.device) * p.sqrt()
+        return (logits * (noise - p * noise.sum())).sum() / 2**0.5
+
+    def _correct(self, labelled: Sequence[Measures]) -> list[list[float]]:
+        """Which images the model gets right and, if there is a reference, which that does."""
+        if not labelled:
+            return []
+        if self._classes is not None:
+            keys = [key for key in ("correct", "float_correct") if key in labelled[0]]
+            return [[m[key] for m in labelled] for key in keys]
+        labels = np.array([m["label"] for m in labelled])
+        if not 1 < len(set(labels)) < len(labels):
+            warn("there is no `accuracy`, which needs several labels and several images of one.")
+            return []
+        by_model = np.stack([m["vectors"] for m in labelled], axis=1)
+        return [
+            (labels[vectors.nearest_others(v)] == labels).astype(float).tolist() for v in by_model
+        ]
+
+
+def _sample(picture: Picture, keeps_label: bool) -> Sample:
+    def load() -> dict[str, np.ndarray]:
+        return {"image": np.asarray(picture.load())}
+
+    return _Labelled(
+        picture.name, picture.digest, load, label=picture.label if keeps_label else None
+    )
+
+
+def _label(sample: Sample) -> str | None:
+    return sample.label if isinstance(sample, _Labelled) else None
+
+
+def _classes_named(label: str, classes: Sequence[str]) -> list[int]:
+    """A label is a class's name, one of the synonyms in it, or its number."""
+    wanted, names = _folded(label), [_folded(name) for name in classes]
+    for matches in (
+        [i for i, name in enumerate(names) if name == wanted],
+        [i for i, name in enumerate(names) if wanted in map(str.strip, name.split(","))],
+        [int(label)] if label.isdecimal() and int(label) < len(classes) else [],
+    ):
+        if matches:
+            return matches
+    raise InputError(
+        f"the images' label '{label}' is not one of the model's {len(classes)} classes; the "
+        f"nearest is '{nearest(label, classes)}'. Name each folder after a class or its number, "
+        "or put the images in one folder to score without labels."
+    )
+
+
+def _folded(name: str) -> str:
+    return name.casefold().replace("_", " ").replace("-", " ").strip()

@@ -1,0 +1,130 @@
+"""Working out how an image model's package is fed and what it gives, and running pictures."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+from quantlab.mil.constexpr import constant_value
+from quantlab.runtime.executor import Weights
+from quantlab.runtime.features import PIL_MODES
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError
+from quantlab.tasks.calls import SeveralCalls, last_op, needed_inputs, unfit
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.preprocessors import class_names, load_image_processor
+from quantlab.tasks.runner import Outputs, whole
+from quantlab.tasks.step_interface import Names
+
+_EMBEDDINGS = ("embedding", "image_embeds", "pooler_output")
+
+
+class ImageModel(SeveralCalls):
+    """Takes a sample's `image`, and gives `logits` if it has `classes`, else `embedding`.
+
+    `source` names the model whose processor prepares the pixels and whose classes these are.
+    """
+
+    def __init__(self, model: Model, source: str | None, names: Names | None = None) -> None:
+        super().__init__(model)
+        names = names or Names()
+        names.check(model)
+        inputs = needed_inputs(model)
+        floats = [n for n, t in model.outputs.items() if t.kind == "tensor" and t.dtype.is_float]
+        labelled = _class_labels(model)
+        is_image = len(inputs) == 1 and len(model.inputs[inputs[0]].shape or ()) == 4
+        if not is_image or not (floats or labelled) or model.states:
+            raise unfit(model, "image", "one image to float outputs or class labels")
+        self._input = model.input_features[inputs[0]]
+        if source is None and self._input.color_space is None:
+            raise InputError(
+                f"{model.package.path.name} takes an array, and does not say how its pixels are "
+                "scaled; set `tokenizer` or --tokenizer to the hub id or folder of its model."
+            )
+        self._source = source
+        self._processor = None if source is None else load_image_processor(source)
+
+        chosen = (
+            [names.logits] if names.logits else [n for n in ("logits", *_EMBEDDINGS) if n in floats]
+        )
+        self._outputs = chosen[:1] or floats
+        self._is_softmax = last_op(model, self._outputs[0]) == "softmax" if floats else False
+        self.classes: list[str] | None = None
+        if labelled:
+            output, self.classes = labelled
+            self._outputs = [output]
+            self._is_softmax = _holds_probabilities(model)
+        elif len(self._outputs) == 1:
+            self.classes = self._unlabelled_classes()
+
+    def calls(self, sample: Sample) -> list[Sample]:
+        inputs = {self._input.name: self._pixels(Image.fromarray(sample.load()["image"]))}
+        return [Sample(sample.name, sample.digest, inputs.copy)]
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        outputs = self.each(self.calls(sample), weights)[0]
+        rows = [whole(outputs[name]).reshape(1, -1) for name in self._outputs]
+        if self.classes is not None:
+            smallest = torch.finfo(rows[0].dtype).tiny
+            return {"logits": rows[0].clamp(min=smallest).log() if self._is_softmax else rows[0]}
+        # At unit length, each of several outputs counts the same in the cosine.
+        return {"embedding": torch.cat([F.normalize(row) for row in rows], 1)}
+
+    def _unlabelled_classes(self) -> list[str] | None:
+        """The classes of a package that has no labels of its own, if it is a classifier."""
+        (output,) = self._outputs
+        sizes = [size for size in self.model.outputs[output].shape or () if size != 1]
+        if len(sizes) != 1 or sizes[0] is None or output in _EMBEDDINGS:
+            return None
+        named = class_names(self._source) if self._source else []
+        if len(named) == sizes[0]:
+            return named
+        is_classifier = output == "logits" or self._is_softmax
+        return [str(index) for index in range(sizes[0])] if is_classifier else None
+
+    def _pixels(self, image: Image.Image) -> Any:
+        shapes, space = self._input.shapes, self._input.color_space
+        if space is None:
+            pixels = self._processed(image)
+            for layout in (pixels, pixels.transpose(0, 2, 3, 1)):
+                if shapes.allows(layout.shape):
+                    return layout
+            raise InputError(
+                f"the processor of {self._source} gives the shape {list(pixels.shape)}, but the "
+                f"model takes {shapes}; set `tokenizer` to a folder whose "
+                "preprocessor_config.json has the model's size."
+            )
+        # A package with an image input scales the pixels itself.
+        if self._processor is not None:
+            pixels = self._processed(image, do_rescale=False, do_normalize=False)
+            image = Image.fromarray(pixels[0].transpose(1, 2, 0).round().astype(np.uint8).squeeze())
+        assert shapes.default is not None
+        _, channels, height, width = shapes.default
+        if self._processor is None or not shapes.allows((1, channels, image.height, image.width)):
+            image = ImageOps.fit(image, (width, height))
+        return image.convert(PIL_MODES[space])
+
+    def _processed(self, image: Image.Image, **options: bool) -> np.ndarray:
+        assert self._processor is not None
+        return self._processor(image, return_tensors="np", **options)["pixel_values"]
+
+
+def _classify(model: Model) -> Any:
+    function = model.executors[-1].function
+    return next((op for op in function.block.ops if op.type == "classify"), None)
+
+
+def _class_labels(model: Model) -> tuple[str, list[str]] | None:
+    """The output that holds a Core ML classifier's scores, and its labels."""
+    if (op := _classify(model)) is None:
+        return None
+    labels = constant_value(model.executors[-1].function, op.argument("classes"))
+    assert labels is not None
+    return list(op.outputs)[1], [str(label) for label in labels.reshape(-1).tolist()]
+
+
+def _holds_probabilities(model: Model) -> bool:
+    """Core ML calls a classifier's scores probabilities, but many packages put logits there."""
+    return last_op(model, _classify(model).argument("probabilities")) in ("softmax", "sigmoid")

@@ -1,0 +1,251 @@
+"""Causal language models: disjoint windows of text, with every next token scored."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.mil.program import Op
+from quantlab.runtime.accelerators import at_once
+from quantlab.runtime.executor import Weights
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, warn
+from quantlab.support.quiet import silenced
+from quantlab.tasks.data.samples import Dataset, Padding, Sample
+from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.data.text import read_text
+from quantlab.tasks.decoding.decoder import TokensOf, decoder
+from quantlab.tasks.distributions import fisher_probe, mean_kl
+from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.language.inputs import Interface, find_interface
+from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
+from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
+
+_LOGITS_AT_ONCE = 2**20
+"""Scoring makes several copies of the logits that it works on, so it takes a few rows at a time."""
+
+_LOGITS_MADE_AT_ONCE = 2**25
+"""Logits that are made on demand come in larger blocks, as each reads the whole head."""
+
+_SHARED_RUN = (8, 50)
+"""Text overlaps where it shares half a window of tokens in a row, within these bounds."""
+
+
+class _Window(OneCall):
+    """A model that takes a whole window a call. Its one output is named `logits`."""
+
+    def __init__(self, model: Model, interface: Interface, tokens_of: TokensOf) -> None:
+        super().__init__(model)
+        self._interface = interface
+        self._tokens_of = tokens_of
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        output = whole(super().run(self._fitted(sample), weights)[self._interface.logits])
+        if self._interface.is_softmax:
+            output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
+        return {"logits": output}
+
+    def sweep(
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
+    ) -> Iterator[set[Op]]:
+        return super().sweep([self._fitted(sample) for sample in samples], ops, record, weights)
+
+    def _fitted(self, sample: Sample) -> Sample:
+        """The sample may have been cut for a model of another layout."""
+        tokens, length = self._tokens_of(sample), self._interface.length
+        if len(tokens) > length:
+            raise InputError(
+                f"{self.model.package.path.name} takes {length} tokens, fewer than the "
+                f"{len(tokens)} of a window; compare models of one length."
+            )
+        return replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))
+
+
+class CausalLm(Task):
+    name = "causal-lm"
+    objective = "kl"
+
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        self._model = model
+        self._names = names
+        self._interface = find_interface(model, names)
+        self._tokenizer_name = tokenizer_name(model.package, tokenizer)
+        if isinstance(self._interface, Interface) and "quantlab.task" not in model.package.metadata:
+            _warn_unless_causal(model, self._interface)
+
+    def runner(self, model: Model) -> Runner:
+        is_own = model.package is self._model.package
+        interface = self._interface if is_own else find_interface(model, self._names)
+        if interface.vocabulary != self._interface.vocabulary:
+            raise InputError(
+                f"the reference's vocabulary, of {interface.vocabulary}, differs from the "
+                f"model's, of {self._interface.vocabulary}; give the float model that the model "
+                "was made from."
+            )
+        if isinstance(interface, Interface):
+            return _Window(model, interface, self._tokens)
+        return decoder(model, interface, self._tokens)
+
+    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
+        length = context or self._interface.length
+        if length > self._interface.length:
+            raise InputError(
+                f"a `context` of {length} is longer than the model's window; use "
+                f"{self._interface.length} or less."
+            )
+        text = read_text(source, purpose)
+        tokens = self._tokenize(text.content)
+        if len(tokens) >= length:
+            windows = tokens[: len(tokens) // length * length].reshape(-1, length)
+            return Dataset(text.name, [self._sample(i, w) for i, w in enumerate(windows)])
+        if purpose == "evaluation" or len(tokens) < 2:
+            raise InputError(
+                f"{text.name} has {len(tokens)} token(s), less than one window of {length}; give "
+                "more text, set a shorter `context`, or convert the model with a shorter length."
+            )
+        return Dataset(text.name, [self._sample(0, tokens)])
+
+    def check(self, data: Dataset) -> None:
+        largest = max(self._tokens(sample).max() for sample in data.samples)
+        if largest >= self._interface.vocabulary:
+            raise InputError(
+                f"the tokenizer {self._tokenizer_name} gives the token {largest}, but the model "
+                f"has only {self._interface.vocabulary}; set `tokenizer` to the model's own."
+            )
+
+    def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
+        shortest = min(len(self._tokens(samples[0])) for samples in (seen, scored))
+        run = int(np.clip(shortest // 2, *_SHARED_RUN))
+
+        def runs(samples: Sequence[Sample]) -> list[int]:
+            texts = [self._tokens(sample) for sample in samples]
+            return [hash(t[i : i + run].tobytes()) for t in texts for i in range(len(t) - run + 1)]
+
+        known = set(runs(seen))
+        return float(np.mean([digest in known for digest in runs(scored)] or [False]))
+
+    def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
+        tokens = self._tokens(sample)
+        pieces = self._pieces(sample, outputs)
+        float_pieces = None if reference is None else self._pieces(sample, reference)
+        totals: dict[str, float] = {}
+        start = 1
+        for logits in pieces:
+            targets = (
+                torch.tensor(tokens[start : start + len(logits), None]).to(logits.device).long()
+            )
+            start += len(logits)
+            log_q = logits.log_softmax(-1)
+            sums = {"nll": -log_q.gather(1, targets).sum()}
+            if float_pieces is not None:
+                log_p = (
+                    log_q.clone() if reference is outputs else next(float_pieces).log_softmax(-1)
+                )
+                sums["float_nll"] = -log_p.gather(1, targets).sum()
+                sums["top1"] = (log_p.max(-1).indices == log_q.max(-1).indices).sum()
+                # A token that both models rule out with -inf would give 0 * NaN.
+                p = log_p.exp()
+                sums["kl"] = p.mul_(log_p.sub_(log_q)).nansum()
+            for key, value in sums.items():
+                totals[key] = totals.get(key, 0.0) + value.item()
+        if not np.isfinite(list(totals.values())).all():
+            raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
+        means = {key: total / (len(tokens) - 1) for key, total in totals.items()}
+        return means | {"context": len(tokens)}
+
+    def summarize(self, measures: Sequence[Measures]) -> Metrics:
+        metrics: Metrics = {}
+        metrics |= with_interval("perplexity", [m["nll"] for m in measures], _exp)
+        if "kl" in measures[0]:
+            gaps = [m["nll"] - m["float_nll"] for m in measures]
+            metrics |= with_interval("perplexity_ratio", gaps, _exp)
+            metrics |= with_interval("kl", [max(m["kl"], 0.0) for m in measures])
+            metrics |= with_interval("top1", [m["top1"] for m in measures])
+        length = int(measures[0]["context"])
+        protocol = {"context": length, "stride": length, "tokens": len(measures) * (length - 1)}
+        return metrics | {"unit": "token"} | protocol
+
+    def loss(self, measures: Measures) -> float:
+        return measures["kl"]
+
+    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+        scored = slice(len(self._tokens(sample)) - 1)
+        return mean_kl(self._logits(outputs)[scored], self._logits(reference)[scored])
+
+    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
+        return fisher_probe(self._logits(outputs)[: len(self._tokens(sample)) - 1], generator)
+
+    def _sample(self, index: int, tokens: np.ndarray) -> Sample:
+        padding, length = None, self._interface.length
+        if isinstance(self._interface, Interface) and len(tokens) < length:
+            padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
+        feeding = f"{padding!r}{self._names or ''}"
+        digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
+        return Sample(f"window {index}", digest, partial(self._interface.inputs, tokens), padding)
+
+    def _tokens(self, sample: Sample) -> np.ndarray:
+        tokens = sample.load()[self._interface.tokens].reshape(-1)
+        return tokens[: sample.padding.real] if sample.padding else tokens
+
+    def _logits(self, outputs: Outputs) -> Tensor | Rows:
+        """[positions, vocabulary]"""
+        logits = outputs.get(self._interface.logits, outputs.get("logits"))
+        assert logits is not None
+        return (
+            logits if isinstance(logits, Rows) else logits.reshape(-1, self._interface.vocabulary)
+        )
+
+    def _pieces(self, sample: Sample, outputs: Outputs) -> Iterator[Tensor]:
+        """The logits of the positions whose next token is known, a few positions at a time."""
+        logits, count = self._logits(outputs), len(self._tokens(sample)) - 1
+        values = at_once(_LOGITS_AT_ONCE, self._model.device)
+        step = max(1, values // self._interface.vocabulary)
+        block = step * (_LOGITS_MADE_AT_ONCE // values)
+        for start in range(0, count, block):
+            yield from logits[start : min(start + block, count)].split(step)
+
+    def _tokenize(self, text: str) -> np.ndarray:
+        with silenced():  # It warns that the text is longer than the model's context.
+            return np.array(self._tokenizer(text)["input_ids"], np.int32)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._tokenizer_name)
+
+
+def _warn_unless_causal(model: Model, interface: Interface) -> None:
+    """A model that sees the token it is to predict gets a falsely good perplexity."""
+    tokens = np.random.default_rng(0).integers(interface.vocabulary, size=interface.length)
+    half = interface.length // 2
+    other = np.concatenate([tokens[:half], (tokens[half:] + 1) % interface.vocabulary])
+    outputs = (model.predict(interface.inputs(t), model.make_state()) for t in (tokens, other))
+    first, second = (
+        o[interface.logits].reshape(interface.length, -1)[:half].copy() for o in outputs
+    )
+    if not np.allclose(
+        first, second, rtol=1e-3, atol=1e-3 * np.median(np.abs(first)), equal_nan=True
+    ):
+        warn(
+            "the model is not causal: later tokens change what it predicts for earlier ones, so "
+            "its perplexity means nothing. Check its masks, or use the tensors task."
+        )
+
+
+def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
+    """The model is causal, so padding at the end changes nothing before it."""
+    return np.pad(tokens, (0, length - len(tokens)), mode="edge")
+
+
+def _exp(mean: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(mean[..., 0], 700.0))

@@ -1,0 +1,1 @@
+"""The speech task: Whisper and CTC models."""

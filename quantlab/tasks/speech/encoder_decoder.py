@@ -1,0 +1,124 @@
+"""Whisper's two networks, recognised by their inputs and outputs whatever they are called."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from quantlab.mil.program import Op
+from quantlab.runtime.executor import Weights
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, warn
+from quantlab.tasks.calls import signature
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.decoding.decoder import Given, Stepped, Stepper, decoder
+from quantlab.tasks.decoding.uncached import Uncached
+from quantlab.tasks.runner import Recorder, sweep_together
+from quantlab.tasks.step_interface import Names, find_step_interface
+from quantlab.tasks.step_masks import input_shape
+
+
+class Network:
+    """`shape` is that of the encoder's spectrogram, and `length` the most tokens that the decoder
+    holds. `names` says what a recipe does of a cached decoder's inputs and outputs."""
+
+    def __init__(self, model: Model, names: Names | None = None) -> None:
+        self._encoder, self._decoder_model, self._links = _find_parts(model)
+        self.executors = [*self._encoder.executors, *self._decoder_model.executors]
+        (self._input,) = self._encoder.inputs
+        self.shape = input_shape(self._encoder, self._input)
+        part = self._decoder_model
+        self._decoder: Stepped | Uncached
+        if len(part.inputs) == len(self._links) + 1 and not part.states:
+            self._decoder = Uncached(part, self._links, _tokens_of)
+            self.length, self.vocabulary = self._decoder.length, self._decoder.vocabulary
+        else:
+            names = names or Names()
+            names.check(part)
+            interface = find_step_interface(part, names, given=self._links)
+            self._decoder = decoder(part, interface, _tokens_of)
+            self.length, self.vocabulary = interface.length, interface.vocabulary
+
+    def encode(self, features: np.ndarray, weights: Weights | None = None) -> Given:
+        """What the decoder takes of one spectrogram."""
+        return self._linked(self._encoder.forward(self._prepared(features), weights))
+
+    def logits(self, tokens: np.ndarray, given: Given, weights: Weights | None = None) -> Tensor:
+        """[positions, vocabulary], for tokens that are all known."""
+        return self._decoder.logits(tokens, range(len(tokens)), weights, given)[:]
+
+    def stepper(self, given: Given, weights: Weights | None = None) -> Stepper:
+        return self._decoder.stepper(weights, given=given)
+
+    def sweep(
+        self,
+        chunks: Sequence[tuple[Sample, np.ndarray, np.ndarray]],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None,
+    ) -> Iterator[set[Op]]:
+        """As a runner's, over each chunk's sample, spectrogram and tokens."""
+        samples = [replace(s, load=partial(dict, tokens=tokens)) for s, _, tokens in chunks]
+        values = [self._prepared(features) for _, features, _ in chunks]
+        later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)
+        stages = self._encoder.executors
+        yield from sweep_together(stages, values, samples, ops, record, weights, finish=bool(later))
+        self._encoder.release_constants()
+        if later:
+            given = [self._linked(outputs) for outputs in values]
+            yield from self._decoder.sweep(samples, later, record, weights, given)
+
+    def _prepared(self, features: np.ndarray) -> dict[str, Any]:
+        return self._encoder.prepare({self._input: features.reshape(self.shape)})
+
+    def _linked(self, outputs: Mapping[str, Tensor]) -> Given:
+        shape = partial(input_shape, self._decoder_model)
+        return {name: outputs[output].reshape(shape(name)) for name, output in self._links.items()}
+
+
+def _tokens_of(sample: Sample) -> np.ndarray:
+    return sample.load()["tokens"]
+
+
+def _find_parts(model: Model) -> tuple[Model, Model, dict[str, str]]:
+    """The encoder, the decoder, and the encoder's output for each input that takes one."""
+    found = [
+        (first, second, links)
+        for first, second in permutations(model.parts, 2)
+        if (links := _links(model.parts[first], model.parts[second]))
+    ]
+    if len(found) != 1:
+        signatures = "; ".join(f"{name} {signature(part)}" for name, part in model.parts.items())
+        raise InputError(
+            f"the speech task cannot tell an encoder and a decoder among the parts: {signatures}. "
+            "It needs one package that takes only a spectrogram, and one that takes tokens and the "
+            "first one's outputs, by their names or shapes; name them as `model: {encoder: PATH, "
+            "decoder: PATH}`."
+        )
+    first, second, links = found[0]
+    if others := [name for name in model.parts if name not in (first, second)]:
+        warn(
+            f"only {first} and {second} are run, so the scores say nothing of {', '.join(others)}; "
+            "to leave those out, name the two as `model: {encoder: PATH, decoder: PATH}`."
+        )
+    return model.parts[first], model.parts[second], links
+
+
+def _links(encoder: Model, reader: Model) -> dict[str, str]:
+    floats = {n: input_shape(reader, n) for n, kind in reader.inputs.items() if kind.dtype.is_float}
+    takes_tokens = len(floats) < len(reader.inputs)
+    if not takes_tokens or [kind.dtype.is_float for kind in encoder.inputs.values()] != [True]:
+        return {}
+    links = {}
+    for output, kind in encoder.outputs.items():
+        alike = [name for name, shape in floats.items() if shape == kind.shape]
+        if output in floats and math.prod(floats[output]) == math.prod(kind.fixed_shape):
+            links[output] = output
+        elif len(alike) == 1 and alike[0] not in encoder.outputs:
+            links[alike[0]] = output
+    return links

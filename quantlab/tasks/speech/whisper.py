@@ -1,0 +1,251 @@
+"""Whisper (Radford et al. 2022): greedy transcripts, and logits along a transcript that is known.
+
+Logits always follow the float model's own transcript. A data set's may be missing, or written in
+a style that Whisper never produces, such as LibriSpeech's capitals.
+"""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.mil.program import Op
+from quantlab.runtime.executor import Weights
+from quantlab.runtime.model import Model
+from quantlab.support import progress
+from quantlab.support.cache import cached, fingerprint, reading
+from quantlab.support.errors import InputError
+from quantlab.tasks.data.audio import Utterance
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.decoding.decoder import Given
+from quantlab.tasks.preprocessors import load_feature_extractor
+from quantlab.tasks.runner import Outputs, Recorder
+from quantlab.tasks.speech.encoder_decoder import Network
+from quantlab.tasks.speech.whisper_prompt import load_prompt
+from quantlab.tasks.step_interface import Names
+from quantlab.tasks.task import NonFiniteOutputError
+from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
+
+_VERSION = 1
+"""Part of the cache key: raise it when the same model and audio would give other tokens."""
+
+_PAUSES_PER_CHUNK = 150
+"""A cut goes in the quietest stretch of this share of a chunk: 0.2 s of Whisper's 30."""
+
+Transcript = list[list[int]]
+"""Each chunk's tokens after the prompt, up to and with the end token if there is one."""
+
+
+class Whisper:
+    """Made from the float model, whose transcripts calibration and the search follow."""
+
+    def __init__(
+        self, model: Model, tokenizer: str | None, names: Names | None, language: str | None
+    ) -> None:
+        self._names = names
+        network = Network(model, names)
+        self._name = tokenizer_name(model.package, tokenizer)
+        self._tokenizer = load_tokenizer(self._name)
+        self.prompt = load_prompt(self._name, self._tokenizer, language)
+        self._extractor = load_feature_extractor(self._name)
+        self.rate: int = self._extractor.sampling_rate
+        self.teacher = Listener(self, model, self._checked(network))
+        self._vocabulary = network.vocabulary
+        settings = astuple(self.prompt), self._extractor.to_json_string(), repr(names)
+        self._key = fingerprint(_VERSION, settings)
+        self.decoding = (
+            f"greedy, {self.prompt.language}, no timestamps, {self._extractor.chunk_length} s "
+            f"chunks, at most {network.length} tokens"
+        )
+
+    def sample(self, utterance: Utterance) -> Sample:
+        """It loads `features`, as [chunks, mels, frames]."""
+
+        def load() -> dict[str, np.ndarray]:
+            chunks = split_at_pauses(utterance.load(self.rate), self._extractor.n_samples)
+            return {"features": self._extractor(chunks, sampling_rate=self.rate)["input_features"]}
+
+        return Sample(utterance.name, fingerprint(utterance.digest, self._key), load)
+
+    def runner(self, model: Model) -> "Listener":
+        if model is self.teacher.model:
+            return self.teacher
+        network = self._checked(Network(model, self._names))
+        if network.vocabulary != self._vocabulary:
+            raise InputError(
+                f"the reference's vocabulary, of {network.vocabulary}, differs from the model's, "
+                f"of {self._vocabulary}; give the float model that the model was made from."
+            )
+        return Listener(self, model, network)
+
+    def text(self, transcript: Transcript) -> str:
+        pieces = (self._tokenizer.decode(t, skip_special_tokens=True).strip() for t in transcript)
+        return " ".join(filter(None, pieces))
+
+    def _checked(self, network: Network) -> Network:
+        remedy = "set `tokenizer` or --tokenizer to the model that the packages were made from"
+        wanted = [self._extractor.feature_size, getattr(self._extractor, "nb_max_frames", None)]
+        if [size for size in network.shape if size > 1] != wanted:
+            raise InputError(
+                f"the encoder takes {list(network.shape)}, but {self._name} makes spectrograms of "
+                f"{wanted}; {remedy}."
+            )
+        prompt = self.prompt
+        largest = max(prompt.end, *prompt.tokens, *prompt.suppressed, *prompt.suppressed_first)
+        if largest >= network.vocabulary or len(self._tokenizer) > network.vocabulary:
+            raise InputError(
+                f"the decoder has {network.vocabulary} tokens, fewer than {self._name}; {remedy}."
+            )
+        if network.length <= len(prompt.tokens):
+            raise InputError(
+                f"the decoder holds {network.length} tokens, which the prompt fills; convert it "
+                "with a longer window."
+            )
+        return network
+
+
+class Listener:
+    """The runner. Its one output, `logits`, is [tokens of the float transcript, vocabulary]."""
+
+    def __init__(self, whisper: Whisper, model: Model, network: Network) -> None:
+        self.whisper = whisper
+        self.model = model
+        self.network = network
+        self.executors = network.executors
+
+    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
+        """With no `weights`, nothing is computed until it is asked for."""
+        hearing = Hearing(self, sample, weights)
+        return hearing if weights is None else dict(hearing)
+
+    def sweep(
+        self,
+        samples: Sequence[Sample],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None = None,
+    ) -> Iterator[set[Op]]:
+        chunks = []
+        for sample in progress.track(samples, "Transcribing the calibration audio"):
+            hearing = Hearing(self.whisper.teacher, sample)
+            for features, tokens in zip(hearing.features, hearing.transcript, strict=True):
+                chunks.append((sample, features, self.fed(tokens)))
+        return self.network.sweep(chunks, ops, record, weights)
+
+    def fed(self, tokens: Sequence[int]) -> np.ndarray:
+        """What the decoder is given to predict these tokens."""
+        return np.array(
+            [*self.whisper.prompt.tokens, *tokens[:-1]][: self.network.length], np.int32
+        )
+
+
+class Hearing(Mapping[str, Tensor]):
+    """One model's work on one utterance. Each piece is done when first needed, and only once."""
+
+    def __init__(self, listener: Listener, sample: Sample, weights: Weights | None = None) -> None:
+        self._listener = listener
+        self._whisper = listener.whisper
+        self._sample = sample
+        self._weights = weights
+        self._logits: dict[tuple[int, ...], Tensor] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["logits"])
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name != "logits":
+            raise KeyError(name)
+        teacher = self._whisper.teacher
+        is_own = self._listener is teacher and self._weights is None
+        return self.logits((self if is_own else Hearing(teacher, self._sample)).transcript)
+
+    @cached_property
+    def features(self) -> np.ndarray:
+        return np.asarray(self._sample.load()["features"])
+
+    @cached_property
+    def transcript(self) -> Transcript:
+        """From the cache, if these very weights have decoded this audio before."""
+
+        def write(out: Path) -> None:
+            with torch.no_grad():
+                out.write_text(json.dumps([self._decode(i) for i in range(len(self.features))]))
+
+        model = self._listener.model
+        place = model.backend if model.runs_whole else model.device.type
+        key = fingerprint(model.package.digest, (version("quantlab"), model.precision, place))
+        with reading(cached(f"transcripts/{key}/{self._sample.digest}.json", write)) as entry:
+            return json.loads(entry.read_text())
+
+    @property
+    def text(self) -> str:
+        return self._whisper.text(self.transcript)
+
+    @property
+    def is_unended(self) -> bool:
+        return any(tokens[-1] != self._whisper.prompt.end for tokens in self.transcript)
+
+    def logits(self, transcript: Transcript) -> Tensor:
+        """The logits that predict each of a transcript's tokens, given those before it."""
+        keys = [(index, *tokens) for index, tokens in enumerate(transcript)]
+        for key in keys:
+            if key not in self._logits:
+                fed, given = self._listener.fed(key[1:]), self._encoded[key[0]]
+                logits = self._listener.network.logits(fed, given, self._weights)
+                self._logits[key] = logits[len(self._whisper.prompt.tokens) - 1 :]
+        pieces = [self._logits[key] for key in keys]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    @cached_property
+    def _encoded(self) -> list[Given]:
+        return [self._listener.network.encode(chunk, self._weights) for chunk in self.features]
+
+    def _decode(self, chunk: int) -> list[int]:
+        """Real steps, until the end token or the last of the decoder's positions."""
+        prompt, network = self._whisper.prompt, self._listener.network
+        step = network.stepper(self._encoded[chunk])
+        for position, token in enumerate(prompt.tokens[:-1]):
+            step(token, position)
+        token, tokens, rows = prompt.tokens[-1], list[int](), []
+        for position in range(len(prompt.tokens) - 1, network.length - 1):
+            rows.append(step(token, position))
+            allowed = rows[-1].clone()
+            allowed[[*prompt.suppressed, *(() if tokens else prompt.suppressed_first)]] = -math.inf
+            token = int(allowed.argmax())
+            if not allowed[token].isfinite():
+                raise NonFiniteOutputError(
+                    f"the model's logits hold NaN or inf on {self._sample.name}."
+                )
+            tokens.append(token)
+            if token == prompt.end:
+                break
+        self._logits[(chunk, *tokens)] = torch.stack(rows)
+        return tokens
+
+
+def split_at_pauses(audio: np.ndarray, limit: int) -> list[np.ndarray]:
+    """All the audio, in the fewest chunks of at most `limit` samples. They are of about one
+    length, as Whisper invents words for a scrap, and cut where it is quietest."""
+    chunks, width = [], max(1, limit // _PAUSES_PER_CHUNK)
+    while len(audio) > limit:
+        count = math.ceil(len(audio) / limit)
+        even = len(audio) // count
+        first = max(len(audio) - (count - 1) * limit, even - limit // 6)
+        cuts = np.arange(first, min(limit, even + limit // 6) + 1)
+        energy = np.concatenate([[0], np.square(audio[: limit + width], dtype=float).cumsum()])
+        ends = (np.clip(cuts + shift, 0, len(energy) - 1) for shift in (-width // 2, width // 2))
+        before, after = (energy[end] for end in ends)
+        cut = cuts[np.argmin(after - before)]
+        chunks.append(audio[:cut])
+        audio = audio[cut:]
+    return [*chunks, audio]

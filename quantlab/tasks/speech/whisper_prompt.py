@@ -1,0 +1,65 @@
+"""The tokens that Whisper's decoding starts with, ends at, and never picks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from quantlab.support.errors import InputError, unknown
+from quantlab.support.trust import is_trusted
+from quantlab.tasks.tokenizer import loading
+
+_MULTILINGUAL_VOCABULARY = 51865
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`suppressed` tokens are never picked, and `suppressed_first` not right after `tokens`."""
+
+    language: str
+    tokens: tuple[int, ...]
+    end: int
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]
+
+
+def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
+    """To transcribe `language`, a code or an English name, with no timestamps."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    asked = (language or "en").strip("<|>").lower()
+    code = TO_LANGUAGE_CODE.get(asked, asked)
+    vocabulary, config = tokenizer.get_added_vocab(), _generation_config(name)
+
+    def token(text: str) -> int:
+        if (number := vocabulary.get(f"<|{text}|>")) is None:
+            raise InputError(
+                f"the tokenizer of {name} has no <|{text}|>, so it is not Whisper's; set "
+                "`tokenizer` or --tokenizer to the model that the packages were made from."
+            )
+        return number
+
+    start, choices = token("startoftranscript"), []
+    if getattr(config, "is_multilingual", len(tokenizer) >= _MULTILINGUAL_VOCABULARY):
+        known = [key for key in LANGUAGES if f"<|{key}|>" in vocabulary]
+        if known and code not in known:
+            raise unknown("language", language or code, [LANGUAGES[key] for key in known])
+        choices = [token(code), token("transcribe")]
+    elif code != "en":
+        raise InputError(f"{name} knows only English; remove `language`, or use another model.")
+    return Prompt(
+        code,
+        (start, *choices, token("notimestamps")),
+        token("endoftext"),
+        tuple(config.suppress_tokens or ()),
+        tuple(config.begin_suppress_tokens or ()),
+    )
+
+
+def _generation_config(name: str) -> Any:
+    from transformers import AutoConfig, GenerationConfig
+
+    with loading("Whisper's decoding settings", name, "generation_config.json") as place:
+        try:
+            return GenerationConfig.from_pretrained(place)
+        except OSError:  # Older checkpoints keep these settings in config.json.
+            config = AutoConfig.from_pretrained(place, trust_remote_code=is_trusted())
+            return GenerationConfig.from_model_config(config)

@@ -1,0 +1,1 @@
+"""The tensors task: any model, on stored inputs."""

@@ -1,0 +1,109 @@
+"""Palettes: weight = table[code], with one table for the tensor or for each group of rows."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantlab.mil.dtypes import DTYPES, DType, pack
+from quantlab.mil.write import Stored, stored_size
+from quantlab.weights.schemes.layout import Layout
+
+INDEX_BITS = (1, 2, 3, 4, 6, 8)
+
+MIN_NEURAL_ENGINE_GROUP = 8
+"""Tables of fewer rows are reported to leave the Neural Engine."""
+
+_MAX_FALLBACK_OVERHEAD = 1 / 4
+"""The most that a fallback's fp16 tables may cost, as a share of its codes."""
+
+
+@dataclass(frozen=True)
+class PaletteCodes:
+    """`codes` is uint8 [rows, columns]. `tables`, in the weight's dtype, is [tables, entries]:
+    each serves an equal run of consecutive rows, and need not be sorted."""
+
+    codes: np.ndarray
+    tables: np.ndarray
+
+    def decode(self, rows: slice = slice(None)) -> np.ndarray:
+        """The matrix in float32."""
+        codes, tables = self.codes[rows], self.tables.astype(np.float32)
+        owners = np.arange(len(self.codes))[rows] // (len(self.codes) // len(tables))
+        values = np.empty(codes.shape, np.float32)
+        # In slabs, as NumPy widens indices to eight bytes each.
+        step = max(1, 2**16 // codes.shape[1])
+        for start in range(0, len(codes), step):
+            part = slice(start, start + step)
+            places = codes[part] + owners[part, None] * tables.shape[1]
+            tables.take(places, out=values[part], mode="clip")
+        return values
+
+
+@dataclass(frozen=True)
+class Palette:
+    """`group` counts the output channels that share a table."""
+
+    bits: int
+    group: int | None = None
+
+    block = None
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[f"uint{self.bits}"]
+
+    @property
+    def entries(self) -> int:
+        return 2**self.bits
+
+    @property
+    def name(self) -> str:
+        return f"lut{self.bits}{f'-g{self.group}' if self.group else ''}"
+
+    def min_os(self, weight_dtype: DType) -> int:
+        return 16 if self.group is None and self.bits != 3 else 18
+
+    def fitted(self, layout: Layout) -> "Palette":
+        """This scheme or, if its group does not tile the rows, the largest smaller group that
+        does, and failing that the smallest larger one. A group that would leave the Neural
+        Engine, or spend too much on tables, is passed over."""
+        if self.group is None or layout.table_counts(self.group):
+            return self
+        code_bits = layout.columns * self.bits
+        fewest = max(
+            min(self.group, MIN_NEURAL_ENGINE_GROUP),
+            16 * self.entries / (_MAX_FALLBACK_OVERHEAD * code_bits),
+        )
+        sizes = (*range(min(self.group, layout.rows), 0, -1), *range(self.group, layout.rows))
+        group = next((n for n in sizes if n >= fewest and layout.table_counts(n)), layout.rows)
+        return replace(self, group=None if group == layout.rows else group)
+
+    def tables(self, layout: Layout) -> int:
+        return layout.rows // self.group if self.group else 1
+
+    def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
+        tables = stored_size(weight_dtype, self.tables(layout) * self.entries)
+        return stored_size(self.dtype, layout.size) + tables
+
+    def store(self, encoded: PaletteCodes, layout: Layout, weight_dtype: DType, os: int) -> Stored:
+        codes = layout.from_matrix(encoded.codes)
+        if os < 18:
+            return Stored(
+                "constexpr_lut_to_dense",
+                {
+                    "indices": (pack(codes, self.dtype), DTYPES["uint8"]),
+                    "lut": (encoded.tables.reshape(self.entries), weight_dtype),
+                    "shape": (np.array(layout.shape), DTYPES["uint32"]),
+                },
+            )
+        counts = layout.table_counts(self.group or layout.rows)
+        assert counts is not None, "the scheme was not fitted to the layout"
+        # Rows run through a grouped `conv_transpose` one group, on the input axis, at a time.
+        outputs, inputs = layout.order[:2]
+        tables = encoded.tables.reshape(counts[inputs], counts[outputs], self.entries)
+        if outputs < inputs:
+            tables = tables.swapaxes(0, 1)
+        lut = tables.reshape(*counts, self.entries, 1)
+        return Stored(
+            "constexpr_lut_to_dense", {"indices": (codes, self.dtype), "lut": (lut, weight_dtype)}
+        )

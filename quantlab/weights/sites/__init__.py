@@ -1,0 +1,188 @@
+"""Sites: each stored float constant with all of its consumers, in all functions."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantlab.mil.constexpr import decode
+from quantlab.mil.dtypes import DType
+from quantlab.mil.package import Package
+from quantlab.mil.program import Function, Op
+from quantlab.mil.values import Constant
+from quantlab.weights.schemes import Scheme
+from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.sites.roles import ROLES, Flow
+from quantlab.weights.sites.stored import chain, describe_scheme, known_value, literal_bytes
+from quantlab.weights.sites.uses import GATHERS, Use, find_uses
+
+MIN_ELEMENTS = 2049
+"""Smaller constants are not worth quantizing. coremltools draws the line in the same place."""
+
+_NOT_WEIGHTS = ("mask", "table")
+_MASKING_VALUE = -1e4
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """`definitions` are the ops that define the constant. `dtype` is the type that they yield,
+    and `scheme` how it is stored now. A tied embedding has two `roles`."""
+
+    name: str
+    roles: tuple[str, ...]
+    dtype: DType = field(repr=False)
+    layout: Layout
+    scheme: str
+    definitions: tuple[tuple[Function, Op], ...] = field(repr=False)
+    uses: tuple[Use, ...] = field(repr=False)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is quantized without a rule that asks for it."""
+        return self.roles[0] not in (*_NOT_WEIGHTS, "other")
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.scheme not in ("fp16", "fp32")
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for _, op in self.definitions]
+
+    @property
+    def os(self) -> int:
+        return min(function.os for function, _ in self.definitions)
+
+    @property
+    def stored_bytes(self) -> int:
+        return literal_bytes(c for pair in self.definitions for c in _literals(*pair))
+
+    def name_under(self, scheme: Scheme) -> str:
+        """What `self.scheme` would be. A block that spans a row is no block, and a group of
+        all the rows no group."""
+        whole = f"b{self.layout.inputs}", f"g{self.layout.rows}"
+        parts = scheme.fitted(self.layout).name.split("-")
+        return "-".join(part for part in parts if part not in whole)
+
+    def is_stored_in(self, scheme: Scheme) -> bool:
+        """One scale for the whole weight has a scheme's name, but is not that scheme."""
+        function, op = self.definitions[0]
+        scale = op.argument("scale")
+        scales = self.layout.rows if scale is None else np.prod(function.type_of(scale).fixed_shape)
+        return self.scheme == self.name_under(scheme) and bool(scales >= self.layout.rows)
+
+    def values(self) -> np.ndarray:
+        return decode(*self.definitions[0])[0]
+
+    def matrix(self) -> np.ndarray:
+        return self.layout.to_matrix(self.values())
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A package's sites, in the order of their first use, and the count of its weights: the
+    elements of all float constants but masks and rotary tables, shared ones counted once."""
+
+    sites: tuple[Site, ...]
+    weight_count: int
+
+
+def survey(package: Package) -> Survey:
+    return survey_functions(package.functions)
+
+
+def survey_functions(functions: Sequence[Function]) -> Survey:
+    identify = _Identities()
+    shared: dict[Hashable, list[tuple[Function, Op]]] = {}
+    for function in functions:
+        for op in function.ops:
+            if _is_float_constant(function, op):
+                key = op.type, op.outputs[op.output], *map(identify, _literals(function, op))
+                shared.setdefault(key, []).append((function, op))
+
+    flows = {function: Flow(function) for function in functions}
+    sites, weight_count = [], 0
+    for definitions in shared.values():
+        op = definitions[0][1]
+        shape = op.outputs[op.output].fixed_shape
+        site = _site(definitions, flows) if len(shape) >= 2 and all(shape) else None
+        if site is None or site.roles[0] not in _NOT_WEIGHTS:
+            weight_count += int(np.prod(shape))
+        if site is not None and site.layout.size >= MIN_ELEMENTS:
+            sites.append(site)
+    position = {op: i for i, op in enumerate(op for f in functions for op in f.ops)}
+    sites.sort(key=lambda site: min((position[use.op] for use in site.uses), default=0))
+    return Survey(tuple(_named_apart(sites)), weight_count)
+
+
+class _Identities:
+    """Keys that are equal for literals that share a blob, and for large ones stored twice."""
+
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[Constant]] = {}
+
+    def __call__(self, constant: Constant) -> Hashable:
+        if constant.blob is None or constant.size < MIN_ELEMENTS or not constant.is_readable:
+            return constant.key
+        # Whole blobs are read only to confirm a match of a few bytes.
+        raw = constant.raw()
+        sketch = raw[:: max(1, raw.size // 7) | 1].tobytes(), raw[:64].tobytes()
+        known = self._alike.setdefault((constant.type, sketch), [])
+        for other in known:
+            if other.blob == constant.blob or other.raw().data == raw.data:
+                return other.key
+        known.append(constant)
+        return constant.key
+
+
+def _is_float_constant(function: Function, op: Op) -> bool:
+    """True for a float constant as the graph sees it, not for the scales or tables behind one."""
+    if not op.is_constant or len(op.outputs) != 1:
+        return False
+    declared, readers = op.outputs[op.output], function.consumers(op.output)
+    is_part = bool(readers) and all(reader.is_constant for reader, _ in readers)
+    return declared.kind == "tensor" and declared.dtype.is_float and not is_part
+
+
+def _literals(function: Function, op: Op) -> list[Constant]:
+    return [constant for link in chain(function, op) for constant in link.literals()]
+
+
+def _site(definitions: Sequence[tuple[Function, Op]], flows: dict[Function, Flow]) -> Site:
+    function, op = definitions[0]
+    declared = op.outputs[op.output]
+    shape = declared.fixed_shape
+    uses = [use for f, defining in definitions for use in find_uses(f, defining.output)]
+    found = {flows[use.function].role(use) for use in uses}
+    roles = [role for role in ROLES if role in found and role not in (*_NOT_WEIGHTS, "other")]
+    if not roles:
+        is_vector = sum(size > 1 for size in shape) < 2
+        if "mask" in found or _holds_masking_value(function, op):
+            roles = ["mask"]
+        else:
+            roles = ["table" if found == {"table"} and not is_vector else "other"]
+    # A product's channels matter more than a lookup's, so its view of the axes comes first.
+    ranked = sorted(uses, key=lambda use: use.op.type in GATHERS)
+    layouts = (layout for use in ranked if (layout := use.layout(shape)) is not None)
+    layout = next(layouts, Layout(shape, tuple(range(len(shape)))))
+    scheme = describe_scheme(function, op, layout)
+    return Site(
+        op.output, tuple(roles), declared.dtype, layout, scheme, tuple(definitions), tuple(uses)
+    )
+
+
+def _holds_masking_value(function: Function, op: Op) -> bool:
+    values = known_value(function, op.output)
+    return values is not None and bool(values.min() <= _MASKING_VALUE)
+
+
+def _named_apart(sites: Sequence[Site]) -> list[Site]:
+    """Functions and stages can each use one name for different constants."""
+    seen: Counter[str] = Counter()
+    named = []
+    for site in sites:
+        seen[site.name] += 1
+        count = seen[site.name]
+        named.append(site if count == 1 else replace(site, name=f"{site.name}#{count}"))
+    return named

@@ -1,0 +1,63 @@
+"""The sites of a model that may have several packages, each named after its part."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from quantlab.mil.package import Package
+from quantlab.mil.program import Function, Op
+from quantlab.weights.sites import Site, Survey, survey
+from quantlab.weights.sites.roles import MOVES
+
+_SEPARATOR = "/"
+_ATTENTION = ("scaled_dot_product_attention", "matmul")
+
+
+def survey_parts(package: Package) -> Survey:
+    """Packages share no storage, so each is surveyed alone."""
+    if len(package.parts) == 1:
+        return survey(package)
+    sites, count = [], 0
+    for name, part in package.parts.items():
+        found = survey(part)
+        others = [function for function in package.functions if function not in part.functions]
+        # Seen alone, the products that make a decoder's cross-attention keys have no such role.
+        keys = {op for function in part.functions for op in _key_makers(function, others)}
+        for site in found.sites:
+            makes_keys = site.is_weight and keys.issuperset(use.op for use in site.uses)
+            roles = ("attention",) if makes_keys else site.roles
+            sites.append(replace(site, name=in_part(name, site.name), roles=roles))
+        count += found.weight_count
+    return Survey(tuple(sites), count)
+
+
+def in_part(part: str, name: str) -> str:
+    """A site's name, or a pattern for it, within a part."""
+    return f"{part}{_SEPARATOR}{name}"
+
+
+def part_name(site: Site) -> str:
+    """Empty for a model of one package."""
+    part, separator, _ = site.name.partition(_SEPARATOR)
+    return part if separator else ""
+
+
+def _key_makers(function: Function, others: Sequence[Function]) -> Iterator[Op]:
+    """The ops whose results are only moved before another part attends to them."""
+    names = {name for name in function.block.outputs if _is_attended_to(others, name)}
+    for op in reversed(function.ops):
+        if not names.isdisjoint(op.outputs):
+            if op.type in (*MOVES, "stack"):
+                names.update(op.reads())
+            else:
+                yield op
+
+
+def _is_attended_to(functions: Sequence[Function], name: str) -> bool:
+    for function in (f for f in functions if name in f.inputs):
+        moved = {name}
+        for op in (op for op in function.ops if not moved.isdisjoint(op.reads())):
+            if op.type in _ATTENTION:
+                return True
+            if op.type in MOVES:
+                moved.update(op.outputs)
+    return False

@@ -1,0 +1,145 @@
+"""What a constant is, read from the graph around its uses and never from its name."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from quantlab.mil.program import Function, Op
+from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT, Use
+
+ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent", "table", "mask", "other")
+
+MOVES = (
+    *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
+    *("split", "squeeze", "tile", "transpose"),
+)
+_PRODUCTS = (
+    "linear",
+    "matmul",
+    "einsum",
+    "scaled_dot_product_attention",
+    *CONVOLUTIONS,
+    *RECURRENT,
+)
+
+
+class Flow:
+    """Where one function's values come from and go to, as far as roles depend on it."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def role(self, use: Use) -> str:
+        op = use.op
+        if not use.is_weight:
+            return self._elementwise_role(op, use.parameter)
+        if op.type in GATHERS:
+            return self._gathered_role(op)
+        if op.type in CONVOLUTIONS:
+            return "conv"
+        if op.type in RECURRENT:
+            return "recurrent"
+        if op.output in self._feeds_attention or not self._from_attention.isdisjoint(op.reads()):
+            return "attention"
+        return "head" if op.output in self._becomes_output else "mlp"
+
+    def _elementwise_role(self, op: Op, parameter: str) -> str:
+        if op.type == "concat":
+            roles = {self._elementwise_role(*reader) for reader in self._readers(op)}
+            return roles.pop() if len(roles) == 1 else "other"
+        if self._is_masking(op, parameter):
+            return "mask"
+        return "table" if op.type == "mul" else "other"
+
+    def _gathered_role(self, op: Op) -> str:
+        """A step model looks its position up in masks and rotary tables, as if they embedded it."""
+        readers = list(self._readers(op))
+        if readers and all(self._is_masking(*reader) for reader in readers):
+            return "mask"
+        if readers and all(self._is_rotation(reader) for reader, _ in readers):
+            return "table"
+        return "embedding"
+
+    def _readers(self, op: Op) -> Iterator[tuple[Op, str]]:
+        """The ops that compute with an op's result, looking through those that only move it."""
+        pending, seen = [op], {op}
+        while pending:
+            for name in pending.pop().outputs:
+                for reader, parameter in self._function.consumers(name):
+                    if reader.type not in MOVES:
+                        yield reader, parameter
+                    elif reader not in seen:
+                        seen.add(reader)
+                        pending.append(reader)
+
+    def _is_masking(self, op: Op, parameter: str) -> bool:
+        is_mixed_in = op.type in ("add", "select") and op.output in self._becomes_scores
+        return parameter == "attn_mask" or is_mixed_in
+
+    def _is_rotation(self, op: Op) -> bool:
+        """Whether `op` is one of the two products in `x * cos + rotated(x) * sin`."""
+        if op.type != "mul" or len(self._varying(op)) < 2:
+            return False
+        sums = [reader for reader, _ in self._function.consumers(op.output)]
+        terms = [self._function.producers.get(name) for total in sums for name in total.reads()]
+        return (
+            bool(sums)
+            and all(total.type in ("add", "sub") for total in sums)
+            and all(t is not None and t.type == "mul" and len(self._varying(t)) == 2 for t in terms)
+        )
+
+    def _varying(self, op: Op) -> list[str]:
+        return [name for name in op.reads() if name not in self._constants]
+
+    def _is_attention(self, op: Op) -> bool:
+        is_product = op.type in ("matmul", "einsum") and len(self._varying(op)) == 2
+        return is_product or op.type == "scaled_dot_product_attention"
+
+    @cached_property
+    def _constants(self) -> set[str]:
+        names: set[str] = set()
+        for op in self._function.ops:
+            if op.is_constant or (op.type in MOVES and names.issuperset(op.reads())):
+                names.update(op.outputs)
+        return names
+
+    @cached_property
+    def _from_attention(self) -> set[str]:
+        names: set[str] = set()
+        for op in self._function.ops:
+            carries = op.type not in _PRODUCTS and not names.isdisjoint(op.reads())
+            if carries or self._is_attention(op):
+                names.update(op.outputs)
+        return names
+
+    @cached_property
+    def _feeds_attention(self) -> set[str]:
+        ends = [name for op in self._function.ops if self._is_attention(op) for name in op.reads()]
+        return self._upstream(ends, [op for op in self._function.ops if op.type not in _PRODUCTS])
+
+    @cached_property
+    def _becomes_output(self) -> set[str]:
+        """Values that reach an output with no other activation mixed in, as logits do."""
+        carriers = [
+            op
+            for op in self._function.ops
+            if op.type == "concat" or (op.type not in _PRODUCTS and len(self._varying(op)) == 1)
+        ]
+        return self._upstream(self._function.block.outputs, carriers)
+
+    @cached_property
+    def _becomes_scores(self) -> set[str]:
+        ops = self._function.ops
+        ends = [name for op in ops if op.type == "softmax" for name in op.reads()]
+        ends += [a for op in ops for a in op.inputs.get("attn_mask", ()) if isinstance(a, str)]
+        return self._upstream(ends, [op for op in ops if op.type in ("add", "select", *MOVES)])
+
+    @staticmethod
+    def _upstream(ends: Sequence[str], carriers: Sequence[Op]) -> set[str]:
+        """The values that reach one of `ends` through `carriers` alone."""
+        names = set(ends)
+        for op in reversed(carriers):
+            # What is written to a state goes wherever that state is read to.
+            results = op.inputs["input"] if op.type == "write_state" else op.outputs
+            if not names.isdisjoint(results):
+                names.update(op.reads())
+        return names

@@ -1,0 +1,103 @@
+"""How a constant is stored now: its literals, its scheme and its bytes."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from quantlab.mil.blobs import ALIGNMENT, footprint
+from quantlab.mil.constexpr import constant_value
+from quantlab.mil.package import Package
+from quantlab.mil.program import Argument, Function, Op
+from quantlab.mil.values import Constant, ValueType
+from quantlab.mil.write import belongs_in_blob
+from quantlab.weights.schemes.layout import Layout
+
+
+def chain(function: Function, op: Op) -> Iterator[Op]:
+    """A constant op, and the constant ops that it is decoded from."""
+    pending, seen = [op], {op}
+    while pending:
+        link = pending.pop()
+        yield link
+        for name in link.reads():
+            source = function.producers.get(name)
+            if source is not None and source not in seen:
+                seen.add(source)
+                pending.append(source)
+
+
+def known_value(function: Function, argument: Argument | None) -> np.ndarray | None:
+    """What a constant holds. None for anything else, and for one whose weight file is absent."""
+    if isinstance(argument, str):
+        op = function.producers.get(argument)
+        links = chain(function, op) if op is not None and op.is_constant else ()
+        is_readable = all(c.is_readable for link in links for c in link.literals())
+    else:
+        is_readable = argument is not None and argument.is_readable
+    return constant_value(function, argument) if is_readable else None
+
+
+def literal_bytes(literals: Iterable[Constant]) -> int:
+    """The most that these add to a weight file, with shared ones counted once."""
+    stored = {constant.key: constant for constant in literals if belongs_in_blob(constant)}
+    return sum(footprint(c.type.dtype.byte_count(c.size)) for c in stored.values())
+
+
+def weight_bytes(package: Package) -> int:
+    """The size of the weight files, plus that of any weights stored inline."""
+    literals = list(package.literals())
+    files = {package.blobs.file(c.blob[0]) for c in literals if c.blob}
+    inline = literal_bytes(constant for constant in literals if not constant.blob)
+    return (sum(file.size for file in files) or ALIGNMENT) + inline
+
+
+def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bool = False) -> str:
+    """The name of the scheme that a constant is stored in, or the closest that names allow.
+
+    `symmetric` says what to take a zero point for if its values cannot be read.
+    """
+
+    def type_of(*parameters: str) -> ValueType:
+        return function.type_of(next(a for p in parameters if (a := op.argument(p)) is not None))
+
+    if op.type in ("const", "constexpr_cast"):
+        return type_of("val", "source_val").dtype.name
+    if op.type == "constexpr_lut_to_dense":
+        name = _describe_palette(type_of("lut").fixed_shape, layout)
+        has_coded_table = any("scale" in link.inputs for link in chain(function, op))
+        return f"{name}-quantized" if has_coded_table else name
+    if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
+        return "sparse"
+    data = op.argument("data")
+    source = function.producers.get(data) if isinstance(data, str) else None
+    if source is not None and source.type == "constexpr_lut_to_dense":
+        return f"{describe_scheme(function, source, layout)}-scaled"
+    codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape
+    name, is_unsigned = codes.name, codes.name.startswith("uint")
+    zero_point, offset = op.argument("zero_point") or op.argument("offset"), ""
+    if zero_point and function.type_of(zero_point).dtype.is_float and not codes.is_float:
+        name, offset = name if is_unsigned else f"{name}-offset", "-float"
+    elif zero_point:
+        if (values := known_value(function, zero_point)) is not None:
+            symmetric = bool((values == (2 ** (codes.bits - 1) - 1 if is_unsigned else 0)).all())
+        if is_unsigned and symmetric:
+            name += "-sym"
+        elif not is_unsigned and not symmetric:
+            name += "-offset"
+    blocks = scale[layout.order[1]] // layout.groups if len(scale) == len(layout.shape) else 1
+    return f"{name}-b{layout.inputs // blocks}{offset}" if blocks > 1 else name + offset
+
+
+def _describe_palette(lut: tuple[int, ...], layout: Layout) -> str:
+    """Tables that do not follow the output channels, and tables of vectors, are named as such."""
+    *counts, entries, width = lut if len(lut) > 1 else (*lut, 1)
+    name = f"lut{int(math.log2(entries))}"
+    if (tables := math.prod(counts)) > 1:
+        group = layout.rows // tables
+        if group and layout.table_counts(group) == tuple(counts):
+            name += f"-g{group}"
+        else:
+            cut = zip(layout.shape, counts, strict=False)
+            name += f"-g{next((size // count for size, count in cut if count > 1), 0)}-across"
+    return f"{name}-v{width}" if width > 1 else name

@@ -1,0 +1,126 @@
+"""Following a constant to the ops that really consume it, and what each makes of its axes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantlab.mil.constexpr import constant_value
+from quantlab.mil.program import Function, Op
+from quantlab.weights.schemes.layout import Layout
+
+GATHERS = ("gather", "gather_along_axis", "gather_nd")
+RECURRENT = ("gru", "lstm", "rnn")
+CONVOLUTIONS = ("conv", "conv_transpose")
+
+_RESHAPES = ("cast", "expand_dims", "identity", "reshape", "squeeze")
+_PARTS = ("slice_by_index", "slice_by_size", "split", "tile")
+
+Axes = tuple[int | None, ...]
+"""For each axis of a value, the axis of the stored constant that it is; None for a new one."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """An op that reads a constant, perhaps through transposes, casts, reshapes and slices.
+
+    `axes` is None if a reshape mixed them. `whole` is false if the op sees slices or copies.
+    """
+
+    function: Function
+    op: Op
+    parameter: str
+    axes: Axes | None
+    whole: bool
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether the op multiplies by the constant as a matrix or looks rows up in it."""
+        if self.op.type in GATHERS:
+            return self.parameter == "x"
+        if self.op.type in ("linear", *CONVOLUTIONS, *RECURRENT):
+            return self.parameter.startswith("weight")
+        return self.op.type in ("matmul", "einsum")
+
+    def option(self, parameter: str, default: int) -> int:
+        value = constant_value(self.function, self.op.argument(parameter))
+        return default if value is None else int(value.item())
+
+    def layout(self, shape: tuple[int, ...]) -> Layout | None:
+        """The constant as this op's matrix, or None if its axes do not map onto one."""
+        if self.axes is None or len(self.axes) < 2 or not self.is_weight:
+            return None
+        channel, block = (axis % len(self.axes) for axis in self._operand_axes())
+        if self.axes[channel] is None:
+            return None
+        rest = [axis for axis in range(len(self.axes)) if axis not in (channel, block)]
+        seen = [a for index in (channel, block, *rest) if (a := self.axes[index]) is not None]
+        order = (*seen, *(axis for axis in range(len(shape)) if axis not in seen))
+        groups = self.option("groups", 1) if self.op.type == "conv_transpose" and self.whole else 1
+        if groups > 1 and shape[order[0]] == 1 and shape[order[1]] == groups:
+            return Layout(shape, (order[1], order[0], *order[2:]))  # Depthwise.
+        # Before iOS 18, scales lie along a single axis, so groups must share them.
+        return Layout(shape, order, groups if self.function.os >= 18 else 1)
+
+    def _operand_axes(self) -> tuple[int, int]:
+        """The operand's axes of output channels and of input channels."""
+        if self.op.type == "conv_transpose":
+            return 1, 0
+        if self.op.type == "matmul":
+            is_right = self.parameter == "y"
+            transposed = bool(self.option(f"transpose_{self.parameter}", False))
+            return (-1, -2) if is_right != transposed else (-2, -1)
+        if self.op.type == "einsum" and self.axes is not None and len(self.axes) > 2:
+            # MIL's one equation is "...chw,...whu->...chu".
+            return (-3, -1) if self.parameter == "left" else (-1, -3)
+        return 0, 1
+
+
+def find_uses(function: Function, name: str) -> list[Use]:
+    rank = len(function.types[name].fixed_shape)
+    return list(_follow(function, name, tuple(range(rank))))
+
+
+def _follow(function: Function, start: str, axes: Axes | None) -> Iterator[Use]:
+    pending = [(start, axes, True)]
+    while pending:
+        name, axes, whole = pending.pop()
+        for op, parameter in function.consumers(name):
+            if parameter == "x" and op.type in ("transpose", *_RESHAPES, *_PARTS):
+                still_whole = whole and op.type not in _PARTS
+                pending += [
+                    (o, _move(function, op, name, o, axes), still_whole) for o in op.outputs
+                ]
+            elif op.type == "while_loop" and (inside := _carried_unchanged(function, op, name)):
+                pending += [(other, axes, whole) for other in inside]
+            elif op.type == "einsum":
+                side = "left" if op.inputs[parameter][0] == name else "right"
+                yield Use(function, op, side, axes, whole)
+            else:
+                yield Use(function, op, parameter, axes, whole)
+
+
+def _carried_unchanged(function: Function, loop: Op, name: str) -> list[str]:
+    """What a loop variable is called in the loop's blocks and after it, if no turn changes it."""
+    starts, body = loop.inputs.get("loop_vars", ()), loop.blocks[-1:]
+    lists = [*(block.inputs for block in loop.blocks), loop.outputs, *(b.outputs for b in body)]
+    if not body or starts.count(name) != 1 or any(len(names) != len(starts) for names in lists):
+        return []
+    *names, returned = (list(names)[starts.index(name)] for names in lists)
+    maker = function.producers.get(returned)
+    source = maker.argument("x") if maker and maker.type == "identity" else returned
+    return list(dict.fromkeys(names)) if source == names[-2] and name not in names else []
+
+
+def _move(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:
+    """The axes of an op's result, given those of its input."""
+    before, after = function.types[source].shape, function.types[result].shape
+    if axes is None or before is None or after is None:
+        return None
+    if op.type == "transpose":
+        permutation = constant_value(function, op.argument("perm"))
+        return None if permutation is None else tuple(axes[axis] for axis in permutation)
+    if before == after or (op.type in _PARTS and len(before) == len(after)):
+        return axes
+    if [size for size in before if size != 1] != [size for size in after if size != 1]:
+        return None
+    kept = iter([axis for axis, size in zip(axes, before, strict=True) if size != 1])
+    return tuple(None if size == 1 else next(kept) for size in after)

@@ -1,0 +1,44 @@
+"""Write a package with each site stored as its plan says."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from quantlab.mil.package import Package
+from quantlab.mil.write import Replacement, Stored, write_package
+from quantlab.support import progress
+from quantlab.weights.plan import Plan, changes
+from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes.rounding import encode
+from quantlab.weights.sites import Site
+
+
+def rounded(site: Site, scheme: Scheme) -> Encoded:
+    """A site's codes with no calibration."""
+    return encode(site.matrix(), scheme, site.layout)
+
+
+def write_plan(
+    package: Package,
+    plan: Plan,
+    out: Path,
+    codes: Callable[[Site, Scheme], Encoded] = rounded,
+    metadata: Mapping[str, str] | None = None,
+    extra: Sequence[Replacement] = (),
+) -> Package:
+    """Write the package with each site stored as planned, and return it as read back.
+
+    `extra` replaces constants that are no sites. Several packages go in the folder `out`.
+    """
+    changed = changes(plan)
+    with progress.stage(f"Writing {out.name}", len(changed)) as advance:
+
+        def build(site: Site, scheme: Scheme) -> Stored:
+            stored = scheme.store(codes(site, scheme), site.layout, site.dtype, site.os)
+            advance()
+            return stored
+
+        replacements = [
+            Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()
+        ]
+        return write_package(package, out, [*replacements, *extra], metadata)

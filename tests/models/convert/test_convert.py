@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+from builders import reload_with_coremltools
+from language_models import CONFIGS, LENGTH, VOCABULARY, load_source, save_model
+
+import quantlab
+from quantlab.mil.read import read_package
+from quantlab.models.convert import causal_lm, open_model
+from quantlab.support.errors import InputError
+from quantlab.weights.sites import survey
+
+TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=(1, LENGTH))
+
+
+def kl_to_source(folder, package, precision="fp32"):
+    with torch.no_grad():
+        expected = load_source(folder)(torch.tensor(TOKENS)).logits.log_softmax(-1)
+    logits = quantlab.load(package, precision=precision).predict({"input_ids": TOKENS})["logits"]
+    return (expected.exp() * (expected - torch.tensor(logits).log_softmax(-1))).sum(-1).mean()
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_conversion_matches_its_source(family, cli, tmp_path):
+    folder, out = save_model(tmp_path / family, family), tmp_path / "float.mlpackage"
+    status, _, errors = cli("convert", folder, "--out", out, "--length", LENGTH)
+    assert status == 0, errors
+    assert [line for line in errors.splitlines() if not line.startswith("Converting")] == []
+    assert kl_to_source(folder, out) < 1e-5
+
+    model, package = quantlab.load(out), read_package(out)
+    assert {name: str(kind) for name, kind in model.inputs.items()} == {"input_ids": "int32[1, 32]"}
+    assert (list(model.outputs), package.os) == (["logits"], 18)
+    assert "main" in reload_with_coremltools(out).functions
+    parameters = {n.replace(".", "_") for n, _ in load_source(folder).named_parameters()}
+    assert {site.name for site in survey(package).sites if site.is_weight} <= parameters
+    floats = [c.array() for c in package.literals() if c.type.dtype.is_float]
+    assert all(np.isfinite(array).all() for array in floats)
+
+
+@pytest.mark.parametrize(("family", "size"), [("qwen3", 3e4), ("gemma3", 3e3), ("llama", 1e-3)])
+def test_norms_are_safe_in_fp16_for_huge_and_tiny_activations(family, size, tmp_path):
+    def rescale(model):
+        model.get_input_embeddings().weight.mul_(size)
+        model.model.norm.weight.fill_(-0.999 if family == "gemma3" else 1.0)
+
+    folder = save_model(tmp_path, family, rescale)
+    package = open_model(str(folder), length=LENGTH)
+    assert kl_to_source(folder, package.path, "fp16") < 1e-3
+
+
+@pytest.mark.parametrize("os", [15, 17])
+def test_older_targets_convert(os, llama):
+    package = open_model(str(llama), length=LENGTH, os=os)
+    assert package.os == os
+    assert kl_to_source(llama, package.path) < 1e-5
+
+
+def test_a_conversion_is_cached_until_the_weights_change(tmp_path, monkeypatch):
+    first = open_model(str(save_model(tmp_path, "gpt2")), length=8)
+    with monkeypatch.context() as patch:
+        patch.delattr(causal_lm, "convert_causal_lm")
+        assert open_model(str(tmp_path), length=8).path == first.path
+    save_model(tmp_path, "gpt2", lambda model: model.lm_head.weight.mul_(2))
+    assert open_model(str(tmp_path), length=8).digest != first.digest
+
+
+def test_a_wrong_conversion_is_refused_and_not_cached(tmp_path, monkeypatch):
+    folder = str(save_model(tmp_path, "gpt2"))
+    with monkeypatch.context() as patch:
+        patch.setattr(causal_lm, "MASKED", 0.0)
+        with pytest.raises(InputError, match="differs from its source"):
+            open_model(folder, length=LENGTH)
+    assert kl_to_source(folder, open_model(folder, length=LENGTH).path) < 1e-5
+
+
+def test_faults_in_the_source_are_named(tmp_path):
+    folder = save_model(tmp_path / "gpt2", "gpt2")
+    with pytest.raises(InputError, match="has 64 positions, fewer than the length 512"):
+        open_model(str(folder))
+    with pytest.raises(InputError, match="does not exist"):
+        open_model(str(tmp_path / "absent"))
+    (folder / "model.safetensors").write_bytes(b"cut off")
+    with pytest.raises(InputError, match="transformers cannot load"):
+        open_model(str(folder))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="does not load pickled weights"):
+        open_model(str(folder))
+    with pytest.raises(InputError, match=r"no config\.json"):
+        open_model(str(tmp_path))
