@@ -21,7 +21,7 @@ from quantlab.models.convert import DEFAULT_LENGTH, LAYOUTS, open_model
 from quantlab.runtime.model import Model
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.decoding.decoder import Batched, Stepped
+from quantlab.tasks.decoding.decoder import BatchedDecoder, SteppedDecoder
 from quantlab.tasks.language.causal_lm import CausalLm
 from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.score import score
@@ -64,7 +64,7 @@ def stepping(options: argparse.Namespace) -> None:
     sample = Sample("random tokens", "", lambda: interface.inputs(tokens))
     task = CausalLm(model, "no tokenizer is needed")
     runner = task.runner(model)
-    if not isinstance(runner, Batched):
+    if not isinstance(runner, BatchedDecoder):
         sys.exit("The positions of this model cannot be batched.")
 
     with torch.inference_mode():
@@ -76,7 +76,9 @@ def stepping(options: argparse.Namespace) -> None:
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         start = time.perf_counter()
-        expected = Stepped(model, interface, lambda _: tokens[:steps]).run(sample)["logits"][:]
+        expected = SteppedDecoder(model, interface, lambda _: tokens[:steps]).run(sample)["logits"][
+            :
+        ]
         stepped = (time.perf_counter() - start) / steps
         gap = (outputs["logits"][:steps] - expected).abs().max()
     print(f"batched  {1000 * batched:.2f} ms a token over {count}, peak {peak / 1e9:.2f} GB")

@@ -19,7 +19,7 @@ import transformers
 from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import fit_plan, split_off
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.steps import resolve
 from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
 from quantlab.mil.package import Package
@@ -64,21 +64,21 @@ def stages(
     plan, model = prepared.uniform(scheme), Model(prepared.package, device=device)
     task = TASKS["causal-lm"](model, str(text.parent))
     runner, data = task.runner(model), task.read(DataSource(str(text)), "calibration")
-    fitted_on, held_out = split_off(data)
+    fitted_on, validation_samples = split_off(data)
     candidates = Candidates(
         resolve("gptq", [scheme])[0], Calibration(runner, task, data, prepared.free)
     )
-    bench = Bench(runner, runner, task, data.samples, scratch)
-    list(bench.losses({}))  # A search stores the float outputs once, before its trials.
+    scorer = WeightScorer(runner, runner, task, data.samples, scratch)
+    list(scorer.losses({}))  # A search stores the float outputs once, before its trials.
 
     def trial() -> float:
         codes = {site: candidates.codes(site, own) for site, own in plan.items()}
         weights = stand_ins(plan, lambda site: decoded_weight(site, codes[site], model.device))
-        return float(np.mean(list(bench.losses(weights))))
+        return float(np.mean(list(scorer.losses(weights))))
 
     def best() -> float | None:
         calibration = Calibration(runner, task, fitted_on, prepared.free)
-        return fit_plan(calibration, held_out, resolve("best", [scheme]), plan).state.loss
+        return fit_plan(calibration, validation_samples, resolve("best", [scheme]), plan).state.loss
 
     return {
         "scoring": lambda: score(task, {"float": runner}, None, data)["float"]["perplexity"],

@@ -31,7 +31,7 @@ from measuring import wikitext
 from quantlab.mil.read import read_package
 from quantlab.models.convert import open_model
 from quantlab.support.files import staged
-from quantlab.weights.schemes import Encoded, Scheme, parse_scheme
+from quantlab.weights.schemes import Codes, Scheme, parse_scheme
 from quantlab.weights.schemes.affine import AffineCodes
 from quantlab.weights.sites import Site, survey
 from quantlab.weights.write import rounded, write_plan
@@ -95,7 +95,7 @@ def gptq(subject: Subject, embedding: str, out: Path) -> float:
         if site.is_weight
     }
 
-    def codes(site: Site, scheme: Scheme) -> Encoded:
+    def codes(site: Site, scheme: Scheme) -> Codes:
         return rounded(site, scheme) if "embedding" in site.roles else solved[site.name]
 
     write_plan(package, plan, out, codes)

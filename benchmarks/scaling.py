@@ -19,7 +19,7 @@ from quantlab.mil.compiled import rebuild_model
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.mil.text import read_program
-from quantlab.mil.write import Replacement, Stored, write_package
+from quantlab.mil.write import Replacement, StoredConstant, write_package
 
 WIDTH = 2048
 LAYERS, VOCABULARY = 24, 17_344
@@ -48,9 +48,9 @@ def write_model(out: Path, layers: int, vocabulary: int) -> None:
     generator = np.random.default_rng(0)
     pool = (0.02 * generator.standard_normal(2**16)).astype(np.float16)
 
-    def weight(shape: tuple[int, ...]) -> Stored:
+    def weight(shape: tuple[int, ...]) -> StoredConstant:
         values = pool[generator.integers(2**16, size=shape, dtype=np.uint16)]
-        return Stored("const", {"val": (values, DTYPES["fp16"])})
+        return StoredConstant("const", {"val": (values, DTYPES["fp16"])})
 
     weights = [op for op in package.functions[0].ops if op.output.startswith("w")]
     shapes = [op.outputs[op.output].fixed_shape for op in weights]

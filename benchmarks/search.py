@@ -15,11 +15,11 @@ from measuring import cost_of_call
 from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM
 
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.runs.experiment import Experiment, set_up
 from quantlab.runs.recipe import load_recipe
 from quantlab.runs.variants import Builder
-from quantlab.search.measure import PlanBench
+from quantlab.search.measure import PlanScorer
 from quantlab.search.study.trials import read_trials
 from quantlab.support.files import scratch_folder
 from quantlab.weights.schemes import parse_scheme
@@ -37,12 +37,12 @@ def read(path: Path) -> list[dict[str, str]]:
 def measured_alone(experiment: Experiment, pairs: list[dict[str, str]]) -> list[float]:
     """Each pair's KL on windows that neither the candidates nor the estimates have seen."""
     runner, sites = experiment.reference, {site.name: site for site in experiment.space.sites}
-    samples, losses = experiment.held_out.take(WINDOWS).samples, []
+    samples, losses = experiment.search_samples.take(WINDOWS).samples, []
     with scratch_folder() as scratch:
-        plain = Bench(runner, runner, experiment.task, samples, scratch)
-        bench = PlanBench(plain, Builder(experiment).candidates, sites.values())
+        plain = WeightScorer(runner, runner, experiment.task, samples, scratch)
+        scorer = PlanScorer(plain, Builder(experiment).candidates, sites.values())
         for pair in pairs:
-            measures = bench.measures({sites[pair["name"]]: parse_scheme(pair["scheme"])})
+            measures = scorer.measures({sites[pair["name"]]: parse_scheme(pair["scheme"])})
             losses.append(np.mean([measured["kl"] for measured in measures]))
     return losses
 
@@ -72,7 +72,7 @@ def cost_trials(experiment: Experiment, folder: Path) -> None:
     row, space, samples = (
         read(folder / "results.csv")[0],
         experiment.space,
-        experiment.held_out.samples,
+        experiment.search_samples.samples,
     )
     model = AutoModelForCausalLM.from_pretrained(row["model"], dtype=torch.float32)
     windows = torch.randint(model.config.vocab_size, (len(samples), 1, int(row["context"])))
@@ -84,10 +84,10 @@ def cost_trials(experiment: Experiment, folder: Path) -> None:
 
     passes, runner = [], experiment.runner(experiment.prepared.package)
     with scratch_folder() as scratch:
-        plain = Bench(runner, experiment.reference, experiment.task, samples, scratch)
-        bench = PlanBench(plain, Builder(experiment).candidates, space.sites)
+        plain = WeightScorer(runner, experiment.reference, experiment.task, samples, scratch)
+        scorer = PlanScorer(plain, Builder(experiment).candidates, space.sites)
         for plan in (space.plan(space.named(names)) for names in plans):
-            trial = cost_of_call(lambda plan=plan: list(bench.measures(plan)))
+            trial = cost_of_call(lambda plan=plan: list(scorer.measures(plan)))
             passes.append(trial.cpu_seconds / cost_of_call(forward).cpu_seconds)
     first, *rest = passes
     print(f"The first trial, which also runs the float model: {first:.2f} forward passes")

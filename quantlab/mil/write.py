@@ -38,7 +38,7 @@ _SHARED_PARAMETERS = ("zero_point", "offset")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredConstant:
     """A constant as it is to be stored: its op, and each parameter's values and element type."""
 
     op_type: str
@@ -50,7 +50,7 @@ class Replacement:
     """New storage for the constant that each of `ops` defines. `build` is called once."""
 
     ops: Sequence[Op]
-    build: Callable[[], Stored]
+    build: Callable[[], StoredConstant]
 
 
 def write_package(

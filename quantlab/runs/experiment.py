@@ -8,7 +8,7 @@ from quantlab.fitting.chain.steps import Step, label, resolve
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.models.convert import CONVERTERS, is_hugging_face, open_model
-from quantlab.runs.recipe import Loaded
+from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.schema import Convert, Recipe
 from quantlab.runs.samples import read_data
 from quantlab.runtime.graph import differentiable_ops
@@ -20,7 +20,7 @@ from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
-from quantlab.weights.prepare import Prepared, divide, prepare
+from quantlab.weights.prepare import SitePartition, divide, prepare
 from quantlab.weights.schemes import Scheme, parse_scheme
 from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.schemes.targets import search_schemes
@@ -37,14 +37,14 @@ class Experiment:
 
     recipe: Recipe
     source: Package
-    prepared: Prepared
+    prepared: SitePartition
     goal: Goal | None
     chains: Mapping[str, Sequence[Step]]
-    rounded: Mapping[Scheme, Prepared]
+    rounded: Mapping[Scheme, SitePartition]
     reference: Runner | None = None
     task: Task | None = None
     calibration: Dataset | None = None
-    held_out: Dataset | None = None
+    search_samples: Dataset | None = None
     evaluation: Dataset | None = None
 
     @property
@@ -59,7 +59,7 @@ class Experiment:
     @property
     def digests(self) -> dict[str, str]:
         """Of the inputs that decide what is written."""
-        fitted_on = [data.digest for data in (self.calibration, self.held_out) if data]
+        fitted_on = [data.digest for data in (self.calibration, self.search_samples) if data]
         return {"model": self.source.digest, "calibration data": " ".join(fitted_on)}
 
 
@@ -67,7 +67,7 @@ def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
 
 
-def set_up(loaded: Loaded) -> Experiment:
+def set_up(loaded: RecipeFile) -> Experiment:
     recipe = loaded.recipe
     source, convert = _open(recipe)
     loaded.check_parts(source.parts)
@@ -125,9 +125,9 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
     reference = task.runner(model)
     if goal and goal.limit:
         _check_limit(goal.limit, task)
-    calibration, held_out, evaluation = read_data(task, recipe)
-    if recipe.search and goal and calibration and held_out:
-        if unjudged := _called(calibration) - _called(held_out):
+    calibration, search_samples, evaluation = read_data(task, recipe)
+    if recipe.search and goal and calibration and search_samples:
+        if unjudged := _called(calibration) - _called(search_samples):
             warn(
                 f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
                 "only estimates guard it; give it as many files as the others."
@@ -136,7 +136,7 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
         if judged is not prepared:
             schemes = [parse_scheme(name) for name in recipe.search.schemes or ()]
             prepared, goal = judged, recipe.search.goal(make_space(judged, schemes))
-    counted = {"calibration": calibration, "search": held_out, "evaluate": evaluation}
+    counted = {"calibration": calibration, "search": search_samples, "evaluate": evaluation}
     update = {
         key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
         for key, dataset in counted.items()
@@ -150,7 +150,7 @@ def _with_data(experiment: Experiment, task_name: str) -> Experiment:
         reference=reference,
         task=task,
         calibration=calibration,
-        held_out=held_out,
+        search_samples=search_samples,
         evaluation=evaluation,
     )
 
@@ -168,7 +168,7 @@ def _check_limit(limit: Limit, task: Task) -> None:
         )
 
 
-def _schemes(loaded: Loaded, source: Package) -> list[Scheme]:
+def _schemes(loaded: RecipeFile, source: Package) -> list[Scheme]:
     """The schemes that the sites which no rule fixes may take."""
     recipe, search = loaded.recipe, loaded.recipe.search
     own = parse_scheme(recipe.quantize.scheme)
@@ -196,8 +196,8 @@ def _called(data: Dataset) -> set[str]:
 
 
 def _without_unjudged(
-    prepared: Prepared, runner: Runner, data: Dataset, recipe: Recipe
-) -> Prepared:
+    prepared: SitePartition, runner: Runner, data: Dataset, recipe: Recipe
+) -> SitePartition:
     """Fix the weights that get no gradient, which a search would take to be harmless."""
     named = [prepared.package.stages[0].functions[name] for name in _called(data)]
     functions = named or [executor.function for executor in runner.executors]

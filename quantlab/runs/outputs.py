@@ -14,7 +14,7 @@ from quantlab.runs.reports.report import write_report
 from quantlab.runs.scoring import score_packages
 from quantlab.runs.variants import Variant
 from quantlab.runs.verify.recording import store_cases
-from quantlab.runs.written import Written
+from quantlab.runs.written import RunOutputs
 from quantlab.support import filenames
 from quantlab.support.cache import fingerprint
 from quantlab.support.files import scratch_folder, staged_together
@@ -24,7 +24,7 @@ from quantlab.weights.sites.parts import survey_parts
 
 def write_products(
     experiment: Experiment, variants: Mapping[str, Variant], out: Path, warnings: Sequence[str]
-) -> Written:
+) -> RunOutputs:
     """An earlier run's products stay until these are all whole. `warnings` may go on growing."""
     with staged_together(out) as draft:
         rows, samples = _write_into(draft, experiment, variants, warnings)
@@ -32,7 +32,7 @@ def write_products(
             if not (draft / name).exists():
                 (out / name).unlink(missing_ok=True)
     write_report(out)
-    return Written(out, rows, samples)
+    return RunOutputs(out, rows, samples)
 
 
 def _write_into(
@@ -94,7 +94,7 @@ def _write_cases(experiment: Experiment, package: Package, out: Path) -> None:
 def _record(experiment: Experiment) -> dict[str, Any]:
     data = {
         "calibration": experiment.calibration,
-        "search": experiment.held_out,
+        "search": experiment.search_samples,
         "evaluation": experiment.evaluation,
     }
     hashes = {purpose: samples.digest for purpose, samples in data.items() if samples}

@@ -9,10 +9,10 @@ from quantlab.mil.parts import file_names
 from quantlab.runs import folder
 from quantlab.runs.experiment import set_up
 from quantlab.runs.outputs import write_products
-from quantlab.runs.recipe import Loaded
+from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.search import searched
 from quantlab.runs.variants import Builder, Variant, baselines, planned
-from quantlab.runs.written import Written, write_once
+from quantlab.runs.written import RunOutputs, write_once
 from quantlab.runtime.coreml import require_coreml
 from quantlab.support import cache
 from quantlab.support.errors import recorded_warnings, writing
@@ -33,7 +33,7 @@ class Result:
     samples: Sequence[Mapping[str, Any]] = ()
 
 
-def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
+def run_loaded(loaded: RecipeFile, out: Path, force: bool) -> Result:
     """Running into the same folder again resumes; `force` replaces another recipe's run."""
     recipe, source = loaded.recipe, loaded.document.path
     with (
@@ -53,7 +53,7 @@ def run_loaded(loaded: Loaded, out: Path, force: bool) -> Result:
         with folder.claimed(out, experiment.recipe, experiment.digests, force, packages):
             builder = Builder(experiment) if experiment.calibration else None
 
-            def finish(variants: dict[str, Variant]) -> Written:
+            def finish(variants: dict[str, Variant]) -> RunOutputs:
                 variants |= baselines(experiment, builder, variants["quantized"].plan)
                 return write_products(experiment, variants, out, warnings)
 

@@ -10,18 +10,18 @@ from quantlab.tasks.task import Task
 
 def read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """The samples to calibrate on, to score trials on, and to score the result on."""
-    calibration = held_out = evaluation = None
+    calibration = search_samples = evaluation = None
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        calibration, held_out = _calibration_data(task, recipe, recipe.calibration)
+        calibration, search_samples = _calibration_data(task, recipe, recipe.calibration)
     elif recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
     if recipe.evaluate:
         everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
         evaluation = everything.take(recipe.evaluate.samples)
-    for dataset in filter(None, (calibration, held_out, evaluation)):
+    for dataset in filter(None, (calibration, search_samples, evaluation)):
         task.check(dataset)
     if calibration and evaluation:
-        seen = [*calibration.samples, *(held_out.samples if held_out else ())]
+        seen = [*calibration.samples, *(search_samples.samples if search_samples else ())]
         share = task.overlap(seen, evaluation.samples)
         if share > task.tolerated_overlap:
             warn(
@@ -29,7 +29,7 @@ def read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | Non
                 "scored was also calibrated or searched on, so the scores are too good; use "
                 "separate data."
             )
-    return calibration, held_out, evaluation
+    return calibration, search_samples, evaluation
 
 
 def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:

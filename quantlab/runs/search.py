@@ -6,20 +6,20 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.runs import folder
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.reports import search_tables, tables
 from quantlab.runs.variants import Builder, Variant
 from quantlab.search.goal import Limit
-from quantlab.search.measure import PackageBench, PlanBench
+from quantlab.search.measure import PackageScorer, PlanScorer
 from quantlab.search.sensitivity import Estimator, Sensitivity
 from quantlab.search.space import Choices
 from quantlab.search.study.objective import Objective
 from quantlab.search.study.outcome import Confirmation, nearest_uniform, smallest_confirmed, winner
 from quantlab.search.study.parameters import SPACES
 from quantlab.search.study.storage import Store, open_store
-from quantlab.search.study.trials import Tried, read_trials
+from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.search.study.worker import Worker
 from quantlab.support import filenames, progress
 from quantlab.support.cache import cache_lock, fingerprint
@@ -67,13 +67,13 @@ def _identity(experiment: Experiment, builder: Builder) -> dict[str, str]:
 class Search:
     def __init__(self, experiment: Experiment, builder: Builder, store: Store, out: Path) -> None:
         assert experiment.recipe.search and experiment.goal and experiment.task
-        assert experiment.reference and experiment.calibration and experiment.held_out
+        assert experiment.reference and experiment.calibration and experiment.search_samples
         self.store = store
         self.written_before = store.study.user_attrs.get("written")
         self._experiment, self._builder, self._out = experiment, builder, out
         self._settings, self._goal = experiment.recipe.search, experiment.goal
         self._task, self._reference = experiment.task, experiment.reference
-        self._space, self._held_out = experiment.goal.space, experiment.held_out
+        self._space, self._search_samples = experiment.goal.space, experiment.search_samples
         self._sensitivity = self._prepare()
 
     def run_trials(self) -> None:
@@ -87,8 +87,8 @@ class Search:
                 self._goal,
                 SPACES[settings.space](self._goal, losses),
                 self._task,
-                self._bench(scratch).measures,
-                len(self._held_out.samples),
+                self._scorer(scratch).measures,
+                len(self._search_samples.samples),
                 settings.pruning,
             )
             worker = Worker(self.store, objective, losses.mean(axis=0), settings.sampler, seed)
@@ -109,7 +109,7 @@ class Search:
 
         @cache
         def full(choices: Choices) -> Variant:
-            if self._builder.is_one_sweep:
+            if self._builder.is_single_pass:
                 return plain(choices)
             built = self._builder.by_own_method(space.plan(choices))
             return replace(built, columns={"built": "by the full method"})
@@ -148,16 +148,20 @@ class Search:
         tables.write_csv(self._out / filenames.SENSITIVITY, rows)
         return table
 
-    def _bench(self, scratch: Path) -> PlanBench | PackageBench:
+    def _scorer(self, scratch: Path) -> PlanScorer | PackageScorer:
         experiment, candidates = self._experiment, self._builder.candidates
-        task, samples, package = self._task, self._held_out.samples, experiment.prepared.package
+        task, samples, package = (
+            self._task,
+            self._search_samples.samples,
+            experiment.prepared.package,
+        )
         if self._goal.limit and self._goal.limit.needs_transcripts:
             place = folder.model_path(scratch / "trial", package)
-            return PackageBench(
+            return PackageScorer(
                 task, self._reference, experiment.runner, samples, candidates, place
             )
-        bench = Bench(experiment.runner(package), self._reference, task, samples, scratch)
-        return PlanBench(bench, candidates, [*self._space.sites, *experiment.prepared.fixed])
+        scorer = WeightScorer(experiment.runner(package), self._reference, task, samples, scratch)
+        return PlanScorer(scorer, candidates, [*self._space.sites, *experiment.prepared.fixed])
 
     def _confirmer(
         self, limit: Limit, build: Callable[[Choices], Variant]
@@ -169,7 +173,7 @@ class Search:
             with scratch_folder() as scratch:
                 place = folder.model_path(scratch / "confirm", experiment.prepared.package)
                 runners = {"": experiment.runner(build(choices).write(place))}
-                metrics = score(task, runners, self._reference, self._held_out)[""]
+                metrics = score(task, runners, self._reference, self._search_samples)[""]
                 release_constants(self._reference)
             judged, bits = limit.judged(metrics), self._space.bits(self._space.total_bytes(choices))
             progress.say(f"Written at {bits:.3f} bits per weight: {limit.metric} {judged:.4g}")
@@ -177,7 +181,7 @@ class Search:
 
         return confirm
 
-    def _announce(self, best: Tried) -> None:
+    def _announce(self, best: TrialRecord) -> None:
         if self._goal.is_front:
             progress.say(f"Writing point {best.number} of the front; `search.point` picks another.")
         elif best.origin.startswith("uniform") and len(self._space.schemes) > 1:
@@ -189,7 +193,7 @@ class Search:
         if rows := search_tables.trial_rows(self._space, trials, self._task.objective, limit):
             tables.write_csv(self._out / filenames.TRIALS, rows)
 
-    def _write_study(self, trials: Sequence[Tried], written: Choices) -> None:
+    def _write_study(self, trials: Sequence[TrialRecord], written: Choices) -> None:
         self._write_trials()
         if not self._goal.is_budget:
             rows = search_tables.pareto_rows(self._space, trials, self._task.objective, written)

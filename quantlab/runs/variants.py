@@ -8,12 +8,12 @@ from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import fit_plan, split_off
 from quantlab.fitting.chain.state import Record
-from quantlab.fitting.chain.steps import candidate_step, is_one_sweep
+from quantlab.fitting.chain.steps import candidate_step, is_single_pass
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement
 from quantlab.runs.experiment import Experiment
 from quantlab.weights.plan import Plan, changes, warn_of_surprises
-from quantlab.weights.schemes import Encoded, Scheme, parse_scheme
+from quantlab.weights.schemes import Codes, Scheme, parse_scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
 
@@ -28,7 +28,7 @@ class Variant:
     package: Package
     plan: Plan
     method: str = "rtn"
-    codes: Callable[[Site, Scheme], Encoded] = rounded
+    codes: Callable[[Site, Scheme], Codes] = rounded
     method_of: Callable[[Site, Scheme], str] = lambda site, scheme: "rtn"
     extra: Sequence[Replacement] = ()
     steps: Sequence[Record] = ()
@@ -54,12 +54,12 @@ class Builder:
         sites = [site for site in prepared.survey.sites if site.is_weight or site in prepared.fixed]
         options = sites, recipe.seed, recipe.quantize.negative_scales
         whole = Calibration(experiment.reference, experiment.task, data, *options)
-        fitted_on, self._held_out = split_off(data)
+        fitted_on, self._validation_samples = split_off(data)
         self._calibration = replace(whole, data=fitted_on)
-        self.is_one_sweep = is_one_sweep(steps)
+        self.is_single_pass = is_single_pass(steps)
         # A chain's candidates are fitted on the chain's own samples, to share its gradients.
         self.candidates = Candidates(
-            candidate_step(steps), whole if self.is_one_sweep else self._calibration
+            candidate_step(steps), whole if self.is_single_pass else self._calibration
         )
 
     def from_candidates(self, plan: Plan) -> Variant:
@@ -69,11 +69,13 @@ class Builder:
         return Variant(package, plan, own.step.name, own.codes, own.method_of, is_calibrated=used)
 
     def by_own_method(self, plan: Plan) -> Variant:
-        return self.from_candidates(plan) if self.is_one_sweep else self.by(self._method, plan)
+        return self.from_candidates(plan) if self.is_single_pass else self.by(self._method, plan)
 
     def by(self, method: str, plan: Plan) -> Variant:
         experiment = self._experiment
-        fitted = fit_plan(self._calibration, self._held_out, experiment.chains[method], plan)
+        fitted = fit_plan(
+            self._calibration, self._validation_samples, experiment.chains[method], plan
+        )
         return Variant(
             experiment.prepared.package,
             plan,

@@ -16,7 +16,7 @@ from quantlab.support.cache import fingerprint
 
 
 @dataclass(frozen=True)
-class Written:
+class RunOutputs:
     folder: Path
     rows: dict[str, Row]
     samples: Sequence[Row] = ()
@@ -26,9 +26,9 @@ def write_once(
     search: Search,
     experiment: Experiment,
     out: Path,
-    write: Callable[[dict[str, Variant]], Written],
+    write: Callable[[dict[str, Variant]], RunOutputs],
     force: bool,
-) -> Written:
+) -> RunOutputs:
     """Workers come one at a time, so if the first dies while it writes, the next one does."""
     store = search.store
     if not store.is_shared:
@@ -40,7 +40,7 @@ def write_once(
             is_elsewhere = found["host"] != socket.gethostname() and found != search.written_before
             if is_elsewhere or (place / filenames.RESULTS).exists():
                 progress.say(f"A worker on {found['host']} has written the package to {place}.")
-                return Written(place, {row["variant"]: row for row in found["rows"]})
+                return RunOutputs(place, {row["variant"]: row for row in found["rows"]})
         written = write(search.variants())
         record = {
             "key": key,

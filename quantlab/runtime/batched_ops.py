@@ -13,7 +13,7 @@ from torch import Tensor
 
 from quantlab.mil.program import Function
 from quantlab.runtime.cache_writes import UnbatchableError, with_rank
-from quantlab.runtime.executor import Step
+from quantlab.runtime.executor import Instruction
 from quantlab.runtime.ops import activations, elementwise, norms, reductions, shapes
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence
 
@@ -29,7 +29,7 @@ _MAPPED = {
 Kernel = Callable[..., Any]
 
 
-def batched(step: Step, function: Function, varying: Collection[str]) -> Step:
+def batched(step: Instruction, function: Function, varying: Collection[str]) -> Instruction:
     """The step for operands of which some are in `varying`."""
     op, kernel = step.op, step.function
     moving = {name for name, _, bound in step.bound if any(a in varying for a in bound)}
@@ -40,7 +40,7 @@ def batched(step: Step, function: Function, varying: Collection[str]) -> Step:
         raise UnbatchableError(f"the {op} has an operand of unknown rank")
     ranks = {name: len(shape or ()) for name, shape in shapes_of.items()}
 
-    def adapted(adapter: Adapter, new: Kernel) -> Step:
+    def adapted(adapter: Adapter, new: Kernel) -> Instruction:
         bound = [(n, adapter if n in moving else old, b) for n, old, b in step.bound]
         return replace(step, function=new, bound=bound)
 
@@ -108,11 +108,11 @@ def _from_rows(tensor: Tensor, positions: int) -> Tensor:
     return tensor.unflatten(-2, (positions, -1)).movedim(-3, 0)
 
 
-def _mapped(step: Step, varying: Collection[str]) -> Step:
+def _mapped(step: Instruction, varying: Collection[str]) -> Instruction:
     return _lifted(step, varying, lambda call, tensors: torch.vmap(call)(*tensors))
 
 
-def _one_by_one(step: Step, varying: Collection[str]) -> Step:
+def _one_by_one(step: Instruction, varying: Collection[str]) -> Instruction:
     def stack(results: Sequence[Any]) -> Any:
         if isinstance(results[0], tuple):
             return tuple(map(stack, zip(*results, strict=True)))
@@ -126,8 +126,10 @@ def _one_by_one(step: Step, varying: Collection[str]) -> Step:
 
 
 def _lifted(
-    step: Step, varying: Collection[str], over_positions: Callable[[Kernel, list[Tensor]], Any]
-) -> Step:
+    step: Instruction,
+    varying: Collection[str],
+    over_positions: Callable[[Kernel, list[Tensor]], Any],
+) -> Instruction:
     """The step with its own function, which `over_positions` calls on the varying tensors."""
     moving = [(n, a, bound) for n, a, bound in step.bound if any(v in varying for v in bound)]
     places = [(n, i) for n, _, bound in moving for i, v in enumerate(bound) if v in varying]

@@ -13,7 +13,7 @@ from torch import Tensor
 from quantlab.mil.program import Function, Op
 from quantlab.runtime.batched_ops import batched
 from quantlab.runtime.cache_writes import UnbatchableError, as_select, find_write
-from quantlab.runtime.executor import Executor, Step
+from quantlab.runtime.executor import Executor, Instruction
 from quantlab.runtime.fused_attention import Attention, as_attention
 from quantlab.runtime.graph import PRODUCTS, downstream, needed_ops, part_of, reads
 from quantlab.runtime.signatures import as_is
@@ -42,7 +42,7 @@ class BatchedExecutor(Executor):
         self._batching = batching
         super().__init__(part, plain.device, plain.precision, beside=plain)
 
-    def _step(self, op: Op, last_reads: list[str]) -> Step:
+    def _step(self, op: Op, last_reads: list[str]) -> Instruction:
         step, varying = super()._step(op, last_reads), self._batching.varying
         if op in self._batching.writes:
             # A write takes the bounds of its slice as tensors, as there is a row per position.

@@ -68,7 +68,7 @@ def steered(steer: "Callable[[Execution], None]") -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     """An op made ready: `fixed` arguments are the same on every run, `bound` ones looked up."""
 
     op: Op
@@ -97,7 +97,7 @@ class Executor:
         self.function = function
         self.device = device
         self.precision = precision
-        self.steps: dict[Block, list[Step]] = {}
+        self.steps: dict[Block, list[Instruction]] = {}
         self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
         self._prepare(function.block)
 
@@ -151,7 +151,7 @@ class Executor:
                 self._prepare(inner)
         self.steps[block] = steps[::-1]
 
-    def _step(self, op: Op, last_reads: list[str]) -> Step:
+    def _step(self, op: Op, last_reads: list[str]) -> Instruction:
         signature = signature_of(OPS[op.type])
         if extra := op.inputs.keys() - signature.adapters.keys():
             raise InputError(f"the {op} has the unknown parameter '{min(extra)}'.")
@@ -177,7 +177,7 @@ class Executor:
                 fixed[name] = adapter([value])
             except ValueError as error:
                 raise InputError(f"the {op} needs one value for '{name}'.") from error
-        return Step(op, OPS[op.type], fixed, bound, last_reads)
+        return Instruction(op, OPS[op.type], fixed, bound, last_reads)
 
 
 class Execution:
@@ -235,7 +235,7 @@ class Execution:
                 return self._weights[producer]
         return self.executor.constant(argument)
 
-    def _arguments(self, step: Step, scope: MutableMapping[str, Any]) -> dict[str, Any]:
+    def _arguments(self, step: Instruction, scope: MutableMapping[str, Any]) -> dict[str, Any]:
         arguments = dict(step.fixed)
         for name, adapter, bound in step.bound:
             arguments[name] = adapter([self._value(argument, scope) for argument in bound])
@@ -249,7 +249,7 @@ class Execution:
             self._run(step, scope)
         return tuple(self._value(name, scope) for name in block.outputs)
 
-    def _run(self, step: Step, scope: MutableMapping[str, Any]) -> None:
+    def _run(self, step: Instruction, scope: MutableMapping[str, Any]) -> None:
         op = step.op
         try:
             arguments = self._arguments(step, scope)

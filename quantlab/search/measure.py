@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.chain.candidates import Candidates
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.mil.package import Package
 from quantlab.runtime.prefixes import Prefixes
@@ -21,31 +21,33 @@ from quantlab.weights.sites import Site
 from quantlab.weights.write import write_plan
 
 
-class PlanBench:
+class PlanScorer:
     """Writes no package. Between plans, only the sites whose scheme differs are decoded again,
     and the ops before the first of them are not run again."""
 
-    def __init__(self, bench: Bench, candidates: Candidates, sites: Collection[Site]) -> None:
-        self._bench = bench
+    def __init__(
+        self, scorer: WeightScorer, candidates: Candidates, sites: Collection[Site]
+    ) -> None:
+        self._scorer = scorer
         self._candidates = candidates
         self._decoded: dict[Site, tuple[Scheme, Tensor]] = {}
-        self._prefixes = Prefixes({op for site in sites for op in site.ops}, len(bench.samples))
+        self._prefixes = Prefixes({op for site in sites for op in site.ops}, len(scorer.samples))
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
         schemes = changes(plan)
         self._decode(schemes)
         weights = {op: t for site, (_, t) in self._decoded.items() for op in site.ops}
         versions = {op: scheme.name for site, scheme in schemes.items() for op in site.ops}
-        return self._bench.measures(weights, partial(self._prefixes.reused, versions))
+        return self._scorer.measures(weights, partial(self._prefixes.reused, versions))
 
     def _decode(self, schemes: dict[Site, Scheme]) -> None:
         self._decoded = {s: held for s, held in self._decoded.items() if schemes.get(s) == held[0]}
         for site in schemes.keys() - self._decoded.keys():
             codes = self._candidates.codes(site, schemes[site])
-            self._decoded[site] = schemes[site], decoded_weight(site, codes, self._bench.device)
+            self._decoded[site] = schemes[site], decoded_weight(site, codes, self._scorer.device)
 
 
-class PackageBench:
+class PackageScorer:
     """Writes each plan at `place` and runs that. Free decoding, and so WER, needs a real package.
 
     The float model's outputs stay in memory, as those of speech are small.

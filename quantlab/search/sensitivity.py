@@ -13,10 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from quantlab.fitting.chain.candidates import Candidates
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.fitting.statistics.sensitivity import estimate_losses
-from quantlab.search.measure import PlanBench
+from quantlab.search.measure import PlanScorer
 from quantlab.search.space import Space
 from quantlab.support import progress
 from quantlab.support.cache import cached, entry_path, fingerprint, reading
@@ -120,21 +120,21 @@ class Estimator:
         with scratch_folder() as scratch:
 
             @cache
-            def bench() -> PlanBench:
-                plain = Bench(self.reference, self.reference, self.task, samples, scratch)
-                return PlanBench(plain, self.candidates, space.sites)
+            def scorer() -> PlanScorer:
+                plain = WeightScorer(self.reference, self.reference, self.task, samples, scratch)
+                return PlanScorer(plain, self.candidates, space.sites)
 
             # Last site first: each probe then finds the float model's values just before it.
             for row, column in progress.track(sorted(pairs, reverse=True), "Probing sensitivity"):
                 site, scheme = space.sites[row], space.schemes[column]
-                write = partial(self._write_probe, bench, site, column)
+                write = partial(self._write_probe, scorer, site, column)
                 measured[row, column] = _load(cached(self._name(site.name, scheme.name), write))
 
     def _write_probe(
-        self, bench: Callable[[], PlanBench], site: Site, scheme: int, out: Path
+        self, scorer: Callable[[], PlanScorer], site: Site, scheme: int, out: Path
     ) -> None:
         try:
-            measures = bench().measures({site: self.space.schemes[scheme]})
+            measures = scorer().measures({site: self.space.schemes[scheme]})
             np.save(out, np.mean([self.task.loss(measured) for measured in measures]))
         except NonFiniteOutputError:
             np.save(out, np.inf)

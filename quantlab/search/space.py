@@ -8,7 +8,7 @@ import numpy as np
 from quantlab.search.allocate import allocate
 from quantlab.support.errors import InputError
 from quantlab.weights.plan import Plan, changes, site_bytes
-from quantlab.weights.prepare import Prepared
+from quantlab.weights.prepare import SitePartition
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.sites import Site
 
@@ -24,7 +24,7 @@ class Space:
     `nearest` is [sites, schemes] too: the scheme itself, or the closest that a rule allows.
     """
 
-    prepared: Prepared
+    prepared: SitePartition
     schemes: Sequence[Scheme]
     groups: Sequence[Sequence[int]]
     nearest: np.ndarray
@@ -106,7 +106,7 @@ class Space:
         return np.stack([legal[list(group)].sum(axis=0) for group in self.groups])
 
 
-def make_space(prepared: Prepared, schemes: Sequence[Scheme]) -> Space:
+def make_space(prepared: SitePartition, schemes: Sequence[Scheme]) -> Space:
     """`schemes` are for the sites whose rules list none."""
     sites = prepared.free
     if not sites:

@@ -23,7 +23,7 @@ class SeveralCalls(OneCall):
     def each(self, calls: Sequence[Sample], weights: Weights | None) -> list[Outputs]:
         return [OneCall.run(self, call, weights) for call in calls]
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -31,7 +31,7 @@ class SeveralCalls(OneCall):
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         calls = [call for sample in samples for call in self.calls(sample)]
-        return super().sweep(calls, ops, record, weights)
+        return super().record_ops(calls, ops, record, weights)
 
 
 def longest(shapes: Shapes) -> int | None:

@@ -48,7 +48,7 @@ class Runner(Protocol):
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """The outputs, differentiable in `weights`."""
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -81,7 +81,7 @@ class OneCall:
         outputs = self.model.forward(prepare_sample(self.model, sample), weights, watchers) | scores
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -89,7 +89,7 @@ class OneCall:
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
         values = [prepare_sample(self.model, sample) for sample in samples]
-        return sweep_together(self.executors, values, samples, ops, record, weights)
+        return record_together(self.executors, values, samples, ops, record, weights)
 
 
 def release_constants(runner: Runner) -> None:
@@ -112,7 +112,7 @@ def prepare_sample(model: Model, sample: Sample) -> dict[str, Any]:
         raise InputError(f"{sample.name}: {error}") from error
 
 
-def sweep_together(
+def record_together(
     stages: Sequence[Executor],
     values: list[dict[str, Any]],
     samples: Sequence[Sample],

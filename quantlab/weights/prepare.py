@@ -15,7 +15,7 @@ from quantlab.weights.sites.parts import survey_parts
 
 
 @dataclass(frozen=True)
-class Prepared:
+class SitePartition:
     """A package at the opset that it will be written in. Rules gave `fixed` sites their scheme;
     `free` ones are the other weights, some of which have a rule in `limits` for the search."""
 
@@ -41,7 +41,7 @@ class Prepared:
 
 def prepare(
     package: Package, schemes: Sequence[Scheme], rules: Sequence[Rule], os: int | None
-) -> Prepared:
+) -> SitePartition:
     """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
     package = raised_to(package, os or package.os)
     prepared = divide(package, rules)
@@ -84,7 +84,7 @@ def _upgraded(package: Package, os: int) -> Package:
     return joined({name: upgrade(part, os) for name, part in package.parts.items()})
 
 
-def divide(package: Package, rules: Sequence[Rule]) -> Prepared:
+def divide(package: Package, rules: Sequence[Rule]) -> SitePartition:
     """The package as it is, with its weights parted into fixed and free ones."""
     found = survey_parts(package)
     ruled = apply_rules(found.sites, rules)
@@ -96,10 +96,10 @@ def divide(package: Package, rules: Sequence[Rule]) -> Prepared:
             f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
             f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
         )
-    return Prepared(package, found, fixed, free, limits)
+    return SitePartition(package, found, fixed, free, limits)
 
 
-def _warn_of_large_others(prepared: Prepared) -> None:
+def _warn_of_large_others(prepared: SitePartition) -> None:
     planned = {*prepared.fixed, *prepared.free}
     others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in planned]
     if sum(site.layout.size for site in others) > prepared.survey.weight_count / 10:

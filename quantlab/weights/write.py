@@ -5,15 +5,15 @@ from functools import partial
 from pathlib import Path
 
 from quantlab.mil.package import Package
-from quantlab.mil.write import Replacement, Stored, write_package
+from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
 from quantlab.weights.plan import Plan, changes
-from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.rounding import encode
 from quantlab.weights.sites import Site
 
 
-def rounded(site: Site, scheme: Scheme) -> Encoded:
+def rounded(site: Site, scheme: Scheme) -> Codes:
     """A site's codes with no calibration."""
     return encode(site.matrix(), scheme, site.layout)
 
@@ -22,7 +22,7 @@ def write_plan(
     package: Package,
     plan: Plan,
     out: Path,
-    codes: Callable[[Site, Scheme], Encoded] = rounded,
+    codes: Callable[[Site, Scheme], Codes] = rounded,
     metadata: Mapping[str, str] | None = None,
     extra: Sequence[Replacement] = (),
 ) -> Package:
@@ -33,7 +33,7 @@ def write_plan(
     changed = changes(plan)
     with progress.stage(f"Writing {out.name}", len(changed)) as advance:
 
-        def build(site: Site, scheme: Scheme) -> Stored:
+        def build(site: Site, scheme: Scheme) -> StoredConstant:
             stored = scheme.store(codes(site, scheme), site.layout, site.dtype, site.os)
             advance()
             return stored

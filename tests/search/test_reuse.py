@@ -10,13 +10,13 @@ from run_files import read_csv
 from scipy import stats
 
 import quantlab
-from quantlab.fitting.chain.scorer import Bench
+from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.runs.experiment import set_up
 from quantlab.runs.recipe import load_recipe
 from quantlab.runs.variants import Builder
 from quantlab.runtime.executor import Execution
 from quantlab.search import sensitivity
-from quantlab.search.measure import PlanBench
+from quantlab.search.measure import PlanScorer
 from quantlab.search.study.objective import is_behind
 from quantlab.weights.schemes import parse_scheme
 
@@ -58,9 +58,9 @@ def test_outliers_and_low_bits_are_probed_and_corrected():
 
 def test_a_new_budget_or_target_computes_nothing_again(recipe, tmp_path, monkeypatch):
     first = quantlab.run(recipe, tmp_path / "first").folder
-    for name in ("search.sensitivity.estimate_losses", "search.sensitivity.Bench"):
+    for name in ("search.sensitivity.estimate_losses", "search.sensitivity.WeightScorer"):
         monkeypatch.setattr(f"quantlab.{name}", None)
-    monkeypatch.setattr("quantlab.fitting.chain.candidates.sweep", None)
+    monkeypatch.setattr("quantlab.fitting.chain.candidates.site_statistics", None)
     overrides = {"search.budget": {"megabytes": 0.07}, "target.compute": "ane"}
     second = quantlab.run(recipe, tmp_path / "second", overrides=overrides).folder
     whole = read_csv(first / "sensitivity.csv")
@@ -75,7 +75,9 @@ def test_skipping_an_unchanged_prefix_changes_no_loss(recipe, tmp_path, monkeypa
         experiment.reference,
     )
     candidates.build(space.candidates())
-    bench = Bench(runner, runner, experiment.task, experiment.held_out.samples[:2], tmp_path)
+    scorer = WeightScorer(
+        runner, runner, experiment.task, experiment.search_samples.samples[:2], tmp_path
+    )
     steps, run = [], Execution._run
     monkeypatch.setattr(Execution, "_run", lambda *given: steps.append(None) or run(*given))
 
@@ -83,13 +85,13 @@ def test_skipping_an_unchanged_prefix_changes_no_loss(recipe, tmp_path, monkeypa
         steps.clear()
         return list(on.measures(space.plan(tuple(choices)))), len(steps)
 
-    kept, generator = PlanBench(bench, candidates, space.sites), random.Random(0)
+    kept, generator = PlanScorer(scorer, candidates, space.sites), random.Random(0)
     choices, shares = [0] * len(space.sites), {}
     measured(kept, choices)
     for site in [*generator.sample(range(len(choices)), len(choices)), 14]:
         choices[site] = (choices[site] + generator.randrange(1, 7)) % 7
         fast, ran = measured(kept, choices)
-        plain, all_steps = measured(PlanBench(bench, candidates, space.sites), choices)
+        plain, all_steps = measured(PlanScorer(scorer, candidates, space.sites), choices)
         assert fast == plain
         shares[site] = ran / all_steps
     assert shares[0] == 1

@@ -12,7 +12,7 @@ import torch
 from run_files import load_study, read_csv, weight_file
 
 import quantlab
-from quantlab.search.measure import PlanBench
+from quantlab.search.measure import PlanScorer
 from quantlab.tasks.task import NonFiniteOutputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -162,17 +162,17 @@ def test_a_study_is_not_resumed_on_other_data(recipe, texts, tmp_path):
 
 @pytest.mark.parametrize("is_raised", [True, False])
 def test_a_trial_that_gives_nan_fails_alone(recipe, tmp_path, monkeypatch, is_raised):
-    measure, mixed = PlanBench.measures, []
+    measure, mixed = PlanScorer.measures, []
 
-    def fail_once(bench, plan):
+    def fail_once(scorer, plan):
         if len(set(plan.values())) > 1 and not mixed:
             mixed.append(plan)
             if is_raised:
                 raise NonFiniteOutputError("the kl is nan.")
             return iter([{"kl": float("nan")}])
-        return measure(bench, plan)
+        return measure(scorer, plan)
 
-    monkeypatch.setattr(PlanBench, "measures", fail_once)
+    monkeypatch.setattr(PlanScorer, "measures", fail_once)
     trials = read_csv(quantlab.run(recipe, tmp_path / "run").folder / "trials.csv")
     assert [row["state"] == "FAIL" for row in trials] == [True, *[False] * 4]
     assert trials[0]["error"] == "the kl is nan."
@@ -200,9 +200,9 @@ def test_rules_narrow_and_tie_sites(recipe, tmp_path):
 
 
 def test_a_repeated_plan_is_not_measured_again(recipe, tmp_path, monkeypatch):
-    measure, measured = PlanBench.measures, []
+    measure, measured = PlanScorer.measures, []
     monkeypatch.setattr(
-        PlanBench, "measures", lambda bench, plan: measured.append(plan) or measure(bench, plan)
+        PlanScorer, "measures", lambda scorer, plan: measured.append(plan) or measure(scorer, plan)
     )
     rules = [{"name": "*", "tie": True}]
     overrides = {"quantize.rules": rules, "search.trials": 9, "search.probes": False}
@@ -235,17 +235,17 @@ def test_the_plain_space_has_a_parameter_per_site(recipe, tmp_path):
 def test_memory_and_scratch_stay_flat_over_fifty_trials(recipe, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
-    measure, seen = PlanBench.measures, []
+    measure, seen = PlanScorer.measures, []
 
-    def watch(bench, plan):
+    def watch(scorer, plan):
         files = sum(path.stat().st_size for path in scratch.rglob("*.pt"))
         seen.append((files, tensor_bytes() if len(seen) % 20 == 5 else None))
-        return measure(bench, plan)
+        return measure(scorer, plan)
 
     def tensor_bytes():
         return sum(o.nbytes for o in gc.get_objects() if type(o) is torch.Tensor)
 
-    monkeypatch.setattr(PlanBench, "measures", watch)
+    monkeypatch.setattr(PlanScorer, "measures", watch)
     overrides = {"search.trials": 50, "search.probes": False, "search.sampler": "random"}
     quantlab.run(recipe, tmp_path / "run", overrides=overrides | {"evaluate": None})
     assert len({files for files, _ in seen[1:]}) == 1

@@ -21,7 +21,7 @@ from quantlab.models.convert import open_model
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.decoding.decoder import Batched, Stepped, decoder
+from quantlab.tasks.decoding.decoder import BatchedDecoder, SteppedDecoder, decoder
 from quantlab.tasks.language import causal_lm
 from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.runner import whole
@@ -66,7 +66,7 @@ def logits_of(runner, weights=None):
 @pytest.mark.parametrize("style", [*BATCHED, *STEPPED], ids=str)
 def test_a_decoder_is_driven_from_its_graph(style, tmp_path):
     runner, warnings = open_decoder(step_decoder(tmp_path / "m.mlpackage", **style))
-    assert isinstance(runner, Batched) == (style in BATCHED) == (not warnings), warnings
+    assert isinstance(runner, BatchedDecoder) == (style in BATCHED) == (not warnings), warnings
     assert style in BATCHED or "one token at a time" in warnings[0]
     torch.testing.assert_close(logits_of(runner), expected_logits(TOKENS), atol=1e-4, rtol=1e-4)
 
@@ -79,7 +79,7 @@ def test_batching_rounds_to_fp16_where_steps_do(llama):
         model = Model(package, precision=precision)
         batched, stepped = (
             logits_of(kind(model, find_interface(model), lambda _: TOKENS))
-            for kind in (Batched, Stepped)
+            for kind in (BatchedDecoder, SteppedDecoder)
         )
         found[precision] = stepped, (batched - stepped).abs().median()
     assert found["fp32"][1] < 1e-5
@@ -88,7 +88,7 @@ def test_batching_rounds_to_fp16_where_steps_do(llama):
 
 def test_a_graph_that_does_not_hide_the_future_is_stepped(tmp_path):
     runner, warnings = open_decoder(step_decoder(tmp_path / "m.mlpackage", unmasked=True))
-    assert type(runner) is Stepped
+    assert type(runner) is SteppedDecoder
     assert "other logits than real steps" in warnings[0]
 
 
@@ -109,7 +109,7 @@ def test_a_ring_is_stepped_past_its_end(style, tmp_path):
 def test_batching_gives_the_hessians_and_gradients_of_stepping(style, tmp_path):
     model = quantlab.load(step_decoder(tmp_path / "m.mlpackage", **style))
     sites, found = survey(model.package).sites, []
-    for kind in (Batched, Stepped):
+    for kind in (BatchedDecoder, SteppedDecoder):
         runner = kind(model, find_interface(model), lambda _: TOKENS)
         passed = input_statistics(runner, [SAMPLE, SAMPLE], sites)
         statistics = {site.name: result for group, result in passed for site in group}

@@ -17,7 +17,7 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.speech.whisper import Hearing, split_at_pauses
+from quantlab.tasks.speech.whisper import UtteranceOutputs, split_at_pauses
 from quantlab.weights.sites.parts import survey_parts
 
 pytestmark = pytest.mark.filterwarnings(
@@ -122,7 +122,7 @@ def test_gradients_reach_every_weight_of_both_parts(models, whisper, speech):
 def test_a_transcript_is_decoded_once_for_all_runs(models, whisper, speech, monkeypatch):
     _, runner, samples = listen(models["own"], whisper, speech)
     first = runner.run(samples[0]).text
-    monkeypatch.setattr(Hearing, "_decode", lambda *_: pytest.fail("decoded again"))
+    monkeypatch.setattr(UtteranceOutputs, "_decode", lambda *_: pytest.fail("decoded again"))
     _, runner, samples = listen(models["own"], whisper, speech)
     assert runner.run(samples[0]).text == first
 

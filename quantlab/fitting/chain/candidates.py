@@ -14,7 +14,7 @@ from quantlab.fitting.chain.layers import (
     Calibration,
     Seen,
     seen_by,
-    sweep,
+    site_statistics,
     through,
     warn_of_few_rows,
 )
@@ -26,7 +26,7 @@ from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.runtime.accelerators import repeatable
 from quantlab.support import progress
 from quantlab.support.cache import cached, entry_path, fingerprint, reading
-from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.affine import Affine
 from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.sites import Site
@@ -58,7 +58,7 @@ class Candidates:
                 found = (
                     ((site, None) for site in missing)
                     if self.step.name == "rtn"
-                    else sweep(self._calibration, self.step, missing)
+                    else site_statistics(self._calibration, self.step, missing)
                 )
                 for site, statistics in found:
                     for scheme in stored[site]:
@@ -67,7 +67,7 @@ class Candidates:
                     advance()
         warn_of_few_rows({site: self._seen(site, own[0]) for site, own in stored.items() if own})
 
-    def codes(self, site: Site, scheme: Scheme) -> Encoded:
+    def codes(self, site: Site, scheme: Scheme) -> Codes:
         if not self._is_stored(scheme):
             return rounded(site, scheme)
         with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:

@@ -94,7 +94,7 @@ def is_tied(site: Site) -> bool:
     return bool(find_lookups(site)) and any(tap.problems == 1 for tap in find_taps(site))
 
 
-def sweep(
+def site_statistics(
     calibration: Calibration,
     step: Step,
     sites: Sequence[Site],

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.chain.layers import Calibration
-from quantlab.fitting.chain.scorer import Bench
-from quantlab.fitting.chain.state import State
+from quantlab.fitting.chain.scorer import WeightScorer
+from quantlab.fitting.chain.state import ChainState
 from quantlab.fitting.methods.interface import Format, Layer
 from quantlab.fitting.statistics.folds import find_folds
 from quantlab.fitting.statistics.hessians import input_statistics
@@ -68,10 +68,10 @@ class SiteNetwork:
         calibration: Calibration,
         formats: Mapping[Site, Format],
         vectors: Sequence[Vector],
-        bench: Bench | None,
-        state: State,
+        scorer: WeightScorer | None,
+        state: ChainState,
     ) -> None:
-        self._calibration, self._vectors, self._bench = calibration, vectors, bench
+        self._calibration, self._vectors, self._scorer = calibration, vectors, scorer
         self.state, self.device = state, calibration.runner.model.device
         self.formats: Mapping[Any, Format] = formats
         self.codes: dict[Any, Any] = state.codes
@@ -147,9 +147,9 @@ class SiteNetwork:
         weights = _OnDemand([*self.codes, *self.state.vectors, *self.gains], make)
         return self._calibration.task.divergence(own, runner.run(own, weights), expected)
 
-    def held_out_loss(self) -> float:
+    def validation_loss(self) -> float:
         """Infinite for a model that breaks down."""
-        assert self._bench is not None
+        assert self._scorer is not None
         self.settle()
         contents = self._contents()
         for earlier, loss in self._measured:
@@ -159,7 +159,7 @@ class SiteNetwork:
             self.codes, lambda site: decoded_weight(site, self.codes[site], self.device)
         )
         try:
-            loss = float(np.mean(list(self._bench.losses(weights))))
+            loss = float(np.mean(list(self._scorer.losses(weights))))
         except (HalfPrecisionError, NonFiniteOutputError):
             loss = np.inf
         self._measured.append((contents, loss))

@@ -8,15 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from quantlab.fitting.chain.layers import Calibration, seen_by, sweep, through, warn_of_few_rows
+from quantlab.fitting.chain.layers import (
+    Calibration,
+    seen_by,
+    site_statistics,
+    through,
+    warn_of_few_rows,
+)
 from quantlab.fitting.chain.network import SiteNetwork
-from quantlab.fitting.chain.scorer import Bench
-from quantlab.fitting.chain.state import Record, State, load_state, save_state
+from quantlab.fitting.chain.scorer import WeightScorer
+from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
 from quantlab.fitting.chain.steps import Step
 from quantlab.fitting.methods import METHODS
 from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.fitting.statistics.vectors import Vector, find_vectors
-from quantlab.mil.write import Replacement, Stored
+from quantlab.mil.write import Replacement, StoredConstant
 from quantlab.runtime.accelerators import repeatable
 from quantlab.support import progress
 from quantlab.support.cache import cached, fingerprint, reading
@@ -24,7 +30,7 @@ from quantlab.support.errors import warn
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset
 from quantlab.weights.plan import Plan, changes
-from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.affine import Affine
 from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.sites import Site
@@ -38,12 +44,12 @@ _ROUNDING = Step((METHODS["rtn"],))
 
 
 @dataclass(frozen=True)
-class Fitted:
+class ChainResult:
     """A plan's weights as a chain of methods left them."""
 
-    state: State
+    state: ChainState
 
-    def codes(self, site: Site, scheme: Scheme) -> Encoded:
+    def codes(self, site: Site, scheme: Scheme) -> Codes:
         return self.state.codes.get(site) or rounded(site, scheme)
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
@@ -52,7 +58,9 @@ class Fitted:
     def replacements(self) -> list[Replacement]:
         """The gains and biases that changed."""
         return [
-            Replacement(vector.ops, partial(Stored, "const", {"val": (values, vector.dtype)}))
+            Replacement(
+                vector.ops, partial(StoredConstant, "const", {"val": (values, vector.dtype)})
+            )
             for vector, values in self.state.vectors.items()
         ]
 
@@ -70,39 +78,45 @@ def split_off(data: Dataset) -> tuple[Dataset, Dataset]:
 
 
 def fit_plan(
-    calibration: Calibration, held_out: Dataset, steps: Sequence[Step], plan: Plan
-) -> Fitted:
+    calibration: Calibration, validation_samples: Dataset, steps: Sequence[Step], plan: Plan
+) -> ChainResult:
     schemes = {s: to for s, to in changes(plan).items() if isinstance(to, Affine | Palette)}
     formats = {site: calibration.format_of(site, scheme) for site, scheme in schemes.items()}
     runner = calibration.runner
     vectors = find_vectors(runner.model.package.functions, [*calibration.sites, *plan])
-    if not held_out.samples:
+    if not validation_samples.samples:
         warn(
             "one calibration sample leaves none to hold out, so no step is checked and nothing is "
             "distilled; give more calibration data."
         )
         steps = [step for step in steps if step.kind != "tunes"]
     names = {site.name: scheme.name for site, scheme in schemes.items()}
-    fitted_on = calibration.profile_key, held_out.digest, calibration.negative_scales
+    fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales
     key: str | None = fingerprint(_VERSION, fitted_on, names)
-    state = State()
+    state = ChainState()
     with scratch_folder() as scratch, repeatable(runner.model.device):
-        bench = Bench(runner, runner, calibration.task, held_out.samples, scratch)
+        scorer = WeightScorer(runner, runner, calibration.task, validation_samples.samples, scratch)
         network = partial(
-            SiteNetwork, calibration, formats, vectors, bench if held_out.samples else None
+            SiteNetwork,
+            calibration,
+            formats,
+            vectors,
+            scorer if validation_samples.samples else None,
         )
         for step in (_ROUNDING, *(step for step in steps if step != _ROUNDING)):
             key = fingerprint(key, step.identity) if key and step.identity else None
-            take = partial(_take, calibration, step, network, state, bool(held_out.samples))
+            take = partial(
+                _take, calibration, step, network, state, bool(validation_samples.samples)
+            )
             state = _cached_state(key, take, list(formats), vectors) if key else take()
     _report(state.records, calibration.task.objective)
     warn_of_few_rows(state.seen)
-    return Fitted(state)
+    return ChainResult(state)
 
 
 def _cached_state(
-    key: str, take: Callable[[], State], sites: Sequence[Site], vectors: Sequence[Vector]
-) -> State:
+    key: str, take: Callable[[], ChainState], sites: Sequence[Site], vectors: Sequence[Vector]
+) -> ChainState:
     with reading(cached(f"steps/{key}.npz", lambda out: save_state(take(), out))) as entry:
         return load_state(entry, sites, vectors)
 
@@ -110,10 +124,10 @@ def _cached_state(
 def _take(
     calibration: Calibration,
     step: Step,
-    network_of: Callable[[State], SiteNetwork],
-    before: State,
+    network_of: Callable[[ChainState], SiteNetwork],
+    before: ChainState,
     is_checked: bool,
-) -> State:
+) -> ChainState:
     """The state after a step or, if that is worse, the one before it."""
     records = before.records
     if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
@@ -129,7 +143,7 @@ def _take(
     for site in changed:
         earlier = network.state.methods.get(site, "rtn" if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
-    loss = network.held_out_loss() if is_checked else None
+    loss = network.validation_loss() if is_checked else None
     kept = _is_kept(loss, before.loss)
     record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
     if loss is not None:
@@ -152,7 +166,7 @@ def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> l
     is_sequential = "quantized inputs" in step.needs
     floats = dict(weights) if is_sequential else None
     with progress.stage(f"Calibrating with {step.name}", len(sites)) as advance:
-        for site, statistics in sweep(calibration, step, sites, weights, floats):
+        for site, statistics in site_statistics(calibration, step, sites, weights, floats):
             given = network.layer(site, statistics, calibration.needs_profile(step))
             layer = through(step, given)
             network.codes[site], network.state.seen[site] = layer.encoded(), seen_by(layer)

@@ -13,7 +13,7 @@ from quantlab.tasks.runner import Outputs, Runner, release_constants, whole
 from quantlab.tasks.task import Measures, Task
 
 
-class Bench:
+class WeightScorer:
     """The outputs of `reference` are computed once and kept in `scratch`, not in memory."""
 
     def __init__(

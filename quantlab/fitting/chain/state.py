@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantlab.fitting.chain.layers import Seen
-from quantlab.fitting.methods.interface import Codes
+from quantlab.fitting.methods.interface import GridCodes
 from quantlab.fitting.statistics.vectors import Vector
 from quantlab.weights.schemes.affine import AffineCodes
 from quantlab.weights.schemes.palette import PaletteCodes
@@ -29,11 +29,11 @@ class Record:
 
 
 @dataclass(frozen=True)
-class State:
+class ChainState:
     """`rows` and `columns` are the factors on a site's float matrix, and `vectors` the gains and
     biases that differ from the package's. `methods` names what made each site's `codes`."""
 
-    codes: dict[Site, Codes] = field(default_factory=dict)
+    codes: dict[Site, GridCodes] = field(default_factory=dict)
     rows: dict[Site, np.ndarray] = field(default_factory=dict)
     columns: dict[Site, np.ndarray] = field(default_factory=dict)
     vectors: dict[Vector, np.ndarray] = field(default_factory=dict)
@@ -45,9 +45,9 @@ class State:
     def loss(self) -> float | None:
         return next((record.loss for record in reversed(self.records) if record.kept), None)
 
-    def copy(self) -> "State":
+    def copy(self) -> "ChainState":
         """One whose mappings can be changed. The arrays in them never are."""
-        return State(**{name: copy(value) for name, value in vars(self).items()})
+        return ChainState(**{name: copy(value) for name, value in vars(self).items()})
 
     def matrix(self, site: Site) -> np.ndarray:
         """The float matrix that a site's codes stand for."""
@@ -60,11 +60,11 @@ class State:
 _ARRAYS = ("rows", "columns", "vectors")
 
 
-def codes_of(arrays: dict[str, np.ndarray]) -> Codes:
+def codes_of(arrays: dict[str, np.ndarray]) -> GridCodes:
     return PaletteCodes(**arrays) if "tables" in arrays else AffineCodes(**arrays)
 
 
-def save_state(state: State, out: Path) -> None:
+def save_state(state: ChainState, out: Path) -> None:
     arrays: dict[str, Any] = {
         f"{kind} {key.name}": values
         for kind in _ARRAYS
@@ -79,7 +79,7 @@ def save_state(state: State, out: Path) -> None:
     np.savez(out, notes=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
-def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> State:
+def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> ChainState:
     site_of, vector_of = ({item.name: item for item in items} for items in (sites, vectors))
     found: dict[str, dict[Any, Any]] = {kind: {} for kind in (*_ARRAYS, "codes")}
     with np.load(path) as stored:
@@ -93,4 +93,4 @@ def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> 
     found["codes"] = {site: codes_of(arrays) for site, arrays in found["codes"].items()}
     for kind in ("methods", "seen"):
         found[kind] = {site_of[name]: value for name, value in notes[kind].items()}
-    return State(**found, records=tuple(Record(**record) for record in notes["records"]))
+    return ChainState(**found, records=tuple(Record(**record) for record in notes["records"]))

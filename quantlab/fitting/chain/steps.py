@@ -100,6 +100,6 @@ def candidate_step(steps: Sequence[Step]) -> Step:
     return Step((METHODS["rtn"],))
 
 
-def is_one_sweep(steps: Sequence[Step]) -> bool:
+def is_single_pass(steps: Sequence[Step]) -> bool:
     """Whether it is `rtn` or `gptq` alone, which has no steps to choose among."""
     return len(steps) == 1 and steps[0].name in ("rtn", "gptq")

@@ -8,15 +8,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
 
-import numpy as np
-
-from quantlab.weights.schemes import Encoded, Scheme
-from quantlab.weights.schemes.affine import Affine, AffineCodes
-from quantlab.weights.schemes.half import HalfValues
-from quantlab.weights.schemes.kmeans import cluster
-from quantlab.weights.schemes.layout import Layout
-from quantlab.weights.schemes.palette import Palette, PaletteCodes
-from quantlab.weights.schemes.rtn import round_to_nearest
+from quantlab.weights.schemes import Scheme
+from quantlab.weights.schemes.affine import Affine
+from quantlab.weights.schemes.palette import Palette
 
 Kind = Literal["rescales", "informs", "encodes", "tunes", "own"]
 """A method that `informs` prepares each layer for the one that `encodes` it, and a user's `own`

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.fitting.methods.interface import Codes, Network
+from quantlab.fitting.methods.interface import GridCodes, Network
 from quantlab.runtime.accelerators import at_once
 from quantlab.support import progress
 from quantlab.weights.schemes.affine import AffineCodes
@@ -79,7 +79,7 @@ class _Tuned:
     """A weight or a gain, as its first values and the relative `moves` that are learnt."""
 
     def __init__(
-        self, start: Codes | np.ndarray, reach: float, device: torch.device, dtype: torch.dtype
+        self, start: GridCodes | np.ndarray, reach: float, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._start, self._reach, self._dtype = start, reach, dtype
         if isinstance(start, np.ndarray):
@@ -172,7 +172,7 @@ def distill(network: Network) -> None:
         optimizer, lambda step: min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / len(order))
     )
     checks = {math.ceil(len(order) * n / _CHECKS) for n in range(1, _CHECKS + 1)}
-    history = [network.held_out_loss()]
+    history = [network.validation_loss()]
     best: tuple[float, dict[Hashable, Any], dict[Hashable, Any]] = math.inf, {}, {}
     for step, sample in enumerate(progress.track(order, "Distilling"), 1):
         with torch.enable_grad():
@@ -188,7 +188,7 @@ def distill(network: Network) -> None:
         if step in checks:
             for key, own in tuned.items():
                 (network.codes if key in network.codes else network.gains)[key] = own.stored()
-            history.append(network.held_out_loss())
+            history.append(network.validation_loss())
             if history[-1] < best[0]:
                 best = history[-1], dict(network.codes), dict(network.gains)
             if len(history) > 2 and history[-3] < history[-2] < history[-1]:

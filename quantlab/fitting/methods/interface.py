@@ -15,7 +15,7 @@ from quantlab.weights.schemes.affine import Affine, AffineCodes
 from quantlab.weights.schemes.palette import Palette, PaletteCodes
 from quantlab.weights.schemes.rounding import round_matrix
 
-Codes = AffineCodes | PaletteCodes
+GridCodes = AffineCodes | PaletteCodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Layer:
     format: Format = field(repr=False)
     statistics: Statistics | None = field(default=None, repr=False)
     gradients: Gradients | None = field(default=None, repr=False)
-    codes: Codes | None = field(default=None, repr=False)
+    codes: GridCodes | None = field(default=None, repr=False)
     row_weights: Tensor | None = field(default=None, repr=False)
     row_correlation: Tensor | None = field(default=None, repr=False)
 
@@ -101,7 +101,7 @@ class Layer:
         )
         return replace(self, codes=encoded.kept_finite() if encoded.scale.all() else encoded)
 
-    def encoded(self) -> Codes:
+    def encoded(self) -> GridCodes:
         if self.codes is not None:
             return self.codes
         limit = float(np.finfo(self.format.dtype).max)
@@ -129,7 +129,7 @@ class Network(Protocol):
     known by keys that say nothing of the graph. A method leaves its result in `codes` and `gains`,
     or calls `rescale`."""
 
-    codes: dict[Hashable, Codes]
+    codes: dict[Hashable, GridCodes]
     gains: dict[Hashable, np.ndarray]
     formats: Mapping[Hashable, Format]
     device: torch.device
@@ -155,5 +155,5 @@ class Network(Protocol):
         """The loss against the float model on one sample, differentiable in the matrices and
         gains that `values` gives for each key."""
 
-    def held_out_loss(self) -> float:
+    def validation_loss(self) -> float:
         """The loss of `codes` and `gains` on samples that no method is fitted on."""

@@ -47,7 +47,7 @@ class FloatStream:
         self._held_bytes, self._dropped = 0, set[Op]()
         self._current: Mapping[str, Tensor] = {}
         self._stream_gaps: dict[Tap, deque[Tensor | None]] = defaultdict(deque)
-        self._passes = runner.sweep(samples, self.ops, self._hold, weights)
+        self._passes = runner.record_ops(samples, self.ops, self._hold, weights)
 
     def ahead_of(self, passes: Iterator[set[Op]]) -> Iterator[set[Op]]:
         for _ in self._passes:

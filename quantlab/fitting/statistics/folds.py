@@ -16,7 +16,7 @@ from quantlab.fitting.statistics.statistics import Fold
 from quantlab.fitting.statistics.vectors import Vector
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Argument, Function, Op
-from quantlab.runtime.executor import Executor, Step
+from quantlab.runtime.executor import Executor, Instruction
 from quantlab.runtime.graph import reads
 from quantlab.weights.sites import Site
 
@@ -34,7 +34,7 @@ class _Graph:
     """`weights` and `vectors` are those with a single use, which alone can be rescaled."""
 
     function: Function
-    steps: Mapping[Op, Step]
+    steps: Mapping[Op, Instruction]
     weights: Mapping[Op, Site]
     vectors: Mapping[Op, Vector]
 

@@ -148,7 +148,7 @@ def input_statistics(
             group.add(tap, sample, X, stream.gaps(tap, arguments, X) if stream else {}, half)
 
     waiting = {group: {tap.use.op for tap in group.taps} for group in groups.values()}
-    passes = runner.sweep(samples, stream.ops if stream else set(tapped), record, weights)
+    passes = runner.record_ops(samples, stream.ops if stream else set(tapped), record, weights)
     for passed in stream.ahead_of(passes) if stream else passes:
         for group in list(waiting):
             waiting[group] -= passed

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantlab.mil.program import Op
 from quantlab.runtime.tensors import to_tensor
-from quantlab.weights.schemes import Encoded
+from quantlab.weights.schemes import Codes
 from quantlab.weights.schemes.affine import AffineCodes
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.schemes.palette import PaletteCodes
@@ -32,7 +32,7 @@ def float_matrix(site: Site, device: torch.device) -> Tensor:
     return to_tensor(site.matrix(), device)
 
 
-def decoded_matrix(codes: Encoded, device: torch.device) -> Tensor:
+def decoded_matrix(codes: Codes, device: torch.device) -> Tensor:
     """`codes.decode()` on a device. A GPU is sent the codes, and gives the very same values."""
 
     def sent(array: np.ndarray) -> Tensor:
@@ -49,7 +49,7 @@ def decoded_matrix(codes: Encoded, device: torch.device) -> Tensor:
     return torch.from_numpy(codes.decode()).to(device)
 
 
-def decoded_weight(site: Site, codes: Encoded, device: torch.device) -> Tensor:
+def decoded_weight(site: Site, codes: Codes, device: torch.device) -> Tensor:
     """What the written package will compute with."""
     matrix = decoded_matrix(codes, device)
     return as_weight(site.layout, matrix.half().float() if site.dtype.name == "fp16" else matrix)

@@ -14,7 +14,7 @@ UNNAMED = "(unnamed)"
 """The name of a function whose first line is missing."""
 
 
-class Salvaged(NamedTuple):
+class SalvagedProgram(NamedTuple):
     """A `version` or a function's `opset` that was lost is empty. `skipped` counts the statements
     that make no sense, leaving out one that the end of the text cuts short."""
 
@@ -25,7 +25,7 @@ class Salvaged(NamedTuple):
     skipped: int
 
 
-def salvage(source: Source) -> Salvaged:
+def salvage(source: Source) -> SalvagedProgram:
     return _Salvager(source).salvage()
 
 
@@ -35,7 +35,7 @@ class _Salvager(Parser):
         self._skipped = 0
         self._is_stripped = False
 
-    def salvage(self) -> Salvaged:
+    def salvage(self) -> SalvagedProgram:
         version = ""
         if self._tokens[:2] == ["program", "("]:
             version = self._tokens[2]
@@ -44,7 +44,7 @@ class _Salvager(Parser):
         while self._tokens[self._at] != END and not (is_closed := self._accept("}")):
             functions.append(self._function())
         is_cut_off = not (version and is_closed and functions)
-        return Salvaged(version, functions, is_cut_off, self._is_stripped, self._skipped)
+        return SalvagedProgram(version, functions, is_cut_off, self._is_stripped, self._skipped)
 
     def _function(self) -> Function:
         at, name, opset = self._at, UNNAMED, ""

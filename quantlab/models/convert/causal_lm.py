@@ -14,7 +14,7 @@ from quantlab.mil.package import Package
 from quantlab.models.convert.export import export, write_program
 from quantlab.models.convert.pretrained import load_pretrained, source_metadata
 from quantlab.models.convert.source import Source
-from quantlab.models.convert.step_layouts import Stateful, Step, rotary_tables
+from quantlab.models.convert.step_layouts import Stateful, StepDecoder, rotary_tables
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
@@ -94,7 +94,7 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
         if layout == "prefill":
             module, example, outputs = Prefill(lm, length), (tokens,), ["logits"]
         else:
-            kind = Step if layout == "step" else Stateful
+            kind = StepDecoder if layout == "step" else Stateful
             with silenced():
                 cached = kind(lm, length, partial(_step_masks, *_windows(lm)))
             module, example, outputs = cached, cached.example(), list(cached.outputs)

@@ -125,7 +125,7 @@ class _Decoder(torch.nn.Module):
         ).logits
 
 
-class Step(_Decoder):
+class StepDecoder(_Decoder):
     """The caches, [layers, 1, heads, length, width], are inputs and outputs."""
 
     outputs = ("logits", "new_key_cache", "new_value_cache")

@@ -19,7 +19,7 @@ from quantlab.models.convert.pretrained import load_pretrained, source_metadata
 from quantlab.models.convert.source import Source
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
-from quantlab.tasks.speech.encoder_decoder import Network
+from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
 
 _CHECKED_TOKENS = 16
 
@@ -152,7 +152,7 @@ def convert_whisper(source: Source, os: int, out: Path) -> None:
     }
 
     def logits(precision: str) -> Tensor:
-        network = Network(Model(Parts(parts), precision=precision, device="cpu"))
+        network = EncoderDecoder(Model(Parts(parts), precision=precision, device="cpu"))
         return network.logits(tokens[0].numpy(), network.encode(features.numpy()))
 
     with silenced(), torch.inference_mode():

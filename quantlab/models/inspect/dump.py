@@ -11,7 +11,7 @@ from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.text import syntax
 from quantlab.mil.text.build import OPSETS
 from quantlab.mil.text.literals import build_type, build_value
-from quantlab.mil.text.salvage import UNTYPED, Salvaged
+from quantlab.mil.text.salvage import UNTYPED, SalvagedProgram
 from quantlab.mil.text.syntax import Blob, Data, Literal, Type
 from quantlab.mil.values import AbsentWeights, Constant, ValueType, read_type
 from quantlab.mil.versions import os_of_opset
@@ -43,14 +43,14 @@ Restorations = Mapping[tuple[str, str], Restored]
 
 
 @dataclass(frozen=True)
-class Dumped:
+class DumpedProgram:
     """A function's `inputs` include the variables whose definitions are missing from the text."""
 
     functions: list[Function]
     skipped: int
 
 
-def read_functions(tree: Salvaged, restored: Restorations) -> Dumped:
+def read_functions(tree: SalvagedProgram, restored: Restorations) -> DumpedProgram:
     """A variable that has lost its type has no shape, unless `restored` gives one."""
     functions, skipped = [], tree.skipped
     for function in tree.functions:
@@ -61,7 +61,7 @@ def read_functions(tree: Salvaged, restored: Restorations) -> Dumped:
         os = os_of_opset(OPSETS[function.opset]) if known else _oldest_os(tree.version, block)
         functions.append(Function(function.name, os, inputs | reader.undefined, block))
         skipped += reader.skipped
-    return Dumped(functions, skipped)
+    return DumpedProgram(functions, skipped)
 
 
 def _oldest_os(version: str, block: Block) -> int:

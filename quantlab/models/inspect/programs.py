@@ -7,7 +7,7 @@ from dataclasses import replace
 from quantlab.mil.blobs import ALIGNMENT
 from quantlab.mil.package import Package
 from quantlab.mil.program import Function
-from quantlab.mil.text.salvage import UNNAMED, Salvaged, salvage
+from quantlab.mil.text.salvage import UNNAMED, SalvagedProgram, salvage
 from quantlab.mil.text.tokens import Source
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
@@ -118,7 +118,7 @@ def _signature(function: Function) -> Signature:
     return Signature(typed(list(function.inputs)), typed(function.block.outputs))
 
 
-def _losses(tree: Salvaged, skipped: int, missing: Sequence[str]) -> Iterator[str]:
+def _losses(tree: SalvagedProgram, skipped: int, missing: Sequence[str]) -> Iterator[str]:
     if not tree.version or any(function.name == UNNAMED for function in tree.functions):
         yield "What came before the text starts: it has lost its beginning."
     if tree.is_cut_off:
@@ -132,7 +132,9 @@ def _losses(tree: Salvaged, skipped: int, missing: Sequence[str]) -> Iterator[st
         yield f"What defines {counted(len(missing), 'variable')} in use: {named(missing)}."
 
 
-def _inferred_without_types(report: Report, tree: Salvaged, recovery: Recovery) -> Iterator[str]:
+def _inferred_without_types(
+    report: Report, tree: SalvagedProgram, recovery: Recovery
+) -> Iterator[str]:
     if any(not function.opset for function in tree.functions):
         yield f"The opset is lost; iOS {report.os} is the oldest that has the ops in the text."
     if not tree.is_stripped:

@@ -10,7 +10,7 @@ from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.values import ValueType
 from quantlab.models.inspect.report import UNKNOWN, Report, Signature, Weight, named
-from quantlab.models.inspect.torch_text import Graph, Node, Printed, read_printed
+from quantlab.models.inspect.torch_text import Graph, Node, PrintedGraph, read_printed
 from quantlab.support.amounts import counted
 from quantlab.weights.sites.roles import ROLES, Flow
 from quantlab.weights.sites.uses import find_uses
@@ -72,7 +72,7 @@ def inspect_graph(text: str, source: str) -> Report:
     )
 
 
-def _kind(node: Node, printed: Printed) -> str | None:
+def _kind(node: Node, printed: PrintedGraph) -> str | None:
     """A stored value's or an input's kind, in the words of an ExportedProgram's signature."""
     if node.kind == "get_attr":
         is_graph = re.fullmatch(r"submod_\d+|\w+_graph_\d+", node.target)
@@ -83,7 +83,7 @@ def _kind(node: Node, printed: Printed) -> str | None:
     return printed.kinds.get(node.name) or prefixes.get(node.name[:2], "USER_INPUT")
 
 
-def _op_name(node: Node, printed: Printed) -> str:
+def _op_name(node: Node, printed: PrintedGraph) -> str:
     if node.kind == "call_module":
         module = printed.modules.get(node.target)
         return f"nn.{module[0]}" if module else "call_module"
@@ -112,7 +112,7 @@ def _signature(graph: Graph, kinds: Mapping[str, str | None]) -> Signature:
     )
 
 
-def _weights(graph: Graph, printed: Printed, parameters: Sequence[Node]) -> list[Weight]:
+def _weights(graph: Graph, printed: PrintedGraph, parameters: Sequence[Node]) -> list[Weight]:
     """The parameters that are nodes, then those inside the modules that the graph calls."""
     called = {
         n.target: printed.modules.get(n.target) for n in graph.nodes if n.kind == "call_module"
@@ -166,7 +166,7 @@ def _module_shape(kind: str, settings: str) -> tuple[int, ...] | None:
     return rows, columns // (int(groups[1]) if groups else 1), *numbers[2 : 2 + int(match[2])]
 
 
-def _as_function(graph: Graph, printed: Printed, parameters: set[str]) -> Function:
+def _as_function(graph: Graph, printed: PrintedGraph, parameters: set[str]) -> Function:
     ops = [Op("const", {}, {}, {name: _MATRIX}) for name in sorted(parameters)]
     defined = set(parameters)
     for node in graph.nodes:
@@ -196,7 +196,7 @@ def _as_function(graph: Graph, printed: Printed, parameters: set[str]) -> Functi
 
 
 def _inferences(
-    printed: Printed, weights: Sequence[Weight], custom: Sequence[str]
+    printed: PrintedGraph, weights: Sequence[Weight], custom: Sequence[str]
 ) -> Iterator[str]:
     nodes = printed.graphs[0].nodes
     if not printed.kinds and any(n.kind == "placeholder" and n.name[:2] == "p_" for n in nodes):
@@ -214,7 +214,9 @@ def _inferences(
         )
 
 
-def _unknowns(printed: Printed, weights: Sequence[Weight], calls: Sequence[Node]) -> Iterator[str]:
+def _unknowns(
+    printed: PrintedGraph, weights: Sequence[Weight], calls: Sequence[Node]
+) -> Iterator[str]:
     for graph in printed.graphs:
         if graph.outputs is None:
             last = f" after '{graph.nodes[-1].name}'" if graph.nodes else ""

@@ -52,7 +52,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Printed:
+class PrintedGraph:
     """`kinds` is an ExportedProgram's signature: each placeholder's kind. `modules` gives the
     class and the settings of each submodule, by its path."""
 
@@ -61,11 +61,11 @@ class Printed:
     modules: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
-def read_printed(text: str) -> Printed:
+def read_printed(text: str) -> PrintedGraph:
     text = _COLOR.sub("", text)
     starts = list(_FUNCTION.finditer(text))
     if not starts:
-        return Printed([_read_nodes(text)])
+        return PrintedGraph([_read_nodes(text)])
     signature = _SIGNATURE_START.search(text, starts[-1].end())
     ends = [*(start.start() for start in starts[1:]), signature.start() if signature else len(text)]
     graphs = [
@@ -73,7 +73,7 @@ def read_printed(text: str) -> Printed:
         for index, (start, end) in enumerate(zip(starts, ends, strict=True))
     ]
     kinds = dict(_KIND.findall(text, ends[-1]))
-    return Printed(graphs, kinds, dict(_read_modules(text[: starts[0].start()])))
+    return PrintedGraph(graphs, kinds, dict(_read_modules(text[: starts[0].start()])))
 
 
 def _read_nodes(text: str) -> Graph:

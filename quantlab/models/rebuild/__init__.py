@@ -12,7 +12,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.program import Function, Op
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
-from quantlab.mil.write import Replacement, Stored, write_package
+from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.models.rebuild.dump import read_weightless
 from quantlab.models.rebuild.stand_ins import StandIns, StandInStore, identity
 from quantlab.support import progress
@@ -50,9 +50,9 @@ def _as_float(package: Package, stand_ins: StandIns) -> list[Replacement]:
     if any(op.type == "dequantize" for function in package.functions for op in function.ops):
         warn("the dump also has quantize and dequantize ops, which stay; only constants are float.")
 
-    def build(function: Function, op: Op) -> Stored:
+    def build(function: Function, op: Op) -> StoredConstant:
         values = stand_ins.unquantized(function, op)
-        return Stored("const", {"val": (values, op.outputs[op.output].dtype)})
+        return StoredConstant("const", {"val": (values, op.outputs[op.output].dtype)})
 
     return [
         Replacement([op for _, op in definitions], partial(build, *definitions[0]))

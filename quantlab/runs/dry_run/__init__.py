@@ -108,7 +108,7 @@ def _plan(experiment: Experiment) -> Lines:
         lines.append(("size", f"at most {size(planned + prepared.unplanned_bytes)}"))
     uses = {
         "calibrate": experiment.calibration,
-        "search": experiment.held_out,
+        "search": experiment.search_samples,
         "score": experiment.evaluation,
     }
     data = [

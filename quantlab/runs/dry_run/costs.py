@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from quantlab.fitting.chain.steps import Step, candidate_step, is_one_sweep
+from quantlab.fitting.chain.steps import Step, candidate_step, is_single_pass
 from quantlab.runs.experiment import Experiment
 from quantlab.search import sensitivity
 from quantlab.tasks.data.samples import Dataset
@@ -63,10 +63,10 @@ def forward_seconds(experiment: Experiment, data: Dataset) -> float:
 def stages(experiment: Experiment, passing: Callable[[Dataset], float]) -> Iterator[Stage]:
     """`passing` gives the seconds of one forward pass over all of a data set."""
     recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
-    calibration, held_out = experiment.calibration, experiment.held_out
+    calibration, search_samples = experiment.calibration, experiment.search_samples
     chains, plan = dict(experiment.chains), prepared.uniform(parse_scheme(recipe.quantize.scheme))
     variants = 1 + len(chains) + len(experiment.rounded)
-    if recipe.search and space and calibration and held_out:
+    if recipe.search and space and calibration and search_samples:
         method, steps = next(iter(chains.items()))
         step, count, whole = candidate_step(steps), len(space.schemes), passing(calibration)
         work = prepared.package.digest, calibration.digest, method, recipe.seed, *space.schemes
@@ -79,9 +79,9 @@ def stages(experiment: Experiment, passing: Callable[[Dataset], float]) -> Itera
         passes = _SENSITIVITY + _PROBES * recipe.search.probes
         yield Stage("estimate sensitivity", passes * share * whole, ("sensitivity", work))
         trials = recipe.search.trials
-        yield Stage(f"run {trials} trial(s)", _TRIAL * trials * passing(held_out))
+        yield Stage(f"run {trials} trial(s)", _TRIAL * trials * passing(search_samples))
         variants += _SEARCH_VARIANTS
-        if is_one_sweep(steps):
+        if is_single_pass(steps):
             del chains[method]
     for method, steps in chains.items():
         if calibration and method != "rtn":

@@ -30,7 +30,7 @@ _PATH_KEYS: tuple[Key, ...] = (
 
 
 @dataclass(frozen=True)
-class Loaded:
+class RecipeFile:
     """A checked recipe whose paths are absolute, and the document that it was read from."""
 
     recipe: Recipe
@@ -66,7 +66,7 @@ class Loaded:
 
 def load_recipe(
     name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
-) -> Loaded:
+) -> RecipeFile:
     """Read a file or a shipped recipe. `overrides` maps dotted keys to values."""
     document = open_recipe(name)
     for key, value in (overrides or {}).items():
@@ -74,7 +74,7 @@ def load_recipe(
     return check(document, methods)
 
 
-def check(document: Document, methods: OwnMethods | None = None) -> Loaded:
+def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
     methods = checked_methods(methods or {})
     model = document.data.get("model")
     parts = [("model", part) for part in model] if isinstance(model, dict) else []
@@ -89,7 +89,7 @@ def check(document: Document, methods: OwnMethods | None = None) -> Loaded:
             _ = data and data.source.kind
         except InputError as error:
             raise fault(document.origin((section, "data")), str(error)) from None
-    return Loaded(recipe, document, methods)
+    return RecipeFile(recipe, document, methods)
 
 
 def dump_recipe(recipe: Recipe) -> str:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 
 from quantlab.fitting.chain.steps import OwnMethods
-from quantlab.runs.recipe import Loaded, check, open_recipe, to_yaml
+from quantlab.runs.recipe import RecipeFile, check, open_recipe, to_yaml
 from quantlab.runs.recipe.document import Document, Key, fault, is_within, parse_key, show
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.support.errors import InputError
@@ -28,7 +28,7 @@ _ONE_STORAGE = "a sweep's studies share one `search.storage`, so it cannot be sw
 class Cell:
     """`values` are those of the swept keys, by dotted key, spelt as a resolved recipe has them."""
 
-    loaded: Loaded
+    loaded: RecipeFile
     values: Mapping[str, Any]
 
 

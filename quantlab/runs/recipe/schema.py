@@ -19,7 +19,7 @@ from quantlab.runs.recipe.fields import (
     one_of,
     shown_as,
 )
-from quantlab.runs.recipe.search import Search
+from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.executor import PRECISIONS
 from quantlab.runtime.tensors import DEVICES
 from quantlab.tasks import TASKS
@@ -67,7 +67,7 @@ class Convert(Section):
     )
 
 
-class Interface(Section):
+class InterfaceConfig(Section):
     tokens: Text | None = Field(default=None, description="The input that takes token ids.")
     logits: Text | None = Field(default=None, description="The output to score.")
     positions: list[Text] = Field(
@@ -127,7 +127,7 @@ class Data(Section):
         return DataSource(**self.model_dump(exclude={"samples", "context"}))
 
 
-class Rule(Section):
+class RuleConfig(Section):
     role: Annotated[str, one_of("role", ROLES)] | None = Field(
         default=None, description="Selects the sites with this role."
     )
@@ -166,7 +166,7 @@ class Quantize(Section):
     negative_scales: bool = Field(
         default=True, description="Whether gptq may give 4-bit symmetric scales a minus sign."
     )
-    rules: list[Rule] = Field(
+    rules: list[RuleConfig] = Field(
         default_factory=list, description="Schemes for some sites. The last rule that matches wins."
     )
 
@@ -210,7 +210,7 @@ class Recipe(Section):
         description="A hub id or a folder, for a package that was converted elsewhere.",
     )
     language: Text | None = Field(default=None, description="What is spoken; English by default.")
-    interface: Interface | None = Field(
+    interface: InterfaceConfig | None = Field(
         default=None,
         description="Names a model's inputs and outputs where the graph leaves them unclear.",
     )
@@ -224,7 +224,7 @@ class Recipe(Section):
     quantize: Quantize = Field(
         default=Quantize(), description="How weights are stored, and by which method."
     )
-    search: Search | None = Field(default=None, description="Choose a scheme for each site.")
+    search: SearchConfig | None = Field(default=None, description="Choose a scheme for each site.")
     evaluate: Data | None = Field(
         default=None, description="Data to score on. Without it, a run reports sizes only."
     )

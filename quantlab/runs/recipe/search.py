@@ -70,7 +70,7 @@ def _flag_or_section(value: object) -> object:
     return {} if value is True else None if value is False else value
 
 
-class Search(Section):
+class SearchConfig(Section):
     budget: Budget | None = Field(None, description="A size, or a limit on quality.")
     pareto: Annotated[
         Pareto | None, BeforeValidator(_flag_or_section, json_schema_input_type=Pareto | bool)

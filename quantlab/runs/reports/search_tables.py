@@ -7,7 +7,7 @@ import numpy as np
 from quantlab.runs.reports.tables import Row, scheme_counts
 from quantlab.search.sensitivity import Sensitivity
 from quantlab.search.space import Choices, Space
-from quantlab.search.study.trials import Tried, pareto_front
+from quantlab.search.study.trials import TrialRecord, pareto_front
 from quantlab.tasks.intervals import with_interval
 
 
@@ -33,7 +33,7 @@ def sensitivity_rows(space: Space, table: Sensitivity) -> list[Row]:
 
 
 def trial_rows(
-    space: Space, trials: Sequence[Tried], objective: str, limit: str | None
+    space: Space, trials: Sequence[TrialRecord], objective: str, limit: str | None
 ) -> list[Row]:
     """A row for each trial that has ended. `limit` names the metric that is limited."""
     return [
@@ -57,7 +57,7 @@ def trial_rows(
 
 
 def pareto_rows(
-    space: Space, trials: Sequence[Tried], objective: str, written: Choices
+    space: Space, trials: Sequence[TrialRecord], objective: str, written: Choices
 ) -> list[Row]:
     return [
         {"point": trial.number}
@@ -72,7 +72,7 @@ def pareto_rows(
     ]
 
 
-def _size_columns(space: Space, trial: Tried) -> Row:
+def _size_columns(space: Space, trial: TrialRecord) -> Row:
     if trial.plan is None:
         return {"bits_per_weight": None, "megabytes": None}
     return {"bits_per_weight": space.bits(trial.bytes), "megabytes": trial.bytes / 1e6}

@@ -13,7 +13,7 @@ from quantlab.mil.package import Package
 from quantlab.support.files import staged
 from quantlab.tasks.data.samples import Sample
 from quantlab.weights.plan import Plan, changes, note, site_bytes
-from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.sites.parts import part_name
 from quantlab.weights.sites.stored import weight_bytes
@@ -53,7 +53,7 @@ def scheme_counts(names: Sequence[str]) -> str:
 def layer_rows(
     sites: Sequence[Site],
     plan: Plan,
-    codes: Callable[[Site, Scheme], Encoded],
+    codes: Callable[[Site, Scheme], Codes],
     method_of: Callable[[Site, Scheme], str],
     asked_method: str,
 ) -> list[Row]:
@@ -82,7 +82,7 @@ def layer_rows(
     return rows
 
 
-def _sqnr_db(site: Site, encoded: Encoded) -> float:
+def _sqnr_db(site: Site, encoded: Codes) -> float:
     matrix, signal, noise = site.matrix(), 0.0, 0.0
     step = max(1, 2**18 // matrix.shape[1])
     for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):

@@ -10,7 +10,7 @@ from quantlab.mil.parts import file_names
 from quantlab.runs import pipeline
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.pipeline import Result
-from quantlab.runs.recipe import Loaded
+from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.grid import Grid, load_grid
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
@@ -29,7 +29,7 @@ class _Job:
     holds them once it has run here, as the worker that wrote them may have another folder."""
 
     out: Path
-    loaded: Loaded
+    loaded: RecipeFile
     values: Mapping[str, Any]
     identity: str = ""
     packages: Sequence[str] = ()

@@ -9,7 +9,7 @@ from typing import Any
 from quantlab.mil.parts import file_names
 from quantlab.runs import folder
 from quantlab.runs.experiment import Experiment, set_up
-from quantlab.runs.recipe import Loaded
+from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.reports import tables
 from quantlab.support import cache
 from quantlab.support.cache import fingerprint
@@ -27,7 +27,7 @@ _PATHS: Any = {
 
 
 @contextmanager
-def checked_experiment(loaded: Loaded, out: Path, force: bool) -> Iterator[Experiment]:
+def checked_experiment(loaded: RecipeFile, out: Path, force: bool) -> Iterator[Experiment]:
     """All that a run into `out` needs, opened and checked. Nothing is written there."""
     recipe, source = loaded.recipe, loaded.document.path
     with trusting(recipe.trust_remote_code), cache.session():
@@ -39,7 +39,7 @@ def checked_experiment(loaded: Loaded, out: Path, force: bool) -> Iterator[Exper
 
 def identity_of(experiment: Experiment) -> str:
     """Of a cell's recipe, its inputs' content, and the libraries that run it."""
-    data = (experiment.calibration, experiment.held_out, experiment.evaluation)
+    data = (experiment.calibration, experiment.search_samples, experiment.evaluation)
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
         experiment.digests,
@@ -48,7 +48,7 @@ def identity_of(experiment: Experiment) -> str:
     )
 
 
-def with_own_study(loaded: Loaded, name: str) -> Loaded:
+def with_own_study(loaded: RecipeFile, name: str) -> RecipeFile:
     """Cells that keep their studies in one database need a name each."""
     search = loaded.recipe.search
     if search is None or search.storage is None:

@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.search.goal import Goal
 from quantlab.search.study.parameters import Parameters
-from quantlab.search.study.trials import Tried, read_trials
+from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.tasks.task import Measures, NonFiniteOutputError, Task
 from quantlab.weights.plan import Plan
 
@@ -56,7 +56,7 @@ class Objective:
         return loss if self.goal.is_budget else (loss, self.goal.space.bits(size))
 
     def _measured(
-        self, trial: optuna.Trial, others: Sequence[Tried]
+        self, trial: optuna.Trial, others: Sequence[TrialRecord]
     ) -> tuple[Sequence[float], float | None]:
         space, limit = self.goal.space, self.goal.limit
         best = min((t for t in others if t.is_complete), key=lambda t: t.loss, default=None)
@@ -95,12 +95,12 @@ def is_behind(losses: Sequence[float], rival: Sequence[float]) -> bool:
     return bool(gaps.mean() > stdtrit(len(gaps) - 1, _CONFIDENCE) * error)
 
 
-def _stands_in(twin: Tried, number: int) -> bool:
+def _stands_in(twin: TrialRecord, number: int) -> bool:
     is_running = twin.state == TrialState.RUNNING and twin.number < number
     return twin.same_plan_as is None and (twin.counts or is_running)
 
 
-def _repeat(trial: optuna.Trial, twin: Tried) -> tuple[Sequence[float], float | None]:
+def _repeat(trial: optuna.Trial, twin: TrialRecord) -> tuple[Sequence[float], float | None]:
     trial.set_user_attr("same_plan_as", twin.number)
     if not twin.is_complete:
         raise _pruned(trial, f"repeats trial {twin.number}")

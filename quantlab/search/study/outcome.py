@@ -8,7 +8,7 @@ import numpy as np
 from quantlab.search.goal import Goal, Limit
 from quantlab.search.space import Choices
 from quantlab.search.study.proposals import passes
-from quantlab.search.study.trials import Tried, pareto_front
+from quantlab.search.study.trials import TrialRecord, pareto_front
 from quantlab.support.errors import InputError
 
 _GROWTH = 1.05
@@ -23,7 +23,7 @@ class Confirmation:
     loss: float
 
 
-def winner(goal: Goal, trials: Sequence[Tried], point: int | None) -> Tried:
+def winner(goal: Goal, trials: Sequence[TrialRecord], point: int | None) -> TrialRecord:
     """The best trial or, of a front, the point asked for, else the middle one."""
     front = pareto_front(trials)
     if not front:
@@ -41,7 +41,7 @@ def smallest_confirmed(
     goal: Goal,
     limit: Limit,
     losses: np.ndarray,
-    trials: Sequence[Tried],
+    trials: Sequence[TrialRecord],
     confirm: Callable[[Choices], Confirmation],
 ) -> tuple[Choices, Confirmation]:
     """The smallest plan found whose written package keeps the limit."""
@@ -69,7 +69,7 @@ def smallest_confirmed(
 
 
 def _ladder(
-    goal: Goal, losses: np.ndarray, trials: Sequence[Tried], passing: Tried | None
+    goal: Goal, losses: np.ndarray, trials: Sequence[TrialRecord], passing: TrialRecord | None
 ) -> Iterator[Choices]:
     if passing:
         yield goal.space.named(passing.plan or ())
@@ -81,7 +81,7 @@ def _ladder(
     yield goal.space.allocation(losses, goal.high)
 
 
-def nearest_uniform(goal: Goal, trials: Sequence[Tried], size: int) -> Choices | None:
+def nearest_uniform(goal: Goal, trials: Sequence[TrialRecord], size: int) -> Choices | None:
     """Of those that fit a budget, if there is one, and are not known to fail."""
     space = goal.space
     failed = [trial.plan for trial in trials if trial.error]

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantlab.search.goal import Goal, Limit
 from quantlab.search.study.parameters import ALLOCATION, Proposal, uniform_origin
-from quantlab.search.study.trials import Tried
+from quantlab.search.study.trials import TrialRecord
 
 _FRONT_SHARES = (0.5, 0.0, 1.0, 0.25, 0.75)
 """Where a front's first allocations lie in its range, ordered so that a few already span it."""
@@ -15,7 +15,7 @@ _CLOSE = 1.02
 """Bisection stops when the sizes that pass and fail are within this ratio."""
 
 
-def propose(goal: Goal, losses: np.ndarray, trials: Sequence[Tried]) -> Proposal:
+def propose(goal: Goal, losses: np.ndarray, trials: Sequence[TrialRecord]) -> Proposal:
     """Exact allocations, then the uniform plans, then the sampler. `losses` is [sites, schemes]."""
     space, tried = goal.space, {(trial.origin, trial.target) for trial in trials}
     high, sampled = goal.high, None
@@ -37,11 +37,13 @@ def propose(goal: Goal, losses: np.ndarray, trials: Sequence[Tried]) -> Proposal
     return Proposal(size=sampled)
 
 
-def passes(trial: Tried, limit: Limit) -> bool:
+def passes(trial: TrialRecord, limit: Limit) -> bool:
     return trial.is_complete and trial.judged is not None and trial.judged <= limit.most
 
 
-def _bracket(goal: Goal, limit: Limit, trials: Sequence[Tried]) -> tuple[int | None, int | None]:
+def _bracket(
+    goal: Goal, limit: Limit, trials: Sequence[TrialRecord]
+) -> tuple[int | None, int | None]:
     """The smallest size that passes, and the largest below it whose allocation fails."""
     passing = min((t.bytes for t in trials if passes(t, limit)), default=None)
     ended = (t for t in trials if t.origin == ALLOCATION and t.state.is_finished())

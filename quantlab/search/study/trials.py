@@ -11,7 +11,7 @@ from quantlab.search.study.parameters import SAMPLED
 
 
 @dataclass(frozen=True)
-class Tried:
+class TrialRecord:
     """`plan` names a scheme for each site; it is one attribute, as hundreds are slow to store.
 
     `losses` has one for each sample that was measured. `target` is the size that was proposed,
@@ -57,13 +57,15 @@ class Tried:
         return self.state == TrialState.FAIL and self.error is None
 
 
-def read_trials(study: optuna.Study) -> list[Tried]:
-    return [Tried(trial, **_known(trial.user_attrs)) for trial in study.get_trials(deepcopy=False)]
+def read_trials(study: optuna.Study) -> list[TrialRecord]:
+    return [
+        TrialRecord(trial, **_known(trial.user_attrs)) for trial in study.get_trials(deepcopy=False)
+    ]
 
 
-def pareto_front(trials: Sequence[Tried]) -> list[Tried]:
+def pareto_front(trials: Sequence[TrialRecord]) -> list[TrialRecord]:
     """The complete trials that no other beats in both size and loss, smallest first."""
-    front: list[Tried] = []
+    front: list[TrialRecord] = []
     for trial in sorted((t for t in trials if t.is_complete), key=lambda t: (t.bytes, t.loss)):
         if not front or trial.loss < front[-1].loss:
             front.append(trial)
@@ -72,5 +74,5 @@ def pareto_front(trials: Sequence[Tried]) -> list[Tried]:
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:
     """Users and dashboards may add attributes of their own."""
-    fields = Tried.__dataclass_fields__.keys() - {"frozen"}
+    fields = TrialRecord.__dataclass_fields__.keys() - {"frozen"}
     return {name: value for name, value in attributes.items() if name in fields}

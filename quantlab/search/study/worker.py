@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from quantlab.search.study.objective import PLAN_FAULTS, Objective
 from quantlab.search.study.proposals import propose
 from quantlab.search.study.storage import Store
-from quantlab.search.study.trials import Tried, read_trials
+from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
 
@@ -100,7 +100,7 @@ class Worker:
             study.optimize(run, n_trials=1)
         return True
 
-    def _enqueue(self, trials: Sequence[Tried], live: Sequence[Tried]) -> None:
+    def _enqueue(self, trials: Sequence[TrialRecord], live: Sequence[TrialRecord]) -> None:
         retried = {number for trial in trials for number in trial.retry_of}
         lost = (t for t in trials if t.is_interrupted and t.plan and t.number not in retried)
         if (trial := next(lost, None)) is not None:

@@ -18,7 +18,7 @@ from quantlab.runtime.repeated import Repeated
 from quantlab.runtime.tensors import to_tensor
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.runner import Outputs, Recorder, Rows, sweep_together
+from quantlab.tasks.runner import Outputs, Recorder, Rows, record_together
 from quantlab.tasks.step_interface import StepInterface, slot_axis
 from quantlab.tasks.step_masks import input_shape, zero_inputs
 
@@ -34,7 +34,7 @@ Stepper = Callable[[int, int], Tensor]
 """From the next token and its position to the logits that follow it."""
 
 
-class Stepped:
+class SteppedDecoder:
     """A call for each token, as a device makes them. Its one output is named `logits`."""
 
     def __init__(self, model: Model, interface: StepInterface, tokens_of: TokensOf) -> None:
@@ -59,7 +59,7 @@ class Stepped:
         rows = list(map(self.stepper(weights, given=given), tokens.tolist(), positions))
         return Rows(len(rows), lambda part: torch.stack(rows[part]))
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -117,7 +117,7 @@ class Stepped:
         return shaped | {name: mask.at(at) for name, mask in interface.masks.items()}
 
 
-class Batched(Stepped):
+class BatchedDecoder(SteppedDecoder):
     """All positions at once. Making one raises `UnbatchableError` for an unknown pattern."""
 
     def __init__(self, model: Model, interface: StepInterface, tokens_of: TokensOf) -> None:
@@ -155,7 +155,7 @@ class Batched(Stepped):
 
         return Rows(len(tokens), compute)
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -167,33 +167,33 @@ class Batched(Stepped):
         values = [self._first_values() | self._by_position(t, range(len(t))) for t in texts]
         for inputs, own in zip(values, given, strict=False):
             inputs |= own
-        return sweep_together([self._body, self._tail], values, samples, ops, record, weights)
+        return record_together([self._body, self._tail], values, samples, ops, record, weights)
 
 
-def decoder(model: Model, interface: StepInterface, tokens_of: TokensOf) -> Stepped:
+def decoder(model: Model, interface: StepInterface, tokens_of: TokensOf) -> SteppedDecoder:
     """Batched if that gives what real steps give; else stepped, with a warning."""
     if model.runs_whole:
-        return Stepped(model, interface, tokens_of)
+        return SteppedDecoder(model, interface, tokens_of)
     try:
-        batched = Batched(model, interface, tokens_of)
+        batched = BatchedDecoder(model, interface, tokens_of)
         if model.precision == "fp32":
             _check(batched, interface, tokens_of)
         else:
             # Rounding would amplify the last bits, in which the two may differ.
             exact = Model(model.package, model.function, "fp32", model.device.type)
-            _check(Batched(exact, interface, tokens_of), interface, tokens_of)
+            _check(BatchedDecoder(exact, interface, tokens_of), interface, tokens_of)
     except UnbatchableError as error:
         warn(
             f"the positions of this model cannot be batched, as {error}. It is run one token at "
             "a time, which is right but slow; a shorter `context` helps."
         )
-        return Stepped(model, interface, tokens_of)
+        return SteppedDecoder(model, interface, tokens_of)
     finally:
         model.release_constants()
     return batched
 
 
-def _check(batched: Batched, interface: StepInterface, tokens_of: TokensOf) -> None:
+def _check(batched: BatchedDecoder, interface: StepInterface, tokens_of: TokensOf) -> None:
     """A few steps from all over the window. The slots between them stay empty in both runs."""
     last = interface.length - 1
     positions = sorted({0, 1, min(2, last), last // 2, last})
@@ -210,7 +210,9 @@ def _check(batched: Batched, interface: StepInterface, tokens_of: TokensOf) -> N
             raise
         except InputError as error:
             raise UnbatchableError(str(error).rstrip(".")) from error
-        expected = Stepped(model, interface, tokens_of).logits(tokens, positions, given=given)[:]
+        expected = SteppedDecoder(model, interface, tokens_of).logits(
+            tokens, positions, given=given
+        )[:]
     # A model may rule a token out with a huge negative logit, which must not set the scale.
     scale = (expected.amax(1) - expected.median(1).values).max().item()
     if not torch.allclose(actual, expected, rtol=1e-5, atol=_TOLERANCE * scale):

@@ -18,7 +18,7 @@ from quantlab.runtime.tensors import to_tensor
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.decoding.decoder import Given, Stepper, TokensOf
-from quantlab.tasks.runner import Recorder, sweep_together
+from quantlab.tasks.runner import Recorder, record_together
 from quantlab.tasks.step_interface import table_rows
 from quantlab.tasks.step_masks import input_shape
 
@@ -26,8 +26,8 @@ _WHISPER_LENGTH = 448
 """The limit of a window whose range has none."""
 
 
-class Uncached:
-    """Has `Stepped`'s methods. Its one input that is not `given` takes the tokens."""
+class UncachedDecoder:
+    """Has `SteppedDecoder`'s methods. Its one input that is not `given` takes the tokens."""
 
     def __init__(self, model: Model, given: Collection[str], tokens_of: TokensOf) -> None:
         self._model = model
@@ -67,7 +67,7 @@ class Uncached:
 
         return step
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -83,7 +83,7 @@ class Uncached:
         ]
         by_token = downstream(self._model.executors[0].function, [self._tokens])
         seen = partial(_record_unpadded_frames, record, by_token)
-        return sweep_together(self._model.executors, values, padded, ops, seen, weights)
+        return record_together(self._model.executors, values, padded, ops, seen, weights)
 
     def _fitting(self, count: int) -> int:
         return next(length for length in self._lengths if length >= count)

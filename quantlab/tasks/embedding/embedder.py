@@ -21,7 +21,7 @@ _PURPOSES = {"mask": "mask", "type": "segments", "segment": "segments", "positio
 
 
 @dataclass(frozen=True)
-class Interface:
+class EmbedderInputs:
     """`others` says what each input but the tokens holds: a kind of mask, segments or positions."""
 
     tokens: str
@@ -32,7 +32,7 @@ class Interface:
     vocabulary: int | None
 
 
-def find_interface(model: Model, names: Names | None = None) -> Interface:
+def find_interface(model: Model, names: Names | None = None) -> EmbedderInputs:
     names = names or Names()
     names.check(model)
     function = model.executors[0].function
@@ -57,7 +57,7 @@ def find_interface(model: Model, names: Names | None = None) -> Interface:
         raise unfit(model, "embedding", _WANTED)
     output = names.logits or _choose_output(model)
     length = longest(model.input_shapes(tokens))
-    return Interface(
+    return EmbedderInputs(
         tokens, others, output, _is_pooled(model, output), length, rows[tokens] or None
     )
 
@@ -105,7 +105,7 @@ class Embedder(SeveralCalls):
     def __init__(
         self,
         model: Model,
-        interface: Interface,
+        interface: EmbedderInputs,
         tokenize: Callable[[str], list[int]],
         padding_token: int,
         pooling: Pooling | None,

@@ -22,7 +22,7 @@ from quantlab.tasks.data.text import read_text
 from quantlab.tasks.decoding.decoder import TokensOf, decoder
 from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
-from quantlab.tasks.language.inputs import Interface, find_interface
+from quantlab.tasks.language.inputs import LanguageInputs, find_interface
 from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
@@ -41,7 +41,7 @@ _SHARED_RUN = (8, 50)
 class _Window(OneCall):
     """A model that takes a whole window a call. Its one output is named `logits`."""
 
-    def __init__(self, model: Model, interface: Interface, tokens_of: TokensOf) -> None:
+    def __init__(self, model: Model, interface: LanguageInputs, tokens_of: TokensOf) -> None:
         super().__init__(model)
         self._interface = interface
         self._tokens_of = tokens_of
@@ -52,14 +52,16 @@ class _Window(OneCall):
             output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
         return {"logits": output}
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
         record: Recorder,
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
-        return super().sweep([self._fitted(sample) for sample in samples], ops, record, weights)
+        return super().record_ops(
+            [self._fitted(sample) for sample in samples], ops, record, weights
+        )
 
     def _fitted(self, sample: Sample) -> Sample:
         """The sample may have been cut for a model of another layout."""
@@ -81,7 +83,10 @@ class CausalLm(Task):
         self._names = names
         self._interface = find_interface(model, names)
         self._tokenizer_name = tokenizer_name(model.package, tokenizer)
-        if isinstance(self._interface, Interface) and "quantlab.task" not in model.package.metadata:
+        if (
+            isinstance(self._interface, LanguageInputs)
+            and "quantlab.task" not in model.package.metadata
+        ):
             _warn_unless_causal(model, self._interface)
 
     def runner(self, model: Model) -> Runner:
@@ -93,7 +98,7 @@ class CausalLm(Task):
                 f"model's, of {self._interface.vocabulary}; give the float model that the model "
                 "was made from."
             )
-        if isinstance(interface, Interface):
+        if isinstance(interface, LanguageInputs):
             return _Window(model, interface, self._tokens)
         return decoder(model, interface, self._tokens)
 
@@ -188,7 +193,7 @@ class CausalLm(Task):
 
     def _sample(self, index: int, tokens: np.ndarray) -> Sample:
         padding, length = None, self._interface.length
-        if isinstance(self._interface, Interface) and len(tokens) < length:
+        if isinstance(self._interface, LanguageInputs) and len(tokens) < length:
             padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
         feeding = f"{padding!r}{self._names or ''}"
         digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
@@ -224,7 +229,7 @@ class CausalLm(Task):
         return load_tokenizer(self._tokenizer_name)
 
 
-def _warn_unless_causal(model: Model, interface: Interface) -> None:
+def _warn_unless_causal(model: Model, interface: LanguageInputs) -> None:
     """A model that sees the token it is to predict gets a falsely good perplexity."""
     tokens = np.random.default_rng(0).integers(interface.vocabulary, size=interface.length)
     half = interface.length // 2

@@ -18,7 +18,7 @@ FLEXIBLE_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class Interface:
+class LanguageInputs:
     """The names of a package's inputs and of its logits, if it takes a whole window a call.
 
     `shape` is that of the tokens, and `fixed` holds the masks and positions of every window.
@@ -40,7 +40,7 @@ class Interface:
         return {self.tokens: tokens.reshape(self.shape), **self.fixed}
 
 
-def find_interface(model: Model, names: Names | None = None) -> Interface | StepInterface:
+def find_interface(model: Model, names: Names | None = None) -> LanguageInputs | StepInterface:
     """A package in which only inputs of one element are looked up takes one token a call."""
     names = names or Names()
     names.check(model)
@@ -81,7 +81,7 @@ def find_interface(model: Model, names: Names | None = None) -> Interface | Step
             raise _unfit(model)
         fixed[name] = np.arange(first, first + shape[-1], dtype=np.int32).reshape(own)
     is_softmax = last_op(model, outputs[0]) == "softmax"
-    return Interface(tokens, outputs[0], shape, logits[-1], fixed, is_softmax)
+    return LanguageInputs(tokens, outputs[0], shape, logits[-1], fixed, is_softmax)
 
 
 def _unfit(model: Model) -> InputError:

@@ -78,7 +78,7 @@ class _Chunks(SeveralCalls):
         )
         return {"logits": torch.cat([p[a - start : b - start] for p, start, a, b in spans])}
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -95,7 +95,7 @@ class _Chunks(SeveralCalls):
                 arguments = {**arguments, "x": x.narrow(axis, 0, real)}
             record(op, replace(chunk, padding=None), arguments)
 
-        return super().sweep(samples, ops, record_real, weights)
+        return super().record_ops(samples, ops, record_real, weights)
 
     def _chunks(self, sample: Sample) -> dict[int, Sample]:
         """By their first frames."""

@@ -16,14 +16,14 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.calls import signature
 from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.decoding.decoder import Given, Stepped, Stepper, decoder
-from quantlab.tasks.decoding.uncached import Uncached
-from quantlab.tasks.runner import Recorder, sweep_together
+from quantlab.tasks.decoding.decoder import Given, SteppedDecoder, Stepper, decoder
+from quantlab.tasks.decoding.uncached import UncachedDecoder
+from quantlab.tasks.runner import Recorder, record_together
 from quantlab.tasks.step_interface import Names, find_step_interface
 from quantlab.tasks.step_masks import input_shape
 
 
-class Network:
+class EncoderDecoder:
     """`shape` is that of the encoder's spectrogram, and `length` the most tokens that the decoder
     holds. `names` says what a recipe does of a cached decoder's inputs and outputs."""
 
@@ -33,9 +33,9 @@ class Network:
         (self._input,) = self._encoder.inputs
         self.shape = input_shape(self._encoder, self._input)
         part = self._decoder_model
-        self._decoder: Stepped | Uncached
+        self._decoder: SteppedDecoder | UncachedDecoder
         if len(part.inputs) == len(self._links) + 1 and not part.states:
-            self._decoder = Uncached(part, self._links, _tokens_of)
+            self._decoder = UncachedDecoder(part, self._links, _tokens_of)
             self.length, self.vocabulary = self._decoder.length, self._decoder.vocabulary
         else:
             names = names or Names()
@@ -55,7 +55,7 @@ class Network:
     def stepper(self, given: Given, weights: Weights | None = None) -> Stepper:
         return self._decoder.stepper(weights, given=given)
 
-    def sweep(
+    def record_ops(
         self,
         chunks: Sequence[tuple[Sample, np.ndarray, np.ndarray]],
         ops: Collection[Op],
@@ -67,11 +67,13 @@ class Network:
         values = [self._prepared(features) for _, features, _ in chunks]
         later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)
         stages = self._encoder.executors
-        yield from sweep_together(stages, values, samples, ops, record, weights, finish=bool(later))
+        yield from record_together(
+            stages, values, samples, ops, record, weights, finish=bool(later)
+        )
         self._encoder.release_constants()
         if later:
             given = [self._linked(outputs) for outputs in values]
-            yield from self._decoder.sweep(samples, later, record, weights, given)
+            yield from self._decoder.record_ops(samples, later, record, weights, given)
 
     def _prepared(self, features: np.ndarray) -> dict[str, Any]:
         return self._encoder.prepare({self._input: features.reshape(self.shape)})

@@ -19,7 +19,7 @@ from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.speech.ctc import Ctc
 from quantlab.tasks.speech.wer import Normalizer, count_errors, normalizer, summarize_errors
-from quantlab.tasks.speech.whisper import Hearing, Whisper
+from quantlab.tasks.speech.whisper import UtteranceOutputs, Whisper
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import tokenizer_name
@@ -92,7 +92,7 @@ class Speech(Task):
         float_text = None if reference is None else self._text(reference)
         measures = count_errors(truth, self._text(outputs), float_text, self._normalizer)
         measures["seconds"] = sample.utterance.seconds
-        if isinstance(outputs, Hearing):
+        if isinstance(outputs, UtteranceOutputs):
             measures["unended"] = int(outputs.is_unended)
         if reference is not None:
             measures["kl"] = 0.0 if reference is outputs else self._kl(sample, outputs, reference)
@@ -123,7 +123,7 @@ class Speech(Task):
         return measures["kl"]
 
     def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
-        if isinstance(outputs, Hearing) and isinstance(reference, Hearing):
+        if isinstance(outputs, UtteranceOutputs) and isinstance(reference, UtteranceOutputs):
             # Two packages may hold different numbers of tokens, so only what both reach counts.
             followed = reference.transcript
             ours, theirs = (hearing.logits(followed) for hearing in (outputs, reference))
@@ -153,7 +153,7 @@ class Speech(Task):
     def _text(self, outputs: Outputs) -> str:
         if isinstance(self._recognizer, Ctc):
             return self._recognizer.decode(outputs)
-        assert isinstance(outputs, Hearing)
+        assert isinstance(outputs, UtteranceOutputs)
         return outputs.text
 
 

@@ -27,7 +27,7 @@ from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import Given
 from quantlab.tasks.preprocessors import load_feature_extractor
 from quantlab.tasks.runner import Outputs, Recorder
-from quantlab.tasks.speech.encoder_decoder import Network
+from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
 from quantlab.tasks.speech.whisper_prompt import load_prompt
 from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import NonFiniteOutputError
@@ -50,7 +50,7 @@ class Whisper:
         self, model: Model, tokenizer: str | None, names: Names | None, language: str | None
     ) -> None:
         self._names = names
-        network = Network(model, names)
+        network = EncoderDecoder(model, names)
         self._name = tokenizer_name(model.package, tokenizer)
         self._tokenizer = load_tokenizer(self._name)
         self.prompt = load_prompt(self._name, self._tokenizer, language)
@@ -77,7 +77,7 @@ class Whisper:
     def runner(self, model: Model) -> "Listener":
         if model is self.teacher.model:
             return self.teacher
-        network = self._checked(Network(model, self._names))
+        network = self._checked(EncoderDecoder(model, self._names))
         if network.vocabulary != self._vocabulary:
             raise InputError(
                 f"the reference's vocabulary, of {network.vocabulary}, differs from the model's, "
@@ -89,7 +89,7 @@ class Whisper:
         pieces = (self._tokenizer.decode(t, skip_special_tokens=True).strip() for t in transcript)
         return " ".join(filter(None, pieces))
 
-    def _checked(self, network: Network) -> Network:
+    def _checked(self, network: EncoderDecoder) -> EncoderDecoder:
         remedy = "set `tokenizer` or --tokenizer to the model that the packages were made from"
         wanted = [self._extractor.feature_size, getattr(self._extractor, "nb_max_frames", None)]
         if [size for size in network.shape if size > 1] != wanted:
@@ -114,7 +114,7 @@ class Whisper:
 class Listener:
     """The runner. Its one output, `logits`, is [tokens of the float transcript, vocabulary]."""
 
-    def __init__(self, whisper: Whisper, model: Model, network: Network) -> None:
+    def __init__(self, whisper: Whisper, model: Model, network: EncoderDecoder) -> None:
         self.whisper = whisper
         self.model = model
         self.network = network
@@ -122,10 +122,10 @@ class Listener:
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """With no `weights`, nothing is computed until it is asked for."""
-        hearing = Hearing(self, sample, weights)
+        hearing = UtteranceOutputs(self, sample, weights)
         return hearing if weights is None else dict(hearing)
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -134,10 +134,10 @@ class Listener:
     ) -> Iterator[set[Op]]:
         chunks = []
         for sample in progress.track(samples, "Transcribing the calibration audio"):
-            hearing = Hearing(self.whisper.teacher, sample)
+            hearing = UtteranceOutputs(self.whisper.teacher, sample)
             for features, tokens in zip(hearing.features, hearing.transcript, strict=True):
                 chunks.append((sample, features, self.fed(tokens)))
-        return self.network.sweep(chunks, ops, record, weights)
+        return self.network.record_ops(chunks, ops, record, weights)
 
     def fed(self, tokens: Sequence[int]) -> np.ndarray:
         """What the decoder is given to predict these tokens."""
@@ -146,7 +146,7 @@ class Listener:
         )
 
 
-class Hearing(Mapping[str, Tensor]):
+class UtteranceOutputs(Mapping[str, Tensor]):
     """One model's work on one utterance. Each piece is done when first needed, and only once."""
 
     def __init__(self, listener: Listener, sample: Sample, weights: Weights | None = None) -> None:
@@ -167,7 +167,7 @@ class Hearing(Mapping[str, Tensor]):
             raise KeyError(name)
         teacher = self._whisper.teacher
         is_own = self._listener is teacher and self._weights is None
-        return self.logits((self if is_own else Hearing(teacher, self._sample)).transcript)
+        return self.logits((self if is_own else UtteranceOutputs(teacher, self._sample)).transcript)
 
     @cached_property
     def features(self) -> np.ndarray:

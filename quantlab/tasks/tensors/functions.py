@@ -44,7 +44,7 @@ class EachFunction:
             for name, value in self.runner(function).run(part, weights).items()
         }
 
-    def sweep(
+    def record_ops(
         self,
         samples: Sequence[Sample],
         ops: Collection[Op],
@@ -53,7 +53,7 @@ class EachFunction:
     ) -> Iterator[set[Op]]:
         for function in function_names(self.model.package):
             if parts := [s.parts[function] for s in samples if function in s.parts]:
-                yield from self.runner(function).sweep(parts, ops, record, weights)
+                yield from self.runner(function).record_ops(parts, ops, record, weights)
 
     def runner(self, function: str) -> OneCall:
         if function not in self._ready:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from quantlab.mil.dtypes import DType
-from quantlab.mil.write import Stored
+from quantlab.mil.write import StoredConstant
 from quantlab.support.errors import InputError, nearest
 from quantlab.weights.schemes.affine import Affine
 from quantlab.weights.schemes.half import Half
@@ -14,7 +14,7 @@ from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.schemes.palette import INDEX_BITS, Palette
 
 
-class Encoded(Protocol):
+class Codes(Protocol):
     """A weight matrix in some scheme: a dataclass of arrays."""
 
     def decode(self, rows: slice = ...) -> np.ndarray: ...
@@ -33,7 +33,9 @@ class Scheme(Protocol):
 
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int: ...
 
-    def store(self, encoded: Any, layout: Layout, weight_dtype: DType, os: int) -> Stored: ...
+    def store(
+        self, encoded: Any, layout: Layout, weight_dtype: DType, os: int
+    ) -> StoredConstant: ...
 
 
 _AFFINE = re.compile(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES, DType
-from quantlab.mil.write import Stored, stored_size
+from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.weights.schemes.layout import Layout
 
 MIN_FALLBACK_BLOCK = 8
@@ -102,10 +102,12 @@ class Affine:
             stored_size(self.dtype, layout.size) + stored_size(weight_dtype, scales) + zero_points
         )
 
-    def store(self, encoded: AffineCodes, layout: Layout, weight_dtype: DType, os: int) -> Stored:
+    def store(
+        self, encoded: AffineCodes, layout: Layout, weight_dtype: DType, os: int
+    ) -> StoredConstant:
         codes = layout.from_matrix(encoded.codes), self.dtype
         if os < 18:
-            return Stored(
+            return StoredConstant(
                 "constexpr_affine_dequantize",
                 {
                     "quantized_data": codes,
@@ -118,7 +120,7 @@ class Affine:
         if self._stores_zero_point(os):
             offset = layout.from_blocks(encoded.zero_point)
             parameters["offset"] = offset, self._offset_dtype(weight_dtype)
-        return Stored("constexpr_blockwise_shift_scale", parameters)
+        return StoredConstant("constexpr_blockwise_shift_scale", parameters)
 
     def _offset_dtype(self, weight_dtype: DType) -> DType:
         return weight_dtype if self.float_offset else self.dtype

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES, DType
-from quantlab.mil.write import Stored, stored_size
+from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.weights.schemes.layout import Layout
 
 FP16 = DTYPES["fp16"]
@@ -35,9 +35,13 @@ class Half:
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
         return stored_size(FP16, layout.size)
 
-    def store(self, encoded: HalfValues, layout: Layout, weight_dtype: DType, os: int) -> Stored:
+    def store(
+        self, encoded: HalfValues, layout: Layout, weight_dtype: DType, os: int
+    ) -> StoredConstant:
         values = layout.from_matrix(encoded.values), FP16
         if weight_dtype == FP16:
-            return Stored("const", {"val": values})
+            return StoredConstant("const", {"val": values})
         output_dtype = np.array("fp32"), DTYPES["string"]
-        return Stored("constexpr_cast", {"source_val": values, "output_dtype": output_dtype})
+        return StoredConstant(
+            "constexpr_cast", {"source_val": values, "output_dtype": output_dtype}
+        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES, DType, pack
-from quantlab.mil.write import Stored, stored_size
+from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.weights.schemes.layout import Layout
 
 INDEX_BITS = (1, 2, 3, 4, 6, 8)
@@ -85,10 +85,12 @@ class Palette:
         tables = stored_size(weight_dtype, self.tables(layout) * self.entries)
         return stored_size(self.dtype, layout.size) + tables
 
-    def store(self, encoded: PaletteCodes, layout: Layout, weight_dtype: DType, os: int) -> Stored:
+    def store(
+        self, encoded: PaletteCodes, layout: Layout, weight_dtype: DType, os: int
+    ) -> StoredConstant:
         codes = layout.from_matrix(encoded.codes)
         if os < 18:
-            return Stored(
+            return StoredConstant(
                 "constexpr_lut_to_dense",
                 {
                     "indices": (pack(codes, self.dtype), DTYPES["uint8"]),
@@ -104,6 +106,6 @@ class Palette:
         if outputs < inputs:
             tables = tables.swapaxes(0, 1)
         lut = tables.reshape(*counts, self.entries, 1)
-        return Stored(
+        return StoredConstant(
             "constexpr_lut_to_dense", {"indices": (codes, self.dtype), "lut": (lut, weight_dtype)}
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantlab.weights.schemes import Encoded, Scheme
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.affine import Affine, AffineCodes
 from quantlab.weights.schemes.half import HalfValues
 from quantlab.weights.schemes.kmeans import cluster
@@ -23,7 +23,7 @@ def round_matrix(
     return cluster(matrix, scheme, groups)
 
 
-def encode(matrix: np.ndarray, scheme: Scheme, layout: Layout) -> Encoded:
+def encode(matrix: np.ndarray, scheme: Scheme, layout: Layout) -> Codes:
     """A matrix in any scheme, with no data."""
     if isinstance(scheme, Affine | Palette):
         return round_matrix(matrix, scheme, groups_of(scheme, layout))

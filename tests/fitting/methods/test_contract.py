@@ -59,7 +59,7 @@ class OneLayer:
         error = (values("w") * values("gain") - self.layer.weight) / self.layer.weight.abs().max()
         return (self.inputs[:256] @ error.T).square().mean()
 
-    def held_out_loss(self):
+    def validation_loss(self):
         values = {"w": tensor(self.codes["w"].decode()), "gain": tensor(self.gains["gain"])}
         return self.loss(0, values.get).item()
 
