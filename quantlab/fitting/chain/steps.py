@@ -31,6 +31,15 @@ class Step:
         return {method.need for method in self.methods if method.need}
 
     @property
+    def needs_data(self) -> bool:
+        return any(method.needs_data for method in self.methods)
+
+    @property
+    def cost(self) -> float:
+        """The rough time of the step, in forward passes over the calibration samples."""
+        return sum(method.cost for method in self.methods)
+
+    @property
     def identity(self) -> list[tuple[str, int]] | None:
         """None if it holds a user's method, whose code may have changed under its name."""
         if any(method.kind == "own" for method in self.methods):

@@ -21,13 +21,20 @@ Need = Literal["weighted inputs", "lookups", "quantized inputs"]
 
 @dataclass(frozen=True)
 class Method:
-    """`function` is a user's, or the name of one here, imported on use as it needs torch. `need`
-    is what calibration must add for it. Raise `version` when one input would give other codes."""
+    """`function` is a callable, or the name of one in the module of this package that has the
+    method's name, which is imported on use because it needs torch.
+
+    `need` is an extra statistic that calibration must gather for the method. `cost` is its rough
+    time in forward passes over the calibration samples, as measured on language models. Raise
+    `version` when the same input would give other codes.
+    """
 
     name: str
     kind: Kind
     function: str | Callable[[Any], Any] | None
     need: Need | None = None
+    needs_data: bool = True
+    cost: float = 1 / 3
     version: int = 1
 
     def __call__(self, given: Any) -> Any:
@@ -39,13 +46,13 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method("rtn", "encodes", None),
-        Method("gptq", "encodes", "gptq", version=2),
+        Method("rtn", "encodes", None, needs_data=False, cost=0),
+        Method("gptq", "encodes", "gptq", cost=2, version=2),
         Method("awq", "rescales", "scale_channels"),
-        Method("fisher", "informs", "weigh_by_loss", "weighted inputs"),
+        Method("fisher", "informs", "weigh_by_loss", "weighted inputs", cost=2),
         Method("tied", "informs", "fit_both_uses", "lookups"),
         Method("upstream", "informs", "correct", "quantized inputs"),
-        Method("distill", "tunes", "distill"),
+        Method("distill", "tunes", "distill", cost=1.5),
     )
 }
 
