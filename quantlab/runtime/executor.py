@@ -21,12 +21,11 @@ from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.values import ValueType
 from quantlab.runtime.graph import reads
 from quantlab.runtime.half import round_to_half
+from quantlab.runtime.names import PRECISIONS
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
 from quantlab.runtime.tensors import carrier, to_value
 from quantlab.support.errors import InputError, first_line, unknown
-
-PRECISIONS = ("fp32", "fp16")
 
 # What torch and NumPy raise for operands of the wrong shape, kind or range.
 _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AttributeError, OverflowError)

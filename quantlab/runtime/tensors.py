@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from quantlab.mil.dtypes import DType
+from quantlab.runtime.names import DEVICES
 from quantlab.support.errors import InputError, unknown
-
-DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
 def pick_device(name: str) -> torch.device:

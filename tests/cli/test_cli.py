@@ -98,7 +98,7 @@ def test_no_library_is_heard_on_the_real_standard_error(llama, texts, tmp_path):
 
 def test_ctrl_c_ends_with_one_word():
     stalled = (
-        "import signal, time, quantlab.inspection as i, quantlab.cli as c;"
+        "import signal, time, quantlab.models.inspect as i, quantlab.cli as c;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
         "i.inspect_model = lambda _: print(flush=True) or time.sleep(600);"
         "c.main()"

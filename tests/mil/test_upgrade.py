@@ -92,7 +92,7 @@ def check_case(case, package, os, out):
         np.testing.assert_allclose(after[name], expected, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.filterwarnings("ignore::quantlab.errors.QuantlabWarning")
+@pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 def test_every_conformance_case_is_valid_in_its_own_opset(cases, tmp_path):
     assert len(cases) == 1554
     for package in cases.values():
@@ -125,7 +125,7 @@ def test_each_op_computes_the_same_in_the_other_opsets(cases, tmp_path, os):
         check_case(case, cases[case], os, tmp_path / "out.mlpackage")
 
 
-@pytest.mark.filterwarnings("ignore::quantlab.errors.QuantlabWarning")
+@pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 def test_coremltools_reloads_each_upgraded_op(cases, tmp_path):
     reloaded = set()
     for case in one_per_op(cases, 18):

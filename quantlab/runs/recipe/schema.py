@@ -20,8 +20,7 @@ from quantlab.runs.recipe.fields import (
     shown_as,
 )
 from quantlab.runs.recipe.search import SearchConfig
-from quantlab.runtime.executor import PRECISIONS
-from quantlab.runtime.tensors import DEVICES
+from quantlab.runtime.names import DEVICES, PRECISIONS
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.step_interface import Names

@@ -166,7 +166,7 @@ def test_the_plot_of_the_readme_is_drawn_without_torch(tmp_path):
     for bits in (4, 6):
         write_run(tmp_path / str(bits), {"results": [result("quantized", bits, 1 / bits, **model)]})
     code = (
-        "import runpy, sys; import quantlab.reports.report; "
+        "import runpy, sys; import quantlab.runs.reports.report; "
         f"runpy.run_path({str(ROOT / 'benchmarks/plot.py')!r}, run_name='__main__'); "
         "assert not {'torch', 'coremltools', 'optuna'} & set(sys.modules)"
     )
