@@ -1,22 +1,25 @@
-"""What a search is after: the best plan of a size, the smallest of a quality, or a front."""
+"""The goal of a search: the best plan of a size, the smallest of a quality, or a Pareto front."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from quantlab.search.space import Space
 from quantlab.support.errors import InputError
-from quantlab.tasks.task import Metrics
+from quantlab.tasks import TASKS, FromTasks
 
-LIMITS = {
-    "kl": None,
-    "perplexity": "causal-lm",
-    "perplexity_ratio": "causal-lm",
-    "wer": "speech",
-    "wer_change": "speech",
-}
-"""The metrics that may be limited, with the task that has each. Several tasks have KL."""
+if TYPE_CHECKING:
+    from quantlab.tasks.task import Task
 
-_UNPAIRED = ("perplexity", "wer")
+_KINDS = FromTasks(lambda entry: entry.limits)
+LIMITS = FromTasks(
+    lambda entry: {
+        metric: None if metric == "kl" else next(n for n, e in TASKS.items() if e is entry)
+        for metric in entry.limits
+    }
+)
+"""The metrics that a search may limit, with the task that has each. Several tasks have KL."""
 
 
 class BudgetError(InputError):
@@ -30,15 +33,28 @@ class Limit:
 
     @property
     def needs_transcripts(self) -> bool:
-        return LIMITS[self.metric] == "speech"
+        return _KINDS[self.metric].needs_transcripts
 
-    def judged(self, metrics: Metrics) -> float:
+    def check(self, task: "Task") -> None:
+        """Raise unless the task reports this metric. Limits need KL as the objective."""
+        offered = TASKS[task.name].limits if task.objective == "kl" else {}
+        if not offered:
+            raise InputError(
+                f"the {task.name} task has no {self.metric} to limit; give a budget of size, or "
+                "set `search.pareto: true` and choose a point."
+            )
+        if self.metric not in offered:
+            raise InputError(
+                f"the {task.name} task has no {self.metric}; limit one of {', '.join(offered)}."
+            )
+
+    def judged(self, metrics: Mapping[str, Any]) -> float:
         """The figure that must stay within the limit.
 
-        The smallest of many plans to pass is likely a lucky one, so a paired metric counts at the
-        top of its interval. The others' intervals show how the samples differ, not the plans.
+        Picking the smallest passing plan overfits the search samples, so a paired metric is judged
+        by the top of its interval. An unpaired interval mostly shows how the samples differ.
         """
-        high = None if self.metric in _UNPAIRED else metrics.get(f"{self.metric}_high")
+        high = metrics.get(f"{self.metric}_high") if _KINDS[self.metric].is_paired else None
         figure = metrics[self.metric] if high is None else high
         assert isinstance(figure, float | int)
         return figure

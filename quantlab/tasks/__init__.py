@@ -1,30 +1,44 @@
-"""How each kind of model is fed and scored."""
+"""The table of tasks. A task says how one kind of model is fed and scored."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from quantlab.mil.package import Package
 from quantlab.support.errors import InputError
-from quantlab.tasks.data.kinds import holds
-from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.metrics import COSINE, KL, SQNR, TOP1, LimitKind, Metric
 
 if TYPE_CHECKING:
+    from quantlab.mil.package import Package
     from quantlab.runtime.model import Model
-    from quantlab.tasks.step_interface import Names
+    from quantlab.tasks.data.source import DataSource
+    from quantlab.tasks.names import Names
     from quantlab.tasks.task import Task
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class TaskMaker:
-    """`place` is the task's class, imported on use. `reads` are the kinds of data that it takes."""
+class TaskEntry:
+    """What is known about a task without importing it, and therefore without torch.
+
+    `place` is its class, as `module:name`. `reads` lists the kinds of data that it takes, its
+    usual kind first. `limits` are the metrics that a search may limit, and `converters` the kinds
+    of Hugging Face model that are converted for it.
+    """
 
     place: str
     reads: tuple[str, ...]
+    metrics: Mapping[str, Metric]
+    limits: Mapping[str, LimitKind] = field(default_factory=dict)
+    converters: tuple[str, ...] = ()
     takes_parts: bool = False
     takes_language: bool = False
+
+    def load(self) -> type[Task]:
+        return resolve_name(self.place)
 
     def __call__(
         self,
@@ -41,34 +55,119 @@ class TaskMaker:
         if language is not None and not self.takes_language:
             raise InputError("`language` applies only to the speech task; remove it.")
         options = {"language": language} if self.takes_language else {}
-        return resolve_name(f"{__name__}.{self.place}")(model, tokenizer, names, **options)
+        return resolve_name(self.place)(model, tokenizer, names, **options)
 
 
 TASKS = {
-    "causal-lm": TaskMaker("language.causal_lm:CausalLm", ("text", "pairs")),
-    "tensors": TaskMaker("tensors.tensors:Tensors", ("tensors",)),
-    "speech": TaskMaker("speech.speech:Speech", ("audio",), takes_parts=True, takes_language=True),
-    "embedding": TaskMaker("embedding.embedding:Embedding", ("pairs", "text")),
-    "image": TaskMaker("image.image:Image", ("images",)),
+    "causal-lm": TaskEntry(
+        "quantlab.tasks.language.causal_lm:CausalLm",
+        reads=("text", "pairs"),
+        metrics={
+            "perplexity": Metric(
+                "Perplexity", ".2f", change="perplexity_ratio", steps="%", scale=100
+            ),
+            "kl": KL,
+            "top1": TOP1,
+        },
+        limits={
+            "kl": LimitKind(),
+            "perplexity": LimitKind(is_paired=False),
+            "perplexity_ratio": LimitKind(),
+        },
+        converters=("causal-lm",),
+    ),
+    "tensors": TaskEntry(
+        "quantlab.tasks.tensors.tensors:Tensors",
+        reads=("tensors",),
+        metrics={"sqnr_db": SQNR, "cosine": COSINE},
+    ),
+    "speech": TaskEntry(
+        "quantlab.tasks.speech.speech:Speech",
+        reads=("audio",),
+        metrics={
+            "wer": Metric("WER", ".2f", change="wer_change", unit="%", steps="points"),
+            "wer_change": Metric("", "+.2f"),
+            "worse_share": Metric("", ".1%"),
+            "unended": Metric("", "d"),
+            "cer": Metric("CER", ".2f", unit="%", rank=2),
+            "kl": KL,
+        },
+        limits={
+            "kl": LimitKind(),
+            "wer": LimitKind(is_paired=False, needs_transcripts=True),
+            "wer_change": LimitKind(needs_transcripts=True),
+        },
+        converters=("whisper", "ctc"),
+        takes_parts=True,
+        takes_language=True,
+    ),
+    "embedding": TaskEntry(
+        "quantlab.tasks.embedding.embedding:Embedding",
+        reads=("pairs", "text"),
+        metrics={
+            "spearman": Metric("Spearman", ".4f", False, "spearman_change"),
+            "recall": Metric("Neighbour recall", ".1%", False, rank=2, terminal_style=".3f"),
+            "cosine": COSINE,
+        },
+        converters=("embedding",),
+    ),
+    "image": TaskEntry(
+        "quantlab.tasks.image.image:Image",
+        reads=("images",),
+        metrics={
+            "accuracy": Metric(
+                "Accuracy", ".1%", False, "accuracy_change", "", "points", 100, terminal_style=".3f"
+            ),
+            "kl": KL,
+            "top1": TOP1,
+            "cosine": COSINE,
+        },
+        limits={"kl": LimitKind()},
+        converters=("image",),
+    ),
 }
+
+
+class FromTasks(Mapping[str, _T]):
+    """One table of every entry, merged on each use so that it includes tasks added later."""
+
+    def __init__(self, table_of: Callable[[TaskEntry], Mapping[str, _T]]) -> None:
+        self._table_of = table_of
+
+    def _merged(self) -> dict[str, _T]:
+        return {k: v for entry in TASKS.values() for k, v in self._table_of(entry).items()}
+
+    def __getitem__(self, name: str) -> _T:
+        return self._merged()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._merged())
+
+    def __len__(self) -> int:
+        return len(self._merged())
 
 
 def infer_task(source: DataSource, package: Package | None = None) -> str:
     """The task that the package was converted for, or else the first that is made for the data."""
+    from quantlab.tasks.data.kinds import holds
+
     kind = holds(source)
     declared = package.metadata.get("quantlab.task", "") if package else ""
-    if package is None or declared not in TASKS or kind == "tensors":
-        return next(name for name, maker in TASKS.items() if maker.reads[0] == kind)
-    if kind not in TASKS[declared].reads:
-        raise InputError(
-            f"the model is for the {declared} task, which reads {TASKS[declared].reads[0]}, but "
-            f"the data {source.data} holds {kind}; give other data, or set `task` or --task."
-        )
-    return declared
+    if declared in TASKS and kind in TASKS[declared].reads:
+        return declared
+    # Any package can be run on raw tensors.
+    if declared not in TASKS or kind == "tensors":
+        return next(name for name, entry in TASKS.items() if entry.reads[0] == kind)
+    raise InputError(
+        f"the model is for the {declared} task, which reads {TASKS[declared].reads[0]}, but "
+        f"the data {source.data} holds {kind}; give other data, or set `task` or --task."
+    )
 
 
 def implied_task(source: DataSource) -> str | None:
-    """The task to convert a model for, if no other takes this data."""
+    """The task to convert a model for, if only one task reads this data."""
+    from quantlab.tasks.data.kinds import holds
+
     kind = holds(source)
-    takers = [name for name, maker in TASKS.items() if kind in maker.reads]
-    return takers[0] if len(takers) == 1 else None
+    readers = [name for name, entry in TASKS.items() if kind in entry.reads]
+    return readers[0] if len(readers) == 1 else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,29 +11,10 @@ from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function
 from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
 from quantlab.runtime.model import Model
-from quantlab.support.errors import InputError, unknown, warn
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks.calls import signature
+from quantlab.tasks.names import Names as Names
 from quantlab.tasks.step_masks import Mask, Order, input_shape, mask_kind, zero_inputs
-
-
-@dataclass(frozen=True)
-class Names:
-    """What a recipe says of a package's inputs and outputs. The rest is worked out."""
-
-    tokens: str | None = None
-    logits: str | None = None
-    positions: Sequence[str] = ()
-    lengths: Sequence[str] = ()
-    masks: Mapping[str, str] = field(default_factory=dict)
-    caches: Mapping[str, str] = field(default_factory=dict)
-
-    def check(self, model: Model) -> None:
-        for name in (self.tokens, *self.positions, *self.lengths, *self.masks, *self.caches):
-            if name is not None and name not in model.inputs:
-                raise unknown("input in `interface`", name, model.inputs)
-        for name in (self.logits, *self.caches.values()):
-            if name is not None and name not in model.outputs:
-                raise unknown("output in `interface`", name, model.outputs)
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,9 @@ from quantlab.runtime.graph import needed_ops, part_of, upstream
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
 from quantlab.support.errors import InputError
+from quantlab.tasks.names import MASK_KINDS
 
-MASKS: Mapping[str, tuple[float, float]] = {
-    "additive": (0.0, -30000.0),
-    "visible": (1.0, 0.0),
-    "hidden": (0.0, 1.0),
-    "write": (1.0, 0.0),
-    "keep": (0.0, 1.0),
-}
-"""Each kind's value on the slots that it picks, and on the others. `write` and `keep` pick the
-position's own slot, the rest every slot that the position attends to."""
+MASKS = MASK_KINDS
 
 _MASKING = ("add", "mul", "select", "scaled_dot_product_attention")
 
@@ -50,7 +43,7 @@ class Mask:
             picked = (slots < position) | (slots == size - 1)
         else:
             picked = slots <= position
-        return torch.where(picked, *MASKS[self.kind]).reshape(-1, *self.shape)
+        return torch.where(picked, *MASK_KINDS[self.kind]).reshape(-1, *self.shape)
 
 
 def mask_kind(

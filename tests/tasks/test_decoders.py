@@ -24,8 +24,8 @@ from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import BatchedDecoder, SteppedDecoder, decoder
 from quantlab.tasks.language import causal_lm
 from quantlab.tasks.language.inputs import find_interface
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import whole
-from quantlab.tasks.step_interface import Names
 from quantlab.weights.sites import survey
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")

@@ -12,9 +12,9 @@ from quantlab.support.errors import InputError, first_line, warn
 from quantlab.tasks.calls import SeveralCalls, fitting_shape, last_op, longest, needed_inputs, unfit
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.embedding.pooling import Pooling
+from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.runner import Outputs, whole
-from quantlab.tasks.step_interface import Names, table_rows
-from quantlab.tasks.step_masks import MASKS
+from quantlab.tasks.step_interface import table_rows
 
 _WANTED = "tokens [1, length] and a mask to a vector, or to a vector for each token"
 _PURPOSES = {"mask": "mask", "type": "segments", "segment": "segments", "position": "positions"}
@@ -149,8 +149,8 @@ class Embedder(SeveralCalls):
         positions = np.arange(shape[-1])
         rows = {interface.tokens: np.array(tokens + [self._padding_token] * (shape[-1] - real))}
         for name, kind in interface.others.items():
-            if kind in MASKS:
-                rows[name] = np.where(positions < real, *MASKS[kind])
+            if kind in MASK_KINDS:
+                rows[name] = np.where(positions < real, *MASK_KINDS[kind])
             else:
                 rows[name] = positions if kind == "positions" else np.zeros_like(positions)
         inputs = {name: np.broadcast_to(row, shape) for name, row in rows.items()}

@@ -18,9 +18,8 @@ from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.embedding.embedder import Embedder, find_interface
 from quantlab.tasks.embedding.pooling import model_folder, read_pooling, read_settings, token_limit
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.runner import Outputs, Runner, whole
-from quantlab.tasks.step_interface import Names
-from quantlab.tasks.step_masks import MASKS
 from quantlab.tasks.task import Measures, Metrics, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -47,7 +46,7 @@ class Embedding(Task):
         if model.package.metadata.get("quantlab.task") != self.name:
             limits.append(self._settings.length or self._tokenizer.model_max_length)
         self._length = token_limit(*limits)
-        is_masked = not MASKS.keys().isdisjoint(self._interface.others.values())
+        is_masked = not MASK_KINDS.keys().isdisjoint(self._interface.others.values())
         if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")
         self.runner(model)  # Faults in the pooling stages are to show before any long work.

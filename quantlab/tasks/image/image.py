@@ -18,8 +18,8 @@ from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.distributions import mean_kl
 from quantlab.tasks.image.model import ImageModel
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import Outputs, Runner, whole
-from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 
 

@@ -14,9 +14,9 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.calls import SeveralCalls, last_op, needed_inputs, unfit
 from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.names import Names
 from quantlab.tasks.preprocessors import class_names, load_image_processor
 from quantlab.tasks.runner import Outputs, whole
-from quantlab.tasks.step_interface import Names
 
 _EMBEDDINGS = ("embedding", "image_embeds", "pooler_output")
 

@@ -23,8 +23,8 @@ from quantlab.tasks.decoding.decoder import TokensOf, decoder
 from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
-from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 

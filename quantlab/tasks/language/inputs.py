@@ -10,8 +10,9 @@ from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.calls import last_op, needed_inputs, signature
-from quantlab.tasks.step_interface import Names, StepInterface, find_step_interface, table_rows
-from quantlab.tasks.step_masks import MASKS, Mask, mask_kind, zero_inputs
+from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.step_interface import StepInterface, find_step_interface, table_rows
+from quantlab.tasks.step_masks import Mask, mask_kind, zero_inputs
 
 FLEXIBLE_LENGTH = 512
 """The window for a package that takes many lengths, as far as it allows."""
@@ -110,7 +111,7 @@ def _mask(model: Model, name: str, tokens: str, length: int, names: Names) -> np
         )
     if shape[-2:] == (length, length):
         return np.broadcast_to(Mask(kind, (length,)).at(torch.arange(length)).numpy(), shape)
-    return np.full(shape, MASKS[kind][0], np.float32)
+    return np.full(shape, MASK_KINDS[kind][0], np.float32)
 
 
 def _window_shape(model: Model, name: str, length: int, last: int) -> tuple[int, ...]:

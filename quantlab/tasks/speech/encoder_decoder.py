@@ -18,8 +18,9 @@ from quantlab.tasks.calls import signature
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import Given, SteppedDecoder, Stepper, decoder
 from quantlab.tasks.decoding.uncached import UncachedDecoder
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import Recorder, record_together
-from quantlab.tasks.step_interface import Names, find_step_interface
+from quantlab.tasks.step_interface import find_step_interface
 from quantlab.tasks.step_masks import input_shape
 
 

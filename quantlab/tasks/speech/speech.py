@@ -16,11 +16,11 @@ from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.speech.ctc import Ctc
 from quantlab.tasks.speech.wer import Normalizer, count_errors, normalizer, summarize_errors
 from quantlab.tasks.speech.whisper import UtteranceOutputs, Whisper
-from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import tokenizer_name
 

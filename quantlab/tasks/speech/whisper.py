@@ -25,11 +25,11 @@ from quantlab.support.errors import InputError
 from quantlab.tasks.data.audio import Utterance
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import Given
+from quantlab.tasks.names import Names
 from quantlab.tasks.preprocessors import load_feature_extractor
 from quantlab.tasks.runner import Outputs, Recorder
 from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
 from quantlab.tasks.speech.whisper_prompt import load_prompt
-from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import NonFiniteOutputError
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 

@@ -13,8 +13,8 @@ from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tensors import read_tensors
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import OneCall, Outputs, Runner, prepare_sample, whole
-from quantlab.tasks.step_interface import Names
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tensors.functions import EachFunction, bundled, by_function, function_names
 

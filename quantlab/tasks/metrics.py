@@ -1,0 +1,48 @@
+"""How a task declares its metrics and limits, and the metrics that several tasks share."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A column of `results.csv`.
+
+    Reports show it under `label` in the format `style`, or leave it out if it has no label. They
+    list rank 0 (a task's own score) first, then 1 (distance from the float model), then 2.
+    The terminal uses `terminal_style`, or else `style`.
+
+    `change` is the column that holds the paired difference from the float model. Reports multiply
+    that by `scale` and show it in `steps`.
+    """
+
+    label: str
+    style: str
+    is_loss: bool = True
+    change: str | None = None
+    unit: str = ""
+    steps: str = ""
+    scale: int = 1
+    rank: int = 0
+    terminal_style: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.label}, {self.unit}" if self.unit else self.label
+
+
+@dataclass(frozen=True)
+class LimitKind:
+    """How a search enforces a limit on a metric.
+
+    A metric that `is_paired` compares each sample with the float model. One that
+    `needs_transcripts` is measured by decoding the samples with a written package.
+    """
+
+    is_paired: bool = True
+    needs_transcripts: bool = False
+
+
+KL = Metric("KL", "#.3g", unit="nats", rank=1, terminal_style=".4f")
+SQNR = Metric("SQNR", ".1f", is_loss=False, unit="dB", rank=1)
+COSINE = Metric("Cosine", ".5f", is_loss=False, rank=1)
+TOP1 = Metric("Top-1 agreement", ".1%", is_loss=False, rank=2, terminal_style=".3f")
