@@ -9,7 +9,6 @@ from coremltools.optimize.coreml._quantization_passes import palettize_weights
 from measuring import SMOLLM2
 
 from quantlab.models.convert import open_model
-from quantlab.weights.schemes.kmeans import cluster
 from quantlab.weights.schemes.palette import Palette, PaletteCodes
 from quantlab.weights.sites import survey
 
@@ -19,7 +18,7 @@ ROUNDS = 3
 
 
 def ours(weight: np.ndarray, importance: np.ndarray | None = None) -> PaletteCodes:
-    return cluster(weight, Palette(4, GROUP), len(weight) // GROUP, importance)
+    return Palette(4, GROUP).encode(weight, len(weight) // GROUP, importance)
 
 
 def weighted(weight: np.ndarray) -> PaletteCodes:

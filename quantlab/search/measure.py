@@ -1,4 +1,4 @@
-"""A plan's measures on each sample, put together from cached candidates."""
+"""Score a plan on each sample, using cached candidates."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.scorer import WeightScorer
-from quantlab.fitting.statistics.matrices import decoded_weight
+from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
 from quantlab.mil.package import Package
 from quantlab.runtime.prefixes import Prefixes
 from quantlab.tasks.data.samples import Sample
@@ -36,7 +36,7 @@ class PlanScorer:
     def measures(self, plan: Plan) -> Iterator[Measures]:
         schemes = changes(plan)
         self._decode(schemes)
-        weights = {op: t for site, (_, t) in self._decoded.items() for op in site.ops}
+        weights = stand_ins(self._decoded, lambda site: self._decoded[site][1])
         versions = {op: scheme.name for site, scheme in schemes.items() for op in site.ops}
         return self._scorer.measures(weights, partial(self._prefixes.reused, versions))
 

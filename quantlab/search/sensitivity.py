@@ -1,7 +1,7 @@
-"""The table that allocations are solved from: each site's loss in each scheme alone.
+"""Estimate each site's loss when it alone takes each scheme. Allocations are solved from this.
 
-All of it is estimated from gradients. Where that estimate is least to be trusted, the loss is
-measured too. Both are cached scheme by scheme, and neither depends on the budget.
+The whole table is estimated from gradients, and the least reliable entries are also measured.
+Both are cached scheme by scheme, and neither depends on the budget.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,9 +25,6 @@ from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import NonFiniteOutputError, Task
-from quantlab.weights.schemes import Scheme
-from quantlab.weights.schemes.affine import Affine
-from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.sites import Site
 
 SAMPLES = 8
@@ -37,7 +34,7 @@ _VERSION = 2
 """Part of the cache key: raise it when the same input would give another table."""
 
 _OUTLIER = 8
-"""A site is an outlier if its loss per weight is so many times the median site's."""
+"""A site is an outlier if its loss per weight is this many times the median site's."""
 
 _OUTLIERS_PROBED = 3
 _LOW_BITS = 3
@@ -80,7 +77,8 @@ class Estimator:
         return self.data.take(min(count, len(self.data.samples)))
 
     def _name(self, *parts: object) -> str:
-        key = fingerprint(_VERSION, self.candidates.key, self.data.digest, self.task.name, parts)
+        codes = self.candidates.entry_key
+        key = fingerprint(_VERSION, codes, self.data.digest, self.task.name, parts)
         return f"sensitivity/{key}.npy"
 
     def _estimates(self) -> np.ndarray:
@@ -124,7 +122,7 @@ class Estimator:
                 plain = WeightScorer(self.reference, self.reference, self.task, samples, scratch)
                 return PlanScorer(plain, self.candidates, space.sites)
 
-            # Last site first: each probe then finds the float model's values just before it.
+            # Probe the last site first, so that each probe reuses the float values before it.
             for row, column in progress.track(sorted(pairs, reverse=True), "Probing sensitivity"):
                 site, scheme = space.sites[row], space.schemes[column]
                 write = partial(self._write_probe, scorer, site, column)
@@ -157,11 +155,11 @@ def doubtful(space: Space, estimates: np.ndarray) -> list[tuple[int, int]]:
     for column, scheme in enumerate(space.schemes):
         own = estimates[:, column]
         ranked = [int(site) for site in np.argsort(own, kind="stable") if own[site] > 0]
-        if _bits(scheme) >= 8 or not ranked:
+        if scheme.bits >= 8 or not ranked:
             continue
         usual = np.median(own[ranked] / elements[ranked])
         sites = [s for s in ranked if own[s] / elements[s] > _OUTLIER * usual][-_OUTLIERS_PROBED:]
-        if _bits(scheme) <= _LOW_BITS:
+        if scheme.bits <= _LOW_BITS:
             sites += [ranked[int(share * len(ranked))] for share in _LOW_BIT_QUANTILES]
         pairs += [(site, column) for site in dict.fromkeys(sites)]
     return pairs
@@ -174,13 +172,9 @@ def corrections(space: Space, estimates: np.ndarray, measured: np.ndarray) -> np
     found = np.where(np.isinf(measured), 10 * estimates.sum(), np.maximum(measured, 0))
     ratios = np.divide(found, estimates, out=factors.copy(), where=is_probed)
     for column, scheme in enumerate(space.schemes):
-        if _bits(scheme) <= _LOW_BITS and (sound := np.isfinite(measured[:, column])).any():
+        if scheme.bits <= _LOW_BITS and (sound := np.isfinite(measured[:, column])).any():
             factors[:, column] = np.median(ratios[sound, column])
     return np.where(is_probed, ratios, factors)
-
-
-def _bits(scheme: Scheme) -> int:
-    return scheme.bits if isinstance(scheme, Affine | Palette) else 16
 
 
 def _load(entry: Path) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Plans: a scheme for every site, settled before any long work."""
+"""A plan gives every site a scheme. Apply rules to make one, then size it and check it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Rule:
 
 
 def apply_rules(sites: Sequence[Site], rules: Sequence[Rule]) -> dict[Site, Rule]:
-    """The last rule that matches each site, of those that any matches."""
+    """The last rule that matches each site. Sites that no rule matches are left out."""
     ruled: dict[Site, Rule] = {}
     for rule in rules:
         matched = [site for site in sites if rule.matches(site)]
@@ -77,7 +77,7 @@ def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:
 
 
 def changes(plan: Plan) -> dict[Site, Scheme]:
-    """The scheme that each site really gets, leaving out those that are stored so already."""
+    """Each site's scheme after fallbacks, without the sites that are already stored in it."""
     fitted = {site: scheme.fitted(site.layout) for site, scheme in plan.items()}
     return {site: scheme for site, scheme in fitted.items() if not site.is_stored_in(scheme)}
 
@@ -123,11 +123,12 @@ def check_values(site: Site, scheme: Scheme) -> None:
     if not np.isfinite(largest):
         raise InputError(
             f"the site '{site.name}' holds {'NaN' if np.isnan(largest) else 'inf'}, so it cannot "
-            f"be quantized. {'Mend the model' if site.is_weight else 'Leave it out of the rules'}."
+            f"be quantized. {'Fix the model' if site.is_weight else 'Leave it out of the rules'}."
         )
-    if scheme.name == "fp16" and largest > np.finfo(np.float16).max:
+    if float(largest) > scheme.largest_value:
         raise InputError(
-            f"the site '{site.name}' reaches {largest:.6g}, past fp16's range; use another scheme."
+            f"the site '{site.name}' reaches {largest:.6g}, past {scheme.name}'s range; use "
+            "another scheme."
         )
 
 

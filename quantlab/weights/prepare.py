@@ -48,7 +48,7 @@ def prepare(
     asked = [(site, scheme) for site in prepared.free for scheme in prepared.options(site, schemes)]
     asked += prepared.fixed.items()
     wanted = [pair for site, scheme in asked for pair in changes({site: scheme}).items()]
-    for site, scheme in {(site, s.name == "fp16"): (site, s) for site, s in wanted}.values():
+    for site, scheme in {(site, s.largest_value): (site, s) for site, s in wanted}.values():
         check_values(site, scheme)
     needs = {scheme.min_os(site.dtype): scheme for site, scheme in wanted}
     needed = max(needs, default=package.os)
@@ -68,7 +68,7 @@ def prepare(
 
 
 def raised_to(package: Package, os: int) -> Package:
-    """The package at that OS's opset, known to be valid before any work is spent on it."""
+    """Upgrade the package to that OS's opset and validate it, before any long work."""
     if os < package.os:
         raise InputError(
             f"{package.path.name} needs iOS {package.os} and cannot be lowered to iOS {os}; raise "
@@ -85,7 +85,7 @@ def _upgraded(package: Package, os: int) -> Package:
 
 
 def divide(package: Package, rules: Sequence[Rule]) -> SitePartition:
-    """The package as it is, with its weights parted into fixed and free ones."""
+    """The package as it is, with its weights split into fixed and free ones."""
     found = survey_parts(package)
     ruled = apply_rules(found.sites, rules)
     fixed = {site: rule.scheme for site, rule in ruled.items() if rule.scheme}

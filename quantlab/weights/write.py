@@ -9,13 +9,12 @@ from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
 from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes import Codes, Scheme
-from quantlab.weights.schemes.rounding import encode
 from quantlab.weights.sites import Site
 
 
 def rounded(site: Site, scheme: Scheme) -> Codes:
     """A site's codes with no calibration."""
-    return encode(site.matrix(), scheme, site.layout)
+    return scheme.encode(site.matrix(), scheme.groups(site.layout))
 
 
 def write_plan(
@@ -28,7 +27,7 @@ def write_plan(
 ) -> Package:
     """Write the package with each site stored as planned, and return it as read back.
 
-    `extra` replaces constants that are no sites. Several packages go in the folder `out`.
+    `extra` replaces constants that are not sites. Several packages go in the folder `out`.
     """
     changed = changes(plan)
     with progress.stage(f"Writing {out.name}", len(changed)) as advance:

@@ -1,4 +1,4 @@
-"""Each site's codes under each scheme, made once and kept in the cache.
+"""Compute each site's codes under each scheme once, and keep them in the cache.
 
 Statistics come from the float model, so a site's codes do not depend on any other site's scheme,
 and any plan can be put together from them.
@@ -18,8 +18,7 @@ from quantlab.fitting.chain.layers import (
     through,
     warn_of_few_rows,
 )
-from quantlab.fitting.chain.state import codes_of
-from quantlab.fitting.chain.steps import Step
+from quantlab.fitting.chain.steps import ROUNDING, Step
 from quantlab.fitting.methods.interface import Layer
 from quantlab.fitting.statistics.matrices import float_matrix
 from quantlab.fitting.statistics.statistics import Statistics
@@ -27,16 +26,15 @@ from quantlab.runtime.accelerators import repeatable
 from quantlab.support import progress
 from quantlab.support.cache import cached, entry_path, fingerprint, reading
 from quantlab.weights.schemes import Codes, Scheme
-from quantlab.weights.schemes.affine import Affine
-from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
 
 class Candidates:
-    """Codes by one step. Schemes given to it must already be fitted to their sites.
+    """The codes that one step makes. Schemes must already be fitted to their sites.
 
-    `key` stands for all that the codes depend on.
+    `key` identifies the inputs, and a study stores it. `entry_key` names the cache entries, and
+    also says whether gradients were computed in bfloat16.
     """
 
     def __init__(self, step: Step, calibration: Calibration) -> None:
@@ -45,9 +43,10 @@ class Candidates:
         uses_gradients = calibration.needs_profile(step)
         options = calibration.negative_scales, uses_gradients and calibration.profile_key
         self.key = fingerprint(calibration.key, step.identity, options)
+        self.entry_key = calibration.entry_key(self.key) if uses_gradients else self.key
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:
-        """Calibrate, if the cache lacks any of these."""
+        """Compute the codes that the cache lacks."""
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
         missing = [s for s in stored if not all(self._path(s, to).exists() for to in stored[s])]
         if missing:
@@ -57,7 +56,7 @@ class Candidates:
             ):
                 found = (
                     ((site, None) for site in missing)
-                    if self.step.name == "rtn"
+                    if not self.step.needs_data
                     else site_statistics(self._calibration, self.step, missing)
                 )
                 for site, statistics in found:
@@ -71,24 +70,24 @@ class Candidates:
         if not self._is_stored(scheme):
             return rounded(site, scheme)
         with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:
-            return codes_of({name: stored[name] for name in stored if name != "seen"})
+            return scheme.load_codes({name: stored[name] for name in stored if name != "seen"})
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
-        """What made a site's codes: rounding, where there were no statistics."""
-        return self.step.name if self._is_stored(scheme) and self._seen(site, scheme)[0] else "rtn"
+        """The name of the step, or of rounding if the site had no statistics."""
+        is_fitted = self._is_stored(scheme) and self._seen(site, scheme)[0]
+        return (self.step if is_fitted else ROUNDING).name
 
     def _is_stored(self, scheme: Scheme) -> bool:
-        """Affine rounding is faster than reading its result."""
-        return isinstance(scheme, Palette if self.step.name == "rtn" else Palette | Affine)
+        """Rounding is faster than reading its result, unless it has to fit tables."""
+        return scheme.has_codes and (self.step.needs_data or scheme.uses_tables)
 
     def _name(self, site: Site, scheme: Scheme) -> str:
-        return f"candidates/{self.key}/{fingerprint(site.name)}.{scheme.name}.npz"
+        return f"candidates/{self.entry_key}/{fingerprint(site.name)}.{scheme.name}.npz"
 
     def _path(self, site: Site, scheme: Scheme) -> Path:
         return entry_path(self._name(site, scheme))
 
     def _write(self, site: Site, scheme: Scheme, statistics: Statistics | None, out: Path) -> None:
-        assert isinstance(scheme, Affine | Palette)
         own = self._calibration
         weight = float_matrix(site, own.runner.model.device)
         gradients = own.profile.gradients(site) if own.needs_profile(self.step) else None

@@ -1,4 +1,4 @@
-"""One sweep over the calibration data that hands each site to the methods of a step."""
+"""Gather the statistics of each site in one pass, and run the methods of a step on it."""
 
 import json
 import time
@@ -15,6 +15,7 @@ from quantlab.fitting.methods.interface import Format, Layer
 from quantlab.fitting.statistics import gradients
 from quantlab.fitting.statistics.gradients import Profile
 from quantlab.fitting.statistics.hessians import input_statistics
+from quantlab.fitting.statistics.matrices import has_bfloat16
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.taps import find_lookups, find_taps
 from quantlab.runtime.executor import Weights
@@ -23,9 +24,7 @@ from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
-from quantlab.weights.schemes.affine import Affine
-from quantlab.weights.schemes.palette import Palette
-from quantlab.weights.schemes.rounding import groups_of
+from quantlab.weights.schemes import Scheme
 from quantlab.weights.sites import Site
 
 Seen = tuple[int, int]
@@ -34,7 +33,7 @@ Seen = tuple[int, int]
 
 @dataclass(frozen=True)
 class Calibration:
-    """What methods are fitted on. `runner` runs the float model, whose weights are `sites`."""
+    """The inputs of calibration. `runner` runs the float model, whose weights are `sites`."""
 
     runner: Runner
     task: Task
@@ -45,11 +44,16 @@ class Calibration:
 
     @cached_property
     def key(self) -> str:
-        """Stands for the model, the functions of it that run, the data and any accelerator."""
+        """Identifies the model, the functions of it that run, the data and any accelerator."""
         package, device = self.runner.model.package, self.runner.model.device.type
         functions = [package.functions.index(e.function) for e in self.runner.executors]
         accelerator = [] if device == "cpu" else [device]
         return fingerprint(package.digest, functions, self.data.digest, *accelerator)
+
+    def entry_key(self, key: str) -> str:
+        """The cache's name for a result that depends on whether the CPU computes in bfloat16.
+        `key` leaves that out, because a study stores it and may resume on another CPU."""
+        return fingerprint(key, "bfloat16") if has_bfloat16(self.runner.model.device) else key
 
     @property
     def profile_key(self) -> str:
@@ -62,7 +66,7 @@ class Calibration:
 
     @property
     def profile_seconds(self) -> tuple[float, float]:
-        """The wall and CPU time that the gradients took, whenever that was."""
+        """The wall and CPU time that the gradients took when they were first computed."""
         with reading(self._profile_folder) as folder:
             wall, cpu = json.loads((folder / "seconds.json").read_text())
         return wall, cpu
@@ -78,11 +82,11 @@ class Calibration:
             seconds = time.perf_counter() - wall, time.process_time() - cpu
             (out / "seconds.json").write_text(json.dumps(seconds))
 
-        return cached(f"gradients/{self.profile_key}", write)
+        return cached(f"gradients/{self.entry_key(self.profile_key)}", write)
 
-    def format_of(self, site: Site, scheme: Affine | Palette) -> Format:
+    def format_of(self, site: Site, scheme: Scheme) -> Format:
         return Format(
-            scheme, groups_of(scheme, site.layout), np.dtype(site.dtype.numpy), self.negative_scales
+            scheme, scheme.groups(site.layout), np.dtype(site.dtype.numpy), self.negative_scales
         )
 
     def needs_profile(self, step: Step) -> bool:

@@ -1,4 +1,4 @@
-"""A state as the methods of the whole model see it, and as the executor takes it."""
+"""Present a chain's state to methods as a `Network`, and to the executor as weights."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from quantlab.fitting.statistics.matrices import (
     decoded_weight,
     product_dtype,
     stand_ins,
-    stored_weight,
+    stored_weights,
 )
 from quantlab.fitting.statistics.statistics import Fold, Statistics
 from quantlab.fitting.statistics.vectors import Vector
@@ -32,13 +32,13 @@ from quantlab.tasks.task import NonFiniteOutputError
 from quantlab.weights.sites import Site
 
 _SCALING_SHARE = 4
-"""Channel scales are a few numbers per layer, so one sample in this many settles them."""
+"""Channel scales are a few numbers per layer, so one sample in this many is enough."""
 
 _FEWEST_SCALING_SAMPLES = 8
 
 
 class _OnDemand(Mapping[Op, Tensor]):
-    """Weights that are made when an op first reads them, while they are still in the cache."""
+    """Makes each weight when an op first reads it, so it is still in the processor's cache."""
 
     def __init__(self, keys: Sequence[Site | Vector], make: Callable[[Any], Tensor]) -> None:
         self._keys = {op: key for key in keys for op in key.ops}
@@ -71,7 +71,7 @@ class SiteNetwork:
         scorer: WeightScorer | None,
         state: ChainState,
     ) -> None:
-        self._calibration, self._vectors, self._scorer = calibration, vectors, scorer
+        self._calibration, self._vectors, self.scorer = calibration, vectors, scorer
         self.state, self.device = state, calibration.runner.model.device
         self.formats: Mapping[Any, Format] = formats
         self.codes: dict[Any, Any] = state.codes
@@ -142,14 +142,14 @@ class SiteNetwork:
         def make(key: Site | Vector) -> Tensor:
             if isinstance(key, Site):
                 return as_weight(key.layout, values(key))
-            return values(key) if key in self.gains else self._tensor(self.state.vectors[key])
+            return values(key) if key in self.gains else self._vector_tensor(key)
 
         weights = _OnDemand([*self.codes, *self.state.vectors, *self.gains], make)
         return self._calibration.task.divergence(own, runner.run(own, weights), expected)
 
     def validation_loss(self) -> float:
-        """Infinite for a model that breaks down."""
-        assert self._scorer is not None
+        """Infinite if the model overflows or gives NaN."""
+        assert self.scorer is not None
         self.settle()
         contents = self._contents()
         for earlier, loss in self._measured:
@@ -159,7 +159,7 @@ class SiteNetwork:
             self.codes, lambda site: decoded_weight(site, self.codes[site], self.device)
         )
         try:
-            loss = float(np.mean(list(self._scorer.losses(weights))))
+            loss = float(np.mean(list(self.scorer.losses(weights))))
         except (HalfPrecisionError, NonFiniteOutputError):
             loss = np.inf
         self._measured.append((contents, loss))
@@ -173,16 +173,16 @@ class SiteNetwork:
         self.state.vectors.update({v: new for v, new in self.gains.items() if new is not v.values})
 
     def float_weights(self) -> dict[Op, Tensor]:
-        """What makes the package compute as it did, with its channels rescaled."""
+        """The float weights and vectors, with their channels rescaled."""
         return self._vector_weights() | stand_ins(
             self.formats, lambda s: as_weight(s.layout, self.weight(s)).to(self.product_dtype(s))
         )
 
     def _vector_weights(self) -> dict[Op, Tensor]:
-        return {op: self._tensor(new) for v, new in self.state.vectors.items() for op in v.ops}
+        return stand_ins(self.state.vectors, self._vector_tensor)
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return to_tensor(array, self.device)
+    def _vector_tensor(self, vector: Vector) -> Tensor:
+        return to_tensor(self.state.vectors[vector], self.device)
 
     def _contents(self) -> list[Any]:
         return [*(self.codes.get(site) for site in self.formats), *self.gains.values()]
@@ -190,6 +190,4 @@ class SiteNetwork:
     @cached_property
     def _teacher(self) -> dict[Op, Tensor]:
         release_constants(self._calibration.runner)
-        return stand_ins(
-            self.formats, lambda s: stored_weight(s, self.device, self.product_dtype(s))
-        )
+        return stored_weights(self.formats, self.device, self.product_dtype)

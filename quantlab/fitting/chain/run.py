@@ -1,10 +1,11 @@
-"""Taking a plan through a chain of methods. Each step is measured, undone if it harms, and cached,
-so that a run which is killed goes on from its last finished step."""
+"""Take a plan through a chain of methods. Each step is validated, undone if it raises the loss, and
+cached, so a killed run resumes from its last finished step."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -18,10 +19,9 @@ from quantlab.fitting.chain.layers import (
 from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
-from quantlab.fitting.chain.steps import Step
-from quantlab.fitting.methods import METHODS
+from quantlab.fitting.chain.steps import ROUNDING, Step
 from quantlab.fitting.statistics.matrices import decoded_weight
-from quantlab.fitting.statistics.vectors import Vector, find_vectors
+from quantlab.fitting.statistics.vectors import find_vectors
 from quantlab.mil.write import Replacement, StoredConstant
 from quantlab.runtime.accelerators import repeatable
 from quantlab.support import progress
@@ -31,21 +31,18 @@ from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset
 from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes import Codes, Scheme
-from quantlab.weights.schemes.affine import Affine
-from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
 _VERSION = 1
 """Part of the cache key: raise it when the same steps would give another state."""
 
-_HELD_OUT_SHARE = 16
-_ROUNDING = Step((METHODS["rtn"],))
+_VALIDATION_SHARE = 16
 
 
 @dataclass(frozen=True)
 class ChainResult:
-    """A plan's weights as a chain of methods left them."""
+    """A plan's weights after a chain of methods."""
 
     state: ChainState
 
@@ -53,7 +50,7 @@ class ChainResult:
         return self.state.codes.get(site) or rounded(site, scheme)
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
-        return self.state.methods.get(site, "rtn")
+        return self.state.methods.get(site, ROUNDING.name)
 
     def replacements(self) -> list[Replacement]:
         """The gains and biases that changed."""
@@ -66,9 +63,9 @@ class ChainResult:
 
 
 def split_off(data: Dataset) -> tuple[Dataset, Dataset]:
-    """The samples that a chain is fitted on, and the few that its steps are measured on."""
+    """Split the data into samples to fit a chain on, and a few to validate its steps on."""
     count = len(data.samples)
-    held = min(count // 2, max(2, round(count / _HELD_OUT_SHARE)))
+    held = min(count // 2, max(2, round(count / _VALIDATION_SHARE)))
     chosen = {int((index + 0.5) * count / held) for index in range(held)}
     fitted, checked = (
         replace(data, samples=[s for i, s in enumerate(data.samples) if (i in chosen) == is_held])
@@ -80,7 +77,7 @@ def split_off(data: Dataset) -> tuple[Dataset, Dataset]:
 def fit_plan(
     calibration: Calibration, validation_samples: Dataset, steps: Sequence[Step], plan: Plan
 ) -> ChainResult:
-    schemes = {s: to for s, to in changes(plan).items() if isinstance(to, Affine | Palette)}
+    schemes = {s: to for s, to in changes(plan).items() if to.has_codes}
     formats = {site: calibration.format_of(site, scheme) for site, scheme in schemes.items()}
     runner = calibration.runner
     vectors = find_vectors(runner.model.package.functions, [*calibration.sites, *plan])
@@ -92,33 +89,27 @@ def fit_plan(
         steps = [step for step in steps if step.kind != "tunes"]
     names = {site.name: scheme.name for site, scheme in schemes.items()}
     fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales
-    key: str | None = fingerprint(_VERSION, fitted_on, names)
+    key: str | None = calibration.entry_key(fingerprint(_VERSION, fitted_on, names))
     state = ChainState()
     with scratch_folder() as scratch, repeatable(runner.model.device):
         scorer = WeightScorer(runner, runner, calibration.task, validation_samples.samples, scratch)
-        network = partial(
-            SiteNetwork,
-            calibration,
-            formats,
-            vectors,
-            scorer if validation_samples.samples else None,
-        )
-        for step in (_ROUNDING, *(step for step in steps if step != _ROUNDING)):
+        checker = scorer if validation_samples.samples else None
+        network = partial(SiteNetwork, calibration, formats, vectors, checker)
+        for step in (ROUNDING, *(step for step in steps if step != ROUNDING)):
             key = fingerprint(key, step.identity) if key and step.identity else None
-            take = partial(
-                _take, calibration, step, network, state, bool(validation_samples.samples)
-            )
-            state = _cached_state(key, take, list(formats), vectors) if key else take()
+            take = partial(_take, calibration, step, network, state)
+            if key is None:
+                state = take()
+            else:
+                with reading(cached(f"steps/{key}.npz", partial(_save, take))) as entry:
+                    state = load_state(entry, schemes, vectors)
     _report(state.records, calibration.task.objective)
     warn_of_few_rows(state.seen)
     return ChainResult(state)
 
 
-def _cached_state(
-    key: str, take: Callable[[], ChainState], sites: Sequence[Site], vectors: Sequence[Vector]
-) -> ChainState:
-    with reading(cached(f"steps/{key}.npz", lambda out: save_state(take(), out))) as entry:
-        return load_state(entry, sites, vectors)
+def _save(take: Callable[[], ChainState], out: Path) -> None:
+    save_state(take(), out)
 
 
 def _take(
@@ -126,7 +117,6 @@ def _take(
     step: Step,
     network_of: Callable[[ChainState], SiteNetwork],
     before: ChainState,
-    is_checked: bool,
 ) -> ChainState:
     """The state after a step or, if that is worse, the one before it."""
     records = before.records
@@ -141,9 +131,9 @@ def _take(
     else:
         changed = _fit_layers(calibration, step, network)
     for site in changed:
-        earlier = network.state.methods.get(site, "rtn" if step.kind == "tunes" else None)
+        earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
-    loss = network.validation_loss() if is_checked else None
+    loss = network.validation_loss() if network.scorer else None
     kept = _is_kept(loss, before.loss)
     record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
     if loss is not None:
@@ -156,9 +146,9 @@ def _is_kept(loss: float | None, before: float | None) -> bool:
 
 
 def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> list[Site]:
-    """The sites to which the step gave other codes than rounding would."""
+    """Run a step on each site, and return the sites whose codes it changed."""
     sites, changed = list(network.formats), []
-    if step == _ROUNDING:
+    if step == ROUNDING:
         for site in progress.track(sites, "Rounding"):
             network.codes[site] = rounded(site, network.formats[site].scheme)
         return []

@@ -1,7 +1,7 @@
-"""A model partway through a chain of methods, and its form in the cache."""
+"""The state of a model between the steps of a chain, and how the cache stores it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from quantlab.fitting.chain.layers import Seen
-from quantlab.fitting.methods.interface import GridCodes
 from quantlab.fitting.statistics.vectors import Vector
-from quantlab.weights.schemes.affine import AffineCodes
-from quantlab.weights.schemes.palette import PaletteCodes
+from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 
 
@@ -33,7 +31,7 @@ class ChainState:
     """`rows` and `columns` are the factors on a site's float matrix, and `vectors` the gains and
     biases that differ from the package's. `methods` names what made each site's `codes`."""
 
-    codes: dict[Site, GridCodes] = field(default_factory=dict)
+    codes: dict[Site, Codes] = field(default_factory=dict)
     rows: dict[Site, np.ndarray] = field(default_factory=dict)
     columns: dict[Site, np.ndarray] = field(default_factory=dict)
     vectors: dict[Vector, np.ndarray] = field(default_factory=dict)
@@ -46,11 +44,11 @@ class ChainState:
         return next((record.loss for record in reversed(self.records) if record.kept), None)
 
     def copy(self) -> "ChainState":
-        """One whose mappings can be changed. The arrays in them never are."""
+        """A copy with its own mappings. The arrays are shared, and are never changed."""
         return ChainState(**{name: copy(value) for name, value in vars(self).items()})
 
     def matrix(self, site: Site) -> np.ndarray:
-        """The float matrix that a site's codes stand for."""
+        """The float matrix that a site's codes encode."""
         matrix = site.matrix()
         if site in self.rows:
             matrix = matrix * self.rows[site][:, None]
@@ -58,10 +56,6 @@ class ChainState:
 
 
 _ARRAYS = ("rows", "columns", "vectors")
-
-
-def codes_of(arrays: dict[str, np.ndarray]) -> GridCodes:
-    return PaletteCodes(**arrays) if "tables" in arrays else AffineCodes(**arrays)
 
 
 def save_state(state: ChainState, out: Path) -> None:
@@ -79,8 +73,8 @@ def save_state(state: ChainState, out: Path) -> None:
     np.savez(out, notes=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
-def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> ChainState:
-    site_of, vector_of = ({item.name: item for item in items} for items in (sites, vectors))
+def load_state(path: Path, schemes: Mapping[Site, Scheme], vectors: Sequence[Vector]) -> ChainState:
+    site_of, vector_of = ({item.name: item for item in items} for items in (schemes, vectors))
     found: dict[str, dict[Any, Any]] = {kind: {} for kind in (*_ARRAYS, "codes")}
     with np.load(path) as stored:
         notes = json.loads(stored["notes"].tobytes())
@@ -90,7 +84,7 @@ def load_state(path: Path, sites: Sequence[Site], vectors: Sequence[Vector]) -> 
                 found[kind][(vector_of if kind == "vectors" else site_of)[name]] = stored[entry]
             else:
                 found["codes"].setdefault(site_of[name], {})[kind.partition(".")[2]] = stored[entry]
-    found["codes"] = {site: codes_of(arrays) for site, arrays in found["codes"].items()}
+    found["codes"] = {s: schemes[s].load_codes(arrays) for s, arrays in found["codes"].items()}
     for kind in ("methods", "seen"):
         found[kind] = {site_of[name]: value for name, value in notes[kind].items()}
     return ChainState(**found, records=tuple(Record(**record) for record in notes["records"]))

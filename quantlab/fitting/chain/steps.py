@@ -1,4 +1,4 @@
-"""A recipe's list of methods, checked and cut into the steps that are measured one by one."""
+"""Check a recipe's list of methods, and split it into steps that are validated one by one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from quantlab.fitting.methods import BEST, METHODS, Method, best_for
 from quantlab.support.errors import InputError, unknown
-from quantlab.weights.schemes import Scheme
+from quantlab.weights.schemes import Scheme, grid_name
 
 OwnMethods = Mapping[str, Callable[[Any], Any]]
 """A user's functions of a `Layer`, by the names that a recipe may list."""
@@ -14,7 +14,7 @@ OwnMethods = Mapping[str, Callable[[Any], Any]]
 
 @dataclass(frozen=True)
 class Step:
-    """One method of the whole model, or those that each layer passes through in one sweep."""
+    """One method of the whole model, or the methods that each layer goes through in one pass."""
 
     methods: tuple[Method, ...]
 
@@ -47,6 +47,9 @@ class Step:
         return [(method.name, method.version) for method in self.methods]
 
 
+ROUNDING = Step((METHODS["rtn"],))
+
+
 def label(names: str | Sequence[str]) -> str:
     return names if isinstance(names, str) else "+".join(names)
 
@@ -64,16 +67,16 @@ def resolve(
 ) -> list[Step]:
     """The steps of one method or a list of them, for a plan with these schemes."""
     known = METHODS | {name: Method(name, "own", f) for name, f in (own or {}).items()}
-    listed = [names] if isinstance(names, str) else names
+    listed, schemes = [names] if isinstance(names, str) else names, list(schemes)
     best = best_for(schemes)
     steps: list[Step] = []
     pending: list[Method] = []
 
     def close() -> None:
-        if pending and pending[-1].name in ("fisher", "tied"):
+        if pending and (last := pending[-1]).kind == "informs":
             raise InputError(
-                f"the method {pending[-1].name} informs a later one, which rounds the weights; "
-                f"list them as [{pending[-1].name}, gptq]."
+                f"{last.name} must be followed by a method that chooses codes, as in "
+                f"[{last.name}, gptq]."
             )
         steps.extend([Step(tuple(pending))] if pending else [])
         pending.clear()
@@ -97,18 +100,21 @@ def resolve(
             if method.kind == "encodes":
                 close()
     close()
+    for scheme in schemes:
+        if scheme.has_codes and any(step.needs_data for step in steps):
+            grid_name(scheme)  # Refuses a scheme that has no grid, before any long work.
     return steps
 
 
 def candidate_step(steps: Sequence[Step]) -> Step:
     """The part of a chain whose codes for one site do not depend on any other site's."""
     for step in steps:
-        if step.kind == "encodes":
-            local = (m for m in step.methods if m.kind != "own" and m.need != "quantized inputs")
-            return Step(tuple(local))
-    return Step((METHODS["rtn"],))
+        local = tuple(m for m in step.methods if m.kind != "own" and m.need != "quantized inputs")
+        if local and local[-1].kind == "encodes":
+            return Step(local)
+    return ROUNDING
 
 
 def is_single_pass(steps: Sequence[Step]) -> bool:
-    """Whether it is `rtn` or `gptq` alone, which has no steps to choose among."""
-    return len(steps) == 1 and steps[0].name in ("rtn", "gptq")
+    """Whether the chain is one method, such as `gptq`, whose candidates are its final codes."""
+    return len(steps) == len(steps[0].methods) == 1 and candidate_step(steps) == steps[0]

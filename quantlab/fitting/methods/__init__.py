@@ -1,6 +1,7 @@
-"""How a weight's codes are chosen. Matrices go in and codes come out; nothing here knows MIL.
+"""The algorithms that choose a weight's codes. They take matrices and do not depend on MIL.
 
-A method is a function of a `Layer` or of a `Network` (see `interface`), and a line in `METHODS`.
+To add a method, write a function of a `Layer` or a `Network` (see `interface`) and list it in
+`METHODS`.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,12 +10,12 @@ from importlib import import_module
 from typing import Any, Literal
 
 from quantlab.weights.schemes import Scheme
-from quantlab.weights.schemes.affine import Affine
-from quantlab.weights.schemes.palette import Palette
 
-Kind = Literal["rescales", "informs", "encodes", "tunes", "own"]
-"""A method that `informs` prepares each layer for the one that `encodes` it, and a user's `own`
-may do either. One that `rescales` the float model or `tunes` the encoded one takes a network."""
+Kind = Literal["informs", "adjusts", "encodes", "own", "rescales", "tunes"]
+"""The first four take a layer. A method that `informs` adds statistics for a later one, one that
+`adjusts` changes the matrix to encode, one that `encodes` chooses the codes, and a user's `own` may
+do any of these. The last two take a network: one `rescales` the float model, and one `tunes` the
+encoded model."""
 
 Need = Literal["weighted inputs", "lookups", "quantized inputs"]
 
@@ -33,9 +34,13 @@ class Method:
     kind: Kind
     function: str | Callable[[Any], Any] | None
     need: Need | None = None
-    needs_data: bool = True
     cost: float = 1 / 3
     version: int = 1
+
+    @property
+    def needs_data(self) -> bool:
+        """True for all but plain rounding, which has no function."""
+        return self.function is not None
 
     def __call__(self, given: Any) -> Any:
         if not isinstance(self.function, str):
@@ -46,12 +51,12 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method("rtn", "encodes", None, needs_data=False, cost=0),
+        Method("rtn", "encodes", None, cost=0),
         Method("gptq", "encodes", "gptq", cost=2, version=2),
         Method("awq", "rescales", "scale_channels"),
         Method("fisher", "informs", "weigh_by_loss", "weighted inputs", cost=2),
         Method("tied", "informs", "fit_both_uses", "lookups"),
-        Method("upstream", "informs", "correct", "quantized inputs"),
+        Method("upstream", "adjusts", "correct", "quantized inputs"),
         Method("distill", "tunes", "distill", cost=1.5),
     )
 }
@@ -60,8 +65,7 @@ BEST = "best"
 
 
 def best_for(schemes: Iterable[Scheme]) -> list[str]:
-    """The methods that pay for a plan with these schemes, as docs/benchmarks.md measures."""
-    coarse = [s for s in schemes if isinstance(s, Affine | Palette) and s.bits < 8]
-    if not coarse:
+    """The methods that are worth their time for these schemes; see docs/benchmarks.md."""
+    if all(scheme.bits >= 8 for scheme in schemes):
         return ["fisher", "tied", "gptq"]
     return ["awq", "fisher", "tied", "upstream", "gptq", "distill"]

@@ -15,11 +15,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from quantlab.fitting.grids import fit_grid
 from quantlab.fitting.methods.gptq import factor
-from quantlab.fitting.methods.grids import fit_grid
 from quantlab.fitting.methods.interface import Format, Network
 from quantlab.fitting.statistics.statistics import Fold
-from quantlab.weights.schemes.palette import Palette
 
 MAX_FACTOR = 8.0
 """Activations grow as a factor shrinks, and must stay within fp16's range."""
@@ -65,8 +64,8 @@ def scale_channels(network: Network) -> None:
 class _Search:
     def __init__(self, network: Network, fold: Fold, costs: Mapping[Hashable, _Costs]) -> None:
         self._fold, self._costs, self._formats = fold, costs, network.formats
-        # A scale per row takes up any factor on that row, so only a table's rows can gain.
-        self._writers = [k for k in fold.writers if isinstance(self._formats[k].scheme, Palette)]
+        # A scale per row absorbs any factor on that row, so only a table's rows can gain.
+        self._writers = [k for k in fold.writers if self._formats[k].scheme.uses_tables]
         self._weights = {key: network.weight(key) for key in (*fold.readers, *self._writers)}
         self._ones = torch.ones(len(fold.pinned), device=network.device)
 
@@ -124,7 +123,7 @@ def _floored(values: Tensor) -> Tensor:
 
 def _some_rows(form: Format, count: int) -> tuple[Format, Tensor]:
     """Evenly spaced rows, with whole tables where there are several."""
-    is_grouped = isinstance(form.scheme, Palette) and form.groups > 1
+    is_grouped = form.scheme.uses_tables and form.groups > 1
     runs = torch.arange(count).view(form.groups if is_grouped else count, -1)
     chosen = runs[:: max(1, count // _ROWS_TRIED)]
     return replace(form, groups=len(chosen)) if is_grouped else form, chosen.flatten()

@@ -1,12 +1,12 @@
-"""Distilling the float model into the scales, offsets, tables and norm gains; the codes stay.
+"""Distill the float model into the scales, offsets, tables and norm gains. The codes stay fixed.
 
-Each parameter moves by a relative amount, under Adam with a rate that decays to zero, a sample a
-step. The held-out loss is checked a few times, the best state is kept, and a second rise in a row
-ends the work. A weight of 8 bits is too exact to gain, and is left alone to save its gradient.
+Each parameter moves by a relative amount, under Adam with a rate that decays to zero and one sample
+per step. The validation loss is checked a few times and the best state is kept; a second rise in a
+row stops the work. An 8-bit weight has too little error to gain, so it gets no gradient.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,115 +14,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.fitting.methods.interface import GridCodes, Network
-from quantlab.runtime.accelerators import at_once
+from quantlab.fitting.grids import ParameterKind, grid_type
+from quantlab.fitting.methods.interface import Network
 from quantlab.support import progress
-from quantlab.weights.schemes.affine import AffineCodes
-from quantlab.weights.schemes.palette import PaletteCodes
+from quantlab.weights.schemes import Scheme
 
-RATES = {"scale": 7e-4, "offset": 2e-3, "table": 1e-3, "gain": 1e-3}
-"""At 4 bits. A finer scheme has smaller errors to mend, so each further bit halves them."""
+RATES: dict[ParameterKind, float] = {"scale": 7e-4, "offset": 2e-3, "table": 1e-3, "gain": 1e-3}
+"""Learning rates at 4 bits. A finer scheme has smaller errors, so each further bit halves them."""
 
 _FEWEST_STEPS = 32
 _CHECKS = 3
 _WARM_UP_STEPS = 4
-_CHUNK = 2**18
-
-
-def _chunks(*matrices: Tensor) -> Any:
-    """Runs of rows that are few enough to stay in the processor's cache."""
-    rows = max(1, at_once(_CHUNK, matrices[0].device) // matrices[0][0].numel())
-    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
-
-
-class _Scaled(torch.autograd.Function):
-    """scale * code + shift, for codes of [rows, blocks, width]. Autograd would hold three copies
-    of every weight in float32."""
-
-    @staticmethod
-    def forward(context: Any, scale: Tensor, shift: Tensor, codes: Tensor, dtype: Any) -> Tensor:
-        context.codes, context.is_shifted = codes, bool(shift.requires_grad or shift.any())
-        out = torch.empty_like(codes, dtype=dtype)
-        for part, values, factor, added in _chunks(codes, out, scale, shift):
-            product = part.float().mul_(factor[..., None])
-            values.copy_(product.add_(added[..., None]) if context.is_shifted else product)
-        return out
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-        parts = _chunks(context.codes, gradient)
-        by_scale = torch.cat([part.float().mul_(own.float()).sum(2) for part, own in parts])
-        by_shift = gradient.sum(2, dtype=torch.float32) if context.is_shifted else None
-        return by_scale, by_shift, None, None
-
-
-class _LookedUp(torch.autograd.Function):
-    """Each row of codes looked up in its own row of `tables`."""
-
-    @staticmethod
-    def forward(context: Any, tables: Tensor, codes: Tensor, dtype: Any) -> Tensor:
-        context.codes, context.shape = codes, tables.shape
-        out = torch.empty_like(codes, dtype=dtype)
-        for part, values, entries in _chunks(codes, out, tables.to(dtype)):
-            torch.gather(entries, 1, part.long(), out=values)
-        return out
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-        sums = gradient.new_zeros(context.shape, dtype=torch.float32)
-        for part, own, total in _chunks(context.codes, gradient, sums):
-            total.scatter_add_(1, part.long(), own.float())
-        return sums, None, None
 
 
 class _Tuned:
-    """A weight or a gain, as its first values and the relative `moves` that are learnt."""
+    """Arrays, and the relative `moves` that are learnt for the float ones among them."""
 
     def __init__(
-        self, start: GridCodes | np.ndarray, reach: float, device: torch.device, dtype: torch.dtype
+        self, arrays: Mapping[ParameterKind, np.ndarray], reach: float, device: torch.device
     ) -> None:
-        self._start, self._reach, self._dtype = start, reach, dtype
-        if isinstance(start, np.ndarray):
-            kinds = {"gain": start}
-        elif isinstance(start, PaletteCodes):
-            kinds = {"table": start.tables}
-        else:
-            kinds = {"scale": start.scale, "offset": start.zero_point}
-        self._first = {
-            kind: torch.tensor(v.astype(np.float32)).to(device) for kind, v in kinds.items()
-        }
+        self._arrays, self._reach = arrays, reach
+        self._first = {k: torch.tensor(v.astype(np.float32)).to(device) for k, v in arrays.items()}
         self.moves = {
             kind: torch.zeros(values.shape, device=device, requires_grad=True)
-            for kind, values in kinds.items()
+            for kind, values in arrays.items()
             if values.dtype.kind == "f"
         }
-        if not isinstance(start, np.ndarray):
-            self._codes = torch.from_numpy(start.codes).to(device)
 
-    def value(self) -> Tensor:
-        if isinstance(self._start, np.ndarray):
-            return self._now("gain")
-        if isinstance(self._start, PaletteCodes):
-            tables = self._now("table")
-            by_row = tables.repeat_interleave(len(self._codes) // len(tables), dim=0)
-            return _LookedUp.apply(by_row, self._codes, self._dtype)
-        scale, zero = self._now("scale"), self._now("offset")
-        shift = -scale * zero if self._start.zero_point.any() or zero.requires_grad else zero
-        return _Scaled.apply(
-            scale, shift, self._codes.reshape(*scale.shape, -1), self._dtype
-        ).flatten(1)
-
-    def stored(self) -> Any:
-        """As the package will hold it."""
-        start = self._start
-        if isinstance(start, np.ndarray):
-            return self._array("gain", start)
-        if isinstance(start, PaletteCodes):
-            return replace(start, tables=self._array("table", start.tables))
-        scale, zero = self._array("scale", start.scale), self._array("offset", start.zero_point)
-        return AffineCodes(start.codes, scale, zero).kept_finite()
-
-    def _now(self, kind: str) -> Tensor:
+    def _now(self, kind: ParameterKind) -> Tensor:
         first, move = self._first[kind], self.moves.get(kind)
         if move is None:
             return first
@@ -133,26 +52,54 @@ class _Tuned:
             return first + move * (ordered[:, -quarter - 1] - ordered[:, quarter])[:, None]
         return first + move if kind == "offset" else first * (1 + move)
 
-    def _array(self, kind: str, like: np.ndarray) -> np.ndarray:
+    def _array(self, kind: ParameterKind) -> np.ndarray:
+        """The current values, as the package will hold them."""
+        like = self._arrays[kind]
         if kind not in self.moves:
             return like
         limit = float(np.finfo(like.dtype).max)
         return self._now(kind).detach().clamp(-limit, limit).cpu().numpy().astype(like.dtype)
 
 
+class _Gain(_Tuned):
+    def value(self) -> Tensor:
+        return self._now("gain")
+
+    def stored(self) -> Any:
+        return self._array("gain")
+
+
+class _Weight(_Tuned):
+    def __init__(
+        self, start: Any, scheme: Scheme, reach: float, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._start, self._grid, self._dtype = start, grid_type(scheme), dtype
+        self._codes = torch.from_numpy(start.codes).to(device)
+        super().__init__({k: vars(start)[n] for k, n in self._grid.tunable.items()}, reach, device)
+
+    def value(self) -> Tensor:
+        parameters = {kind: self._now(kind) for kind in self._arrays}
+        return self._grid.differentiable(self._start, self._codes, parameters, self._dtype)
+
+    def stored(self) -> Any:
+        arrays = {name: self._array(kind) for kind, name in self._grid.tunable.items()}
+        return replace(self._start, **arrays).kept_finite()
+
+
 def distill(network: Network) -> None:
-    tuned: dict[Hashable, _Tuned] = {}
+    tuned: dict[Hashable, _Weight | _Gain] = {}
     fixed: dict[Hashable, Tensor] = {}
     reach = {key: min(2.0, 2.0 ** (4 - form.scheme.bits)) for key, form in network.formats.items()}
     for key, codes in network.codes.items():
-        weight = _Tuned(codes, reach[key], network.device, network.product_dtype(key))
-        if network.formats[key].scheme.bits < 8:
+        scheme = network.formats[key].scheme
+        weight = _Weight(codes, scheme, reach[key], network.device, network.product_dtype(key))
+        if scheme.bits < 8:
             tuned[key] = weight
         else:
             fixed[key] = weight.value().detach()
     usual = sum(reach.values()) / max(len(reach), 1)
     for key, gain in network.gains.items():
-        tuned[key] = _Tuned(gain, usual, network.device, torch.float32)
+        tuned[key] = _Gain({"gain": gain}, usual, network.device)
     if not tuned:
         return
     groups = [

@@ -21,11 +21,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantlab.fitting.methods.grids import AffineGrid, Grid, PaletteGrid, fit_grid
+from quantlab.fitting.grids import Grid, fit_grid
 from quantlab.fitting.methods.interface import Layer
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.runtime.accelerators import at_once, in_float64
-from quantlab.weights.schemes.palette import Palette
 
 _PANEL = 64
 """Columns rounded between two matrix products that update all the later ones."""
@@ -68,41 +67,26 @@ def gptq(layer: Layer) -> Layer:
     if (statistics := layer.statistics) is None:
         return layer
     W, form, factors = layer.weight, layer.format, factor(statistics)
-    if isinstance(form.scheme, Palette):
+    if form.scheme.uses_tables:
         cost = statistics.spread(factors.D, *W.shape)
         cost = cost if layer.row_weights is None else cost * layer.row_weights[:, None]
     elif layer.row_weights is None:
         cost = statistics.spread(factors.diagonal, *W.shape)
     else:
         # D is right only if the Hessian is the loss's own. Even then a clipped value can be made
-        # up for only in part, so scales heed the whole diagonal too.
+        # up for only in part, so scales use the whole diagonal too.
         cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
     grid = fit_grid(form, W, cost)
     is_coupled = layer.row_correlation is not None and form.scheme.bits < 8
-    if isinstance(grid, PaletteGrid) and form.scheme.bits < 6:
+    if grid.refits:
         first, targets = grid, _targets(W, grid, statistics)
         grid = fit_grid(form, targets, cost)
         if not is_coupled:
-            assert isinstance(grid, PaletteGrid)
-            targets = _better(first, targets, grid, _targets(W, grid, statistics), cost)
+            targets = grid.keep_better(first, targets, _targets(W, grid, statistics), cost)
             return replace(layer, codes=grid.encode(targets))
     if is_coupled:
         return replace(layer, codes=grid.encode(_targets_by_blocks(layer, grid, cost)))
     return replace(layer, codes=grid.encode(_targets(W, grid, statistics)))
-
-
-def _better(old: PaletteGrid, old_T: Tensor, new: PaletteGrid, T: Tensor, cost: Tensor) -> Tensor:
-    """Put the old table back in `new` wherever it did better, and return the targets to match."""
-    before, after = (
-        (grid.rounded(targets) - targets)
-        .square_()
-        .mul_(cost)
-        .view(len(grid.tables), -1)
-        .sum(dim=1, keepdim=True)
-        for grid, targets in ((old, old_T), (new, T))
-    )
-    new.tables = torch.where(before < after, old.tables, new.tables)
-    return torch.where((before < after).repeat_interleave(len(T) // len(before), 0), old_T, T)
 
 
 def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
@@ -121,10 +105,8 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
         block = slice(done, done + len(rows))
         feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
         moved = W[rows] + feedback.float().to(W.device) @ errors[:done]
-        if isinstance(grid, AffineGrid) and done:
-            own = fit_grid(layer.format, moved, cost[: len(rows)])
-            assert isinstance(own, AffineGrid)
-            grid.scale[rows], grid.zero[rows] = own.scale, own.zero
+        if done:
+            grid.refit_rows(rows, moved, cost[: len(rows)])
         targets[rows], rounded = _round(moved, rows, grid, statistics)
         errors[block], done = W[rows] - rounded, block.stop
     return targets

@@ -1,4 +1,4 @@
-"""What a method is given: one weight as a `Layer`, or the whole model as a `Network`."""
+"""The arguments of a method: one weight as a `Layer`, or the whole model as a `Network`."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +11,14 @@ from torch import Tensor
 from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.fitting.statistics.statistics import Fold, Gradients, Statistics
 from quantlab.support.errors import InputError
-from quantlab.weights.schemes.affine import Affine, AffineCodes
-from quantlab.weights.schemes.palette import Palette, PaletteCodes
-from quantlab.weights.schemes.rounding import round_matrix
-
-GridCodes = AffineCodes | PaletteCodes
+from quantlab.weights.schemes import Codes, Scheme
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """A scheme as one weight takes it. `groups` counts a row's scales, or the weight's tables."""
+    """The scheme and dtype of one weight. `groups` is its `Scheme.groups`."""
 
-    scheme: Affine | Palette
+    scheme: Scheme
     groups: int
     dtype: np.dtype
     negative_scales: bool = True
@@ -41,7 +37,7 @@ class Layer:
     format: Format = field(repr=False)
     statistics: Statistics | None = field(default=None, repr=False)
     gradients: Gradients | None = field(default=None, repr=False)
-    codes: GridCodes | None = field(default=None, repr=False)
+    codes: Codes | None = field(default=None, repr=False)
     row_weights: Tensor | None = field(default=None, repr=False)
     row_correlation: Tensor | None = field(default=None, repr=False)
 
@@ -64,12 +60,12 @@ class Layer:
         return self.statistics.spread(diagonal, *self.weight.shape)
 
     def rounded(self, weight: Tensor | None = None) -> Tensor:
-        """What the layer decodes to now or, given a matrix, what that does when rounded."""
+        """The matrix that the layer decodes to now, or that `weight` decodes to once rounded."""
         layer = self if weight is None else self.with_weight(weight)
         return decoded_matrix(layer.encoded(), self.weight.device)
 
     def with_weight(self, weight: Tensor) -> "Layer":
-        """The layer with another matrix for its codes to stand for, and no codes yet."""
+        """The layer with another matrix to encode, and no codes yet."""
         weight = torch.as_tensor(weight).detach().to(self.weight)
         if weight.shape != self.weight.shape or not weight.isfinite().all():
             raise InputError(
@@ -79,38 +75,41 @@ class Layer:
         return replace(self, weight=weight, codes=None)
 
     def with_codes(
-        self, codes: Any, *, scale: Any = None, zero_point: Any = None, tables: Any = None
+        self,
+        codes: Any,
+        *,
+        scale: Any = None,
+        zero_point: Any = None,
+        tables: Any = None,
+        **others: Any,
     ) -> "Layer":
         """The layer with integer codes of the weight's shape. An affine scheme takes `scale` and,
         unless it is symmetric, `zero_point`, each [rows, blocks]; a palette takes `tables`."""
-        scheme, groups, dtype = self.format.scheme, self.format.groups, self.format.dtype
-        if isinstance(scheme, Palette):
-            indices = self._array("codes", codes, self.weight.shape, (0, scheme.entries - 1))
-            entries = self._array("tables", tables, (groups, scheme.entries))
-            return replace(self, codes=PaletteCodes(indices, entries))
-        shape, zero_range = (len(self.weight), groups), None
-        if scheme.symmetric:
-            zero_range = scheme.fixed_zero_point, scheme.fixed_zero_point
-            zero_point = np.full(shape, zero_range[0]) if zero_point is None else zero_point
-        elif not scheme.float_offset:
-            zero_range = scheme.code_range
-        encoded = AffineCodes(
-            self._array("codes", codes, self.weight.shape, scheme.code_range),
-            self._array("scale", scale, shape).astype(dtype),
-            self._array("zero_point", zero_point, shape, zero_range),
-        )
-        return replace(self, codes=encoded.kept_finite() if encoded.scale.all() else encoded)
+        scheme, (rows, columns) = self.format.scheme, self.weight.shape
+        specs = scheme.array_specs(rows, columns, self.format.groups)
+        if unknown := others.keys() - specs.keys():
+            raise TypeError(f"with_codes takes no `{min(unknown)}` for {scheme.name}")
+        given = {
+            "codes": codes,
+            "scale": scale,
+            "zero_point": zero_point,
+            "tables": tables,
+        } | others
+        arrays = {name: self._array(name, given.get(name), *spec) for name, spec in specs.items()}
+        return replace(self, codes=scheme.load_codes(arrays).kept_finite())
 
-    def encoded(self) -> GridCodes:
+    def encoded(self) -> Codes:
         if self.codes is not None:
             return self.codes
         limit = float(np.finfo(self.format.dtype).max)
         matrix = self.weight.clamp(-limit, limit).cpu().numpy().astype(self.format.dtype)
-        return round_matrix(matrix, self.format.scheme, self.format.groups)
+        return self.format.scheme.encode(matrix, self.format.groups)
 
     def _array(
-        self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None = None
+        self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None
     ) -> np.ndarray:
+        if given is None and integers and integers[0] == integers[1]:
+            given = np.full(shape, integers[0])
         values = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given, float)
         limit = float(np.finfo(self.format.dtype).max)
         low, high = integers or (-limit, limit)
@@ -125,11 +124,10 @@ class Layer:
 
 
 class Network(Protocol):
-    """The whole model, for a method that cannot take one weight at a time. Weights and gains are
-    known by keys that say nothing of the graph. A method leaves its result in `codes` and `gains`,
-    or calls `rescale`."""
+    """The whole model, for a method that cannot take one weight at a time. Weights and gains have
+    opaque keys. A method leaves its result in `codes` and `gains`, or calls `rescale`."""
 
-    codes: dict[Hashable, GridCodes]
+    codes: dict[Hashable, Codes]
     gains: dict[Hashable, np.ndarray]
     formats: Mapping[Hashable, Format]
     device: torch.device

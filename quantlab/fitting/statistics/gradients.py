@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.fitting.statistics.matrices import product_dtype, stand_ins, stored_weight
+from quantlab.fitting.statistics.matrices import product_dtype, stored_weight, stored_weights
 from quantlab.fitting.statistics.statistics import Gradients
 from quantlab.fitting.statistics.taps import Tap, find_lookups, find_taps
 from quantlab.mil.program import Op
@@ -157,7 +157,7 @@ def write_profile(
     device = runner.model.device
     release_constants(runner)
     found = [_Sums(site, device) for site in sites]
-    weights = stand_ins(sites, lambda s: stored_weight(s, device, product_dtype(s, device)))
+    weights = stored_weights(sites, device, lambda site: product_dtype(site, device))
     generator = torch.Generator().manual_seed(seed)
     # Correlations come from the first samples alone, which should be from all over the data.
     shuffled = [samples[index] for index in torch.randperm(len(samples), generator=generator)]

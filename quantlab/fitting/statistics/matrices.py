@@ -1,6 +1,7 @@
-"""A site's weight as a tensor: as its matrix, in its own shape, and in the fastest type."""
+"""Turn a site's weight or codes into tensors."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,9 +10,7 @@ from torch import Tensor
 from quantlab.mil.program import Op
 from quantlab.runtime.tensors import to_tensor
 from quantlab.weights.schemes import Codes
-from quantlab.weights.schemes.affine import AffineCodes
 from quantlab.weights.schemes.layout import Layout
-from quantlab.weights.schemes.palette import PaletteCodes
 from quantlab.weights.sites import Site
 
 
@@ -33,31 +32,21 @@ def float_matrix(site: Site, device: torch.device) -> Tensor:
 
 
 def decoded_matrix(codes: Codes, device: torch.device) -> Tensor:
-    """`codes.decode()` on a device. A GPU is sent the codes, and gives the very same values."""
-
-    def sent(array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=device)
-
-    if device.type != "cpu" and isinstance(codes, PaletteCodes):
-        indices = sent(codes.codes).reshape(len(codes.tables), -1).long()
-        return sent(codes.tables).float().gather(1, indices).view(codes.codes.shape)
-    if device.type != "cpu" and isinstance(codes, AffineCodes):
-        zero = sent(codes.zero_point)[..., None]
-        steps = sent(codes.codes).reshape(*codes.scale.shape, -1).float() - zero
-        steps = steps.half().float() if zero.dtype == torch.float16 else steps
-        return (steps * sent(codes.scale)[..., None]).reshape(codes.codes.shape)
-    return torch.from_numpy(codes.decode()).to(device)
+    """`codes.decode()` on a device. A GPU decodes the codes itself, to the same values."""
+    if device.type == "cpu":
+        return torch.from_numpy(codes.decode())
+    return codes.decode_on(lambda array: torch.tensor(array, device=device))
 
 
 def decoded_weight(site: Site, codes: Codes, device: torch.device) -> Tensor:
-    """What the written package will compute with."""
+    """The weight that the written package will compute with."""
     matrix = decoded_matrix(codes, device)
     return as_weight(site.layout, matrix.half().float() if site.dtype.name == "fp16" else matrix)
 
 
-def stand_ins(sites: Iterable[Site], weight_of: Callable[[Site], Tensor]) -> dict[Op, Tensor]:
-    """Weights as the executor takes them: one tensor for all the ops that define a site."""
-    return {op: t for site in sites for op, t in dict.fromkeys(site.ops, weight_of(site)).items()}
+def stand_ins(constants: Iterable[Any], tensor_of: Callable[[Any], Tensor]) -> dict[Op, Tensor]:
+    """Weights for the executor: one tensor for all the ops that define a site or a vector."""
+    return {op: t for c in constants for op, t in dict.fromkeys(c.ops, tensor_of(c)).items()}
 
 
 def stored_weight(site: Site, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -65,17 +54,27 @@ def stored_weight(site: Site, device: torch.device, dtype: torch.dtype = torch.f
     return to_tensor(site.values(), device).to(dtype)
 
 
+def stored_weights(
+    sites: Iterable[Site], device: torch.device, dtype_of: Callable[[Site], torch.dtype]
+) -> dict[Op, Tensor]:
+    return stand_ins(sites, lambda site: stored_weight(site, device, dtype_of(site)))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device is a CPU with bfloat16 instructions."""
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
 def product_dtype(site: Site, device: torch.device) -> torch.dtype:
     """bfloat16, where a CPU has instructions for it and the site's ops take it.
 
     That is over twice as fast, and its error is small beside that of a gradient from one sample.
     """
-    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    is_fast = features.get("avx512_bf16") or features.get("amx_bf16")
     readers = {
         (reader.type, parameter)
         for function, op in site.definitions
         for reader, parameter in function.consumers(op.output)
     }
     takes = readers - {("gather", "x")} == {("linear", "weight")}
-    return torch.bfloat16 if is_fast and takes else torch.float32
+    return torch.bfloat16 if takes and has_bfloat16(device) else torch.float32

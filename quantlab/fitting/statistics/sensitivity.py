@@ -1,4 +1,4 @@
-"""How much each site's loss would rise under each scheme, from a few backward passes.
+"""Estimate how much each site's loss would rise under each scheme, from a few backward passes.
 
 For a small change D of one weight, the loss is E[<G, D>^2], where G is the gradient of the task's
 random probe. One sample gives only one draw of that. But the rounding errors of different rows
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.fitting.statistics.matrices import as_matrix, stored_weight
+from quantlab.fitting.statistics.matrices import as_matrix, stored_weights
 from quantlab.runtime.accelerators import repeatable
 from quantlab.support import progress
 from quantlab.support.errors import InputError
@@ -39,8 +39,8 @@ def estimate_losses(
 ) -> np.ndarray:
     """[samples, sites, schemes]: the loss if that site alone took that scheme."""
     losses = np.zeros((len(samples), len(sites), schemes))
-    leaves = [stored_weight(site, runner.model.device).requires_grad_() for site in sites]
-    weights = {op: leaf for site, leaf in zip(sites, leaves, strict=True) for op in site.ops}
+    weights = stored_weights(sites, runner.model.device, lambda _: torch.float32)
+    leaves = [weights[site.ops[0]].requires_grad_() for site in sites]
 
     def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
         """Use a gradient as soon as it is whole, so that they are never all held at once."""

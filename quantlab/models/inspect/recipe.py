@@ -53,7 +53,7 @@ def write_recipe(report: Report) -> str:
         assert rule.scheme
         selector = f"role: {rule.role}" if rule.role else f"name: {json.dumps(rule.name)}"
         matched = [site for site in wanted if rule.matches(site)]
-        if rule.scheme.name != "fp16" and not any(site.is_weight for site in matched):
+        if rule.scheme.has_codes and not any(site.is_weight for site in matched):
             lines += _comment(
                 f"Probably an accident: this quantizes {_ACCIDENTS[matched[0].roles[0]]} "
                 f"({len(matched)} here). Delete the rule to leave them in float.",
@@ -80,7 +80,7 @@ def _writable(name: str) -> Scheme:
 
 
 def _is_untouched(site: Site, scheme: Scheme) -> bool:
-    return not site.is_weight and site.scheme == site.dtype.name and scheme.name == "fp16"
+    return not site.is_weight and site.scheme == site.dtype.name and not scheme.has_codes
 
 
 def _is_met(site: Site, given: Scheme | None, wanted: Wanted) -> bool:

@@ -1,4 +1,4 @@
-"""The kinds of value that a recipe's keys take, and what all its sections share."""
+"""The field types and the base class that a recipe's sections share."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from quantlab.support.errors import unknown
-from quantlab.weights.schemes import parse_scheme
-from quantlab.weights.schemes.palette import INDEX_BITS
+from quantlab.weights.schemes import SCHEMES, parse_scheme
 
 
 def one_of(kind: str, choices: Iterable[str]) -> BeforeValidator:
@@ -34,20 +33,11 @@ def not_a_flag(value: object) -> object:
     return value
 
 
-_BLOCK = r"(-b[1-9]\d*)?"
-_SCHEMES = (
-    "fp16",
-    f"int[48]{_BLOCK}",
-    f"uint[48]-sym{_BLOCK}",
-    f"uint[48]{_BLOCK}(-float)?",
-    rf"lut[{''.join(map(str, INDEX_BITS))}](-g[1-9]\d*)?",
-)
-
 SchemeName = Annotated[
     str,
     named(
         lambda name: parse_scheme(name).name,
-        pattern=f"^({'|'.join(_SCHEMES)})$",
+        pattern=f"^({'|'.join(scheme.pattern for scheme in SCHEMES)})$",
         examples=["int8", "uint8", "int4", "int4-b32", "uint4-b32", "lut4-g16", "lut6", "fp16"],
     ),
 ]

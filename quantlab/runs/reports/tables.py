@@ -1,4 +1,4 @@
-"""The rows of a run's CSV files, and writing them."""
+"""Build the rows of a run's CSV files, and write them."""
 
 import csv
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from quantlab.fitting.chain.steps import ROUNDING
 from quantlab.mil.package import Package
 from quantlab.support.files import staged
 from quantlab.tasks.data.samples import Sample
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-"""A spreadsheet would run text that starts so, unless an apostrophe comes first."""
+"""A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first."""
 
 Row = dict[str, Any]
 
@@ -63,7 +64,7 @@ def layer_rows(
         method = method_of(site, scheme) if scheme else ""
         size = site_bytes(site, scheme) if scheme else site.stored_bytes
         notes = [note(site, plan)]
-        if scheme and scheme.name != "fp16" and method == "rtn" != asked_method:
+        if scheme and scheme.has_codes and method == ROUNDING.name != asked_method:
             notes.append("rounded: calibration records no inputs for it, or its step was undone")
         rows.append(
             {

@@ -1,19 +1,30 @@
 """Affine schemes: weight = scale * (code - zero point), per output channel or per block."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES, DType
 from quantlab.mil.write import StoredConstant, stored_size
+from quantlab.support.errors import InputError
+from quantlab.weights.schemes.base import ArraySpecs, Codes, Scheme
 from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.schemes.rtn import round_to_nearest
 
 MIN_FALLBACK_BLOCK = 8
 """Below this, the scales of a block would cost about as much as its codes."""
 
+_NAME = re.compile(
+    r"(?:int(?P<signed>[48])|uint(?P<unsigned>[48])(?P<sym>-sym)?)(?:-b(?P<block>[1-9]\d{0,8}))?"
+    r"(?P<float>-float)?"
+)
+
 
 @dataclass(frozen=True)
-class AffineCodes:
+class AffineCodes(Codes):
     """`codes` is [rows, columns]. `scale`, in the weight's dtype, and `zero_point` are
     [rows, blocks]. A zero point has the codes' type or, as a float offset, the weight's."""
 
@@ -22,7 +33,6 @@ class AffineCodes:
     zero_point: np.ndarray
 
     def decode(self, rows: slice = slice(None)) -> np.ndarray:
-        """The matrix in float32, short of the last rounding to the weight's dtype."""
         codes, scale, zero_point = self.codes[rows], self.scale[rows], self.zero_point[rows]
         values = codes.reshape(*scale.shape, -1).astype(np.float32)
         if zero_point.any():
@@ -32,8 +42,15 @@ class AffineCodes:
         values *= scale.astype(np.float32)[..., None]
         return values.reshape(codes.shape)
 
-    def kept_finite(self) -> "AffineCodes":
-        """With any code whose value would overflow the weight's dtype moved towards zero."""
+    def decode_on(self, send: Callable[[np.ndarray], Any]) -> Any:
+        zero_point = send(self.zero_point)[..., None]
+        steps = send(self.codes).reshape(*self.scale.shape, -1).float() - zero_point
+        steps = steps.half().float() if self.zero_point.dtype == np.float16 else steps
+        return (steps * send(self.scale)[..., None]).reshape(self.codes.shape)
+
+    @np.errstate(divide="ignore")
+    def kept_finite(self) -> Self:
+        """Move any code whose value would overflow the weight's dtype towards zero."""
         scale = np.abs(self.scale.astype(np.float64))[..., None]
         zero = self.zero_point.astype(np.float64)[..., None]
         reach = float(np.finfo(self.scale.dtype).max) / scale
@@ -48,15 +65,37 @@ class AffineCodes:
 
 
 @dataclass(frozen=True)
-class Affine:
-    """A `symmetric` scheme has one fixed zero point. `block` counts input channels. With
-    `float_offset`, the zero point is any float, so a block's range need not hold zero."""
+class Affine(Scheme):
+    """A `symmetric` scheme has one fixed zero point. With `float_offset`, the zero point is any
+    float, so a block's range need not include zero."""
+
+    pattern = r"int[48](-b[1-9]\d*)?|uint[48]-sym(-b[1-9]\d*)?|uint[48](-b[1-9]\d*)?(-float)?"
+    families = ("int8", "int4", "uint8", "uint4", "uint8-sym", "uint4-sym")
+    codes_type = AffineCodes
 
     bits: int
     signed: bool
     symmetric: bool
     block: int | None = None
     float_offset: bool = False
+
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        if not (match := _NAME.fullmatch(name)):
+            return None
+        signed = match["signed"] is not None
+        bits, symmetric = int(match["signed"] or match["unsigned"]), signed or bool(match["sym"])
+        block = int(match["block"]) if match["block"] else None
+        if match["float"] and symmetric:
+            meant = cls(bits, False, False, block, float_offset=True).name
+            raise InputError(f"'{name}' is symmetric, so it has no offset; did you mean '{meant}'?")
+        return cls(bits, signed, symmetric, block, bool(match["float"]))
+
+    @classmethod
+    def suggestions(cls, size: str | None) -> list[str]:
+        block = f"-b{size or 32}"
+        floats = [f"uint{bits}{suffix}-float" for suffix in ("", block) for bits in (8, 4)]
+        return [family + block for family in cls.families] + floats
 
     @property
     def dtype(self) -> DType:
@@ -80,7 +119,7 @@ class Affine:
     def min_os(self, weight_dtype: DType) -> int:
         return 16 if self.bits == 8 and self.block is None and not self.float_offset else 18
 
-    def fitted(self, layout: Layout) -> "Affine":
+    def fitted(self, layout: Layout) -> Self:
         """This scheme or, if its block does not divide the inputs, the largest smaller block
         that does, and failing that one scale per channel."""
         if self.block is None or layout.inputs % self.block == 0:
@@ -89,13 +128,23 @@ class Affine:
         block = next((size for size in smaller if layout.inputs % size == 0), layout.inputs)
         return replace(self, block=None if block == layout.inputs else block)
 
-    def blocks(self, layout: Layout) -> int:
-        """How many scales a row has."""
+    def groups(self, layout: Layout) -> int:
         return layout.inputs // self.block if self.block else 1
 
+    def encode(self, matrix: np.ndarray, groups: int) -> AffineCodes:
+        return AffineCodes(*round_to_nearest(matrix, self, groups)).kept_finite()
+
+    def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:
+        zeros = (self.fixed_zero_point,) * 2 if self.symmetric else self.code_range
+        return {
+            "codes": ((rows, columns), self.code_range),
+            "scale": ((rows, groups), None),
+            "zero_point": ((rows, groups), None if self.float_offset else zeros),
+        }
+
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
-        """The most that a weight adds to the file. Equal zero points are shared, and cost less."""
-        scales = layout.rows * self.blocks(layout)
+        """An upper bound: weights with equal zero points share them in the file."""
+        scales = layout.rows * self.groups(layout)
         offset_dtype = self._offset_dtype(weight_dtype)
         zero_points = stored_size(offset_dtype, scales) if self._stores_zero_point(os) else 0
         return (

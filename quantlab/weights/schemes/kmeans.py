@@ -1,4 +1,4 @@
-"""Tables by one-dimensional k-means, for all the groups of a matrix at once.
+"""Fit tables by one-dimensional k-means, for all the groups of a matrix at once.
 
 In one dimension a cluster is a run of the sorted values, and prefix sums give any run's squared
 error at once. Dynamic programming then finds the best cuts (Wang and Song, "Ckmeans.1d.dp", 2011),
@@ -11,7 +11,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from quantlab.weights.schemes.palette import Palette, PaletteCodes
 from quantlab.weights.schemes.rtn import widen
 
 _BATCH = 2**20
@@ -27,14 +26,6 @@ _REACHES = (1 / 4, 1 / 12, 1 / 48, 0)
 """How far each refinement may move a cut, as a share of the clusters beside it."""
 
 _MOVES = np.arange(-4, 5)
-
-
-def cluster(
-    weight: np.ndarray, scheme: Palette, tables: int, importance: np.ndarray | None = None
-) -> PaletteCodes:
-    """Encode a finite fp16 or fp32 matrix with `tables` tables."""
-    fitted = fit_tables(weight, tables, scheme.entries, importance).astype(weight.dtype)
-    return PaletteCodes(nearest_codes(weight, fitted), fitted)
 
 
 def fit_tables(

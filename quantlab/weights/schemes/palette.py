@@ -1,11 +1,17 @@
 """Palettes: weight = table[code], with one table for the tensor or for each group of rows."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.write import StoredConstant, stored_size
+from quantlab.support.errors import InputError
+from quantlab.weights.schemes.base import ArraySpecs, Codes, Scheme
+from quantlab.weights.schemes.kmeans import fit_tables, nearest_codes
 from quantlab.weights.schemes.layout import Layout
 
 INDEX_BITS = (1, 2, 3, 4, 6, 8)
@@ -18,7 +24,7 @@ _MAX_FALLBACK_OVERHEAD = 1 / 4
 
 
 @dataclass(frozen=True)
-class PaletteCodes:
+class PaletteCodes(Codes):
     """`codes` is uint8 [rows, columns]. `tables`, in the weight's dtype, is [tables, entries]:
     each serves an equal run of consecutive rows, and need not be sorted."""
 
@@ -26,11 +32,10 @@ class PaletteCodes:
     tables: np.ndarray
 
     def decode(self, rows: slice = slice(None)) -> np.ndarray:
-        """The matrix in float32."""
         codes, tables = self.codes[rows], self.tables.astype(np.float32)
         owners = np.arange(len(self.codes))[rows] // (len(self.codes) // len(tables))
         values = np.empty(codes.shape, np.float32)
-        # In slabs, as NumPy widens indices to eight bytes each.
+        # Work in chunks, because NumPy widens indices to eight bytes each.
         step = max(1, 2**16 // codes.shape[1])
         for start in range(0, len(codes), step):
             part = slice(start, start + step)
@@ -38,15 +43,36 @@ class PaletteCodes:
             tables.take(places, out=values[part], mode="clip")
         return values
 
+    def decode_on(self, send: Callable[[np.ndarray], Any]) -> Any:
+        indices = send(self.codes).reshape(len(self.tables), -1).long()
+        return send(self.tables).float().gather(1, indices).view(self.codes.shape)
+
 
 @dataclass(frozen=True)
-class Palette:
-    """`group` counts the output channels that share a table."""
+class Palette(Scheme):
+    pattern = rf"lut[{''.join(map(str, INDEX_BITS))}](-g[1-9]\d*)?"
+    families = tuple(f"lut{bits}" for bits in INDEX_BITS)
+    codes_type = PaletteCodes
+    uses_tables = True
 
     bits: int
     group: int | None = None
 
-    block = None
+    @classmethod
+    def parse(cls, name: str) -> Self | None:
+        if not (match := re.fullmatch(r"lut([1-8])(?:-g([1-9]\d{0,8}))?", name)):
+            return None
+        bits, group = int(match[1]), int(match[2]) if match[2] else None
+        if bits not in INDEX_BITS:
+            raise InputError(
+                f"'{name}' cannot be stored, as Core ML has no {bits}-bit index type; did you mean "
+                f"'{cls(bits - 1, group).name}' or '{cls(bits + 1, group).name}'?"
+            )
+        return cls(bits, group)
+
+    @classmethod
+    def suggestions(cls, size: str | None) -> list[str]:
+        return [f"{family}-g{size or 16}" for family in cls.families]
 
     @property
     def dtype(self) -> DType:
@@ -63,10 +89,10 @@ class Palette:
     def min_os(self, weight_dtype: DType) -> int:
         return 16 if self.group is None and self.bits != 3 else 18
 
-    def fitted(self, layout: Layout) -> "Palette":
+    def fitted(self, layout: Layout) -> Self:
         """This scheme or, if its group does not tile the rows, the largest smaller group that
         does, and failing that the smallest larger one. A group that would leave the Neural
-        Engine, or spend too much on tables, is passed over."""
+        Engine, or spend too much on tables, is skipped."""
         if self.group is None or layout.table_counts(self.group):
             return self
         code_bits = layout.columns * self.bits
@@ -78,11 +104,21 @@ class Palette:
         group = next((n for n in sizes if n >= fewest and layout.table_counts(n)), layout.rows)
         return replace(self, group=None if group == layout.rows else group)
 
-    def tables(self, layout: Layout) -> int:
+    def groups(self, layout: Layout) -> int:
         return layout.rows // self.group if self.group else 1
 
+    def encode(
+        self, matrix: np.ndarray, groups: int, importance: np.ndarray | None = None
+    ) -> PaletteCodes:
+        tables = fit_tables(matrix, groups, self.entries, importance).astype(matrix.dtype)
+        return PaletteCodes(nearest_codes(matrix, tables), tables)
+
+    def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:
+        codes = (rows, columns), (0, self.entries - 1)
+        return {"codes": codes, "tables": ((groups, self.entries), None)}
+
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
-        tables = stored_size(weight_dtype, self.tables(layout) * self.entries)
+        tables = stored_size(weight_dtype, self.groups(layout) * self.entries)
         return stored_size(self.dtype, layout.size) + tables
 
     def store(

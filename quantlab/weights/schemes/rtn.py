@@ -1,25 +1,28 @@
-"""Round to nearest, by coremltools' rule and bit for bit, wherever that rule gives sane values.
+"""Round to nearest. The result matches coremltools bit for bit wherever its values are valid.
 
 Per group, with codes in [lo, hi] and values in [a, b]:
 
     s = (b - a) / (hi - lo),   z = rint((lo * b - hi * a) / (b - a)),   q = rint(w / s) + z
 
 coremltools rounds every intermediate to the weight's dtype. In fp16 that makes `s` zero for a
-tiny group and overflows `s` or `z` for a large one. Those groups alone are worked in float64.
+tiny group and overflows `s` or `z` for a large one. Only those groups use float64.
 
 A float offset, which coremltools' quantizer does not write, puts the end codes on a and b.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from quantlab.weights.schemes.affine import Affine, AffineCodes
+if TYPE_CHECKING:
+    from quantlab.weights.schemes.affine import Affine
 
 _CHUNK = 2**17
 """Elements worked on at once, few enough to stay in the processor's cache."""
 
 
-def round_to_nearest(weight: np.ndarray, scheme: Affine, blocks: int) -> AffineCodes:
-    """Encode a finite fp16 or fp32 matrix with `blocks` scales per row."""
+def round_to_nearest(weight: np.ndarray, scheme: "Affine", blocks: int) -> tuple[np.ndarray, ...]:
+    """The codes, scales and zero points of a matrix with `blocks` scales per row."""
     rows, columns = weight.shape
     codes = np.empty(weight.shape, scheme.dtype.numpy)
     scale = np.empty((rows, blocks), weight.dtype)
@@ -42,11 +45,11 @@ def round_to_nearest(weight: np.ndarray, scheme: Affine, blocks: int) -> AffineC
         if scheme.float_offset:
             np.rint(values, out=values)
         codes[part] = values.clip(lowest, highest, out=values).reshape(-1, columns)
-    return AffineCodes(codes, scale, zero_point).kept_finite()
+    return codes, scale, zero_point
 
 
 def float_parameters(
-    low: np.ndarray, high: np.ndarray, scheme: Affine, dtype: np.dtype
+    low: np.ndarray, high: np.ndarray, scheme: "Affine", dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scales and float offsets, in `dtype`, whose codes span `low` to `high`."""
     limits, (lo, hi) = np.finfo(dtype), scheme.code_range
@@ -61,7 +64,7 @@ def float_parameters(
     return scale, (lo - low / scale).astype(dtype)
 
 
-def _used_codes(scheme: Affine) -> tuple[int, int]:
+def _used_codes(scheme: "Affine") -> tuple[int, int]:
     if not scheme.symmetric:
         return scheme.code_range
     reach = 2 ** (scheme.bits - 1) - 1
@@ -69,7 +72,7 @@ def _used_codes(scheme: Affine) -> tuple[int, int]:
 
 
 def _parameters(
-    low: np.ndarray, high: np.ndarray, scheme: Affine, dtype: np.dtype
+    low: np.ndarray, high: np.ndarray, scheme: "Affine", dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     lo, hi = _used_codes(scheme)
     low, high = np.minimum(low, 0), np.maximum(high, 0)

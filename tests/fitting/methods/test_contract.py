@@ -11,7 +11,6 @@ from quantlab.fitting.chain.layers import through
 from quantlab.fitting.chain.steps import Step
 from quantlab.fitting.methods import METHODS
 from quantlab.fitting.statistics.statistics import Drift, Fold, Gradients
-from quantlab.weights.schemes.palette import Palette
 
 FAMILIES = ["int8", "uint8", "uint8-sym", "int4", "uint4", "uint4-sym", "uint4-float", "lut4"]
 EVERY_FORM = [(family, groups) for family in FAMILIES for groups in (1, 4)] + [("lut6", 1)]
@@ -81,14 +80,14 @@ def encode(weight, method, family, groups, inputs=None):
         chosen(network := OneLayer(layer, inputs))
         encoded, factors = network.codes["w"], network.gains["gain"] / network.factors.numpy()
     else:
-        methods = [chosen, METHODS["gptq"]] if chosen.kind == "informs" else [chosen]
+        methods = [chosen, METHODS["gptq"]] if chosen.kind != "encodes" else [chosen]
         encoded = through(Step(tuple(methods)), layer).encoded()
 
     # `with_codes` refuses whatever the scheme cannot store.
     checked = layer.with_codes(**vars(encoded)).codes
     for name, array in vars(encoded).items():
         assert array.dtype == vars(checked)[name].dtype
-    if not isinstance(layer.format.scheme, Palette):
+    if not layer.format.scheme.uses_tables:
         assert (encoded.scale > 0).all() if method == "rtn" else (encoded.scale != 0).all()
     return encoded.decode().astype(weight.dtype).astype(np.float64) * factors
 

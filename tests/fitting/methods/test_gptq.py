@@ -4,8 +4,6 @@ from method_inputs import correlated_inputs, layer_of, tensor, weight_of
 
 from quantlab.fitting.methods import METHODS
 from quantlab.weights.schemes import parse_scheme
-from quantlab.weights.schemes.kmeans import cluster
-from quantlab.weights.schemes.rtn import round_to_nearest
 
 
 def gptq(*arguments, **keywords):
@@ -66,7 +64,7 @@ def test_rows_are_solved_alike_however_many_there_are():
 def test_output_error_on_new_inputs_is_well_below_rounding(name):
     weight, x = weight_of(64, 128), correlated_inputs(128, rows=4096)
     calibrated = gptq(weight, [x[:2048]], name, 4).decode()
-    plain = round_to_nearest(weight, parse_scheme(name), 4).decode()
+    plain = parse_scheme(name).encode(weight, 4).decode()
     errors = [np.square(x[2048:] @ (m - weight).T).sum() for m in (calibrated, plain)]
     assert errors[0] < 0.5 * errors[1]
 
@@ -96,7 +94,7 @@ def test_palette_codes_equal_the_plain_algorithm():
 @pytest.mark.parametrize("name", ["lut2", "lut4"])
 def test_a_palette_does_far_better_on_new_inputs_than_k_means(name):
     weight, x = weight_of(64, 128), correlated_inputs(128, rows=4096)
-    calibrated, plain = gptq(weight, [x[:2048]], name, 4), cluster(weight, parse_scheme(name), 4)
+    calibrated, plain = gptq(weight, [x[:2048]], name, 4), parse_scheme(name).encode(weight, 4)
     errors = [np.square(x[2048:] @ (m.decode() - weight).T).sum() for m in (calibrated, plain)]
     assert errors[0] < 0.5 * errors[1]
 

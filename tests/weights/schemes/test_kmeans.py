@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantlab.weights.schemes import kmeans
-from quantlab.weights.schemes.kmeans import cluster, fit_tables, nearest_codes
+from quantlab.weights.schemes.kmeans import fit_tables, nearest_codes
 from quantlab.weights.schemes.palette import Palette, PaletteCodes
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -78,7 +78,7 @@ def test_few_distinct_values_are_held_exactly(data, bits, width, columns):
     rng = np.random.default_rng(0)
     weight = rng.choice(np.array(levels, f"float{width}"), (6, columns))
     weight[2:4], weight[4:] = 0, rng.normal(size=(2, columns))
-    encoded = cluster(weight, Palette(bits, 2), 3, rng.integers(0, 2, columns))
+    encoded = Palette(bits, 2).encode(weight, 3, rng.integers(0, 2, columns))
     assert (encoded.codes.dtype, encoded.tables.dtype) == (np.uint8, weight.dtype)
     assert np.isfinite(encoded.tables).all()
     np.testing.assert_array_equal(encoded.decode()[:4], weight[:4])

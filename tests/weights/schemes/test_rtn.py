@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from quantlab.mil.constexpr import constexpr_blockwise_shift_scale
 from quantlab.weights.schemes import parse_scheme
-from quantlab.weights.schemes.rtn import round_to_nearest
 
 FAMILIES = ["int8", "uint8", "uint8-sym", "int4", "uint4", "uint4-sym"]
 
@@ -28,7 +27,7 @@ def test_codes_scales_and_zero_points_equal_coremltools(family, block, dtype, si
     weight = ((np.random.default_rng(seed).standard_normal((40, 96)) + shift) * size).astype(dtype)
     scheme = parse_scheme(family)
     codes, scale, zero_point = by_coremltools(weight, scheme, block)
-    ours = round_to_nearest(weight, scheme, 96 // block)
+    ours = scheme.encode(weight, 96 // block)
     np.testing.assert_array_equal(ours.scale, scale, strict=True)
     np.testing.assert_array_equal(ours.codes, codes)
     np.testing.assert_array_equal(ours.zero_point, 0 if zero_point is None else zero_point)
@@ -39,12 +38,12 @@ def test_a_matrix_of_several_chunks_equals_coremltools(family):
     weight = np.random.default_rng(0).standard_t(4, (1500, 320)).astype(np.float16).T
     scheme = parse_scheme(family)
     expected = by_coremltools(weight, scheme, 0)[0]
-    np.testing.assert_array_equal(round_to_nearest(weight, scheme, 1).codes, expected)
+    np.testing.assert_array_equal(scheme.encode(weight, 1).codes, expected)
 
 
 def test_uint8_sym_has_the_constant_zero_point_127():
     weight = np.random.default_rng(0).standard_normal((8, 32)).astype(np.float16) + 1
-    assert (round_to_nearest(weight, parse_scheme("uint8-sym"), 1).zero_point == 127).all()
+    assert (parse_scheme("uint8-sym").encode(weight, 1).zero_point == 127).all()
 
 
 @pytest.mark.filterwarnings("error")
@@ -56,7 +55,7 @@ def test_a_float_offset_spans_only_the_blocks_own_range(name, dtype, centre):
     spread = np.random.default_rng(0).uniform(-1, 1, (len(widths), 32)) * widths
     weight = (centre + spread).clip(-65_504, 65_504).astype(dtype)
     scheme, limits, exact = parse_scheme(name), np.finfo(dtype), weight.astype(np.float64)
-    encoded = round_to_nearest(weight, scheme, 1)
+    encoded = scheme.encode(weight, 1)
     assert encoded.scale.dtype == encoded.zero_point.dtype == dtype
     assert (encoded.scale > 0).all()
     decoded = constexpr_blockwise_shift_scale(encoded.codes, encoded.scale, encoded.zero_point)

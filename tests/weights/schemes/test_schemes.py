@@ -122,7 +122,7 @@ def test_a_stored_palette_decodes_to_its_matrix(data, sizes, groups, bits, group
     layout, rng = Layout(tuple(sizes), order, groups), np.random.default_rng(0)
     scheme = Palette(bits, group).fitted(layout)
     codes = rng.integers(0, 2**bits, (layout.rows, layout.columns), np.uint8)
-    tables = rng.normal(size=(scheme.tables(layout), 2**bits)).astype(np.float32)
+    tables = rng.normal(size=(scheme.groups(layout), 2**bits)).astype(np.float32)
     expected = np.take_along_axis(tables.repeat(layout.rows // len(tables), 0), codes, 1)
     np.testing.assert_array_equal(PaletteCodes(codes, tables).decode(), expected)
     for os in {scheme.min_os(DTYPES["fp32"]), 18}:
@@ -133,3 +133,13 @@ def test_a_stored_palette_decodes_to_its_matrix(data, sizes, groups, bits, group
             flat = layout.from_matrix(codes).reshape(-1, 1)
             stream = np.unpackbits(flat, axis=1, count=bits, bitorder="little")
             np.testing.assert_array_equal(parts["indices"], np.packbits(stream, bitorder="little"))
+
+
+@pytest.mark.parametrize("name", ["fp16", "int4-b16", "uint8", "uint4-b16-float", "lut4-g4"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_codes_decode_to_the_same_values_as_tensors(name, dtype):
+    import torch
+
+    scheme, weight = parse_scheme(name), np.random.default_rng(0).normal(size=(8, 32))
+    codes = scheme.encode(weight.astype(dtype), scheme.groups(Layout((8, 32), (0, 1))))
+    np.testing.assert_array_equal(codes.decode_on(torch.tensor).numpy(), codes.decode())

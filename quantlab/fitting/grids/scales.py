@@ -1,4 +1,4 @@
-"""Choosing each group's scale by trying several, under a weight per input."""
+"""Choose each group's scale by trying several and weighting the error of each input."""
 
 import numpy as np
 import torch
