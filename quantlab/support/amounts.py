@@ -1,4 +1,4 @@
-"""Counts and sizes, as a reader would say them."""
+"""Format counts and sizes for messages."""
 
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
@@ -8,7 +8,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def size_text(count: float | None) -> str:
-    """Bytes, to three digits or more."""
+    """Format a number of bytes, such as `1.25 MB`."""
     if count is None:
         return "?"
     scale, unit = next((pair for pair in _UNITS if count >= pair[0]), (1, "B"))

@@ -1,7 +1,8 @@
-"""The cache of conversions and fitted codes. Entries are named by all that they depend on.
+"""Cache conversions and fitted codes, each under a hash of its inputs.
 
-A name is `KIND/KEY...`. All names of one kind and key make one group, which is kept or evicted as
-a whole. Each process lists the groups that it uses in a lease, a file that it keeps locked.
+A name is `KIND/KEY...`. The names of one kind and key form a group, which is evicted as a whole.
+Each process lists the groups that it uses in a lease, a file that it keeps locked. One file serves
+all its groups, because a lock for each would exceed the limit on open files in a long sweep.
 """
 
 import fcntl
@@ -28,7 +29,7 @@ from quantlab.support.scratch import clear_abandoned, discard, try_lock
 
 DEFAULT_GIGABYTES = 20
 KINDS = ("conversions", "candidates", "steps", "gradients", "sensitivity", "transcripts")
-"""Only what lies in these folders and is named by a key is ever removed."""
+"""Eviction removes only files that are in these folders and are named by a key."""
 
 _GROUP = re.compile(r"([0-9a-f]{24})(\.(mlpackage|npy|npz|json))?(\.lock)?")
 _LEASES = "leases"
@@ -63,7 +64,7 @@ def cache_root() -> Path:
 
 
 def size_limit() -> float:
-    """In bytes."""
+    """Return the limit in bytes."""
     given = os.environ.get("QUANTLAB_CACHE_GB") or DEFAULT_GIGABYTES
     with suppress(ValueError):
         if float(given) >= 0:
@@ -72,7 +73,7 @@ def size_limit() -> float:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short name for JSON-like values."""
+    """Hash JSON-like values to a short name."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -82,7 +83,7 @@ def file_digest(path: Path) -> str:
 
 
 def cached(name: str, make: Callable[[Path], object]) -> Path:
-    """The entry `name`. If there is none, `make` writes it at the path that it is given."""
+    """Return the entry's path. If the entry is missing, first call `make` with a path to write."""
     entry, root, limit = entry_path(name), cache_root(), size_limit()
     if entry.exists():
         return entry
@@ -103,12 +104,12 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
 
 
 def cache_lock(name: str) -> BaseFileLock:
-    """A lock in the cache, the one folder that a study's workers share. It ends with its holder."""
+    """Return a lock that a study's workers share. It is released if its holder is killed."""
     return FileLock(cache_root() / "studies" / f"{name}.lock")
 
 
 def entry_path(name: str) -> Path:
-    """Where an entry is or would be. No one evicts it until this process's session ends."""
+    """Return an entry's path, and protect it from eviction until this process's session ends."""
     root = cache_root()
     kind, first, *_ = name.split("/")
     group = f"{kind}/{first.partition('.')[0]}"
@@ -142,7 +143,7 @@ def reading(entry: Path) -> Iterator[Path]:
 
 @contextmanager
 def session() -> Iterator[None]:
-    """A run. When the last one ends, its entries may be evicted, and the limit is applied."""
+    """Mark a run. When the outermost one ends, release its entries and apply the size limit."""
     _sessions.append(None)
     try:
         yield
@@ -152,14 +153,14 @@ def session() -> Iterator[None]:
             ended = {root: _leases.pop(root).file for root in list(_leases)}
             for file in filter(None, ended.values()):
                 file.close()
-            # A run that has done its work does not fail for want of tidying up.
+            # Ignore errors during cleanup.
             with suppress(OSError, InputError):
                 if ended.get(cache_root()):
                     trim(size_limit())
 
 
 def contents() -> list[Group]:
-    """From the least recently used to the most."""
+    """List the groups, least recently used first."""
     root = cache_root()
     in_use, found = _groups_in_use(root), []
     for kind in KINDS:
@@ -175,7 +176,7 @@ def contents() -> list[Group]:
 
 def trim(limit: float) -> list[Group]:
     """Evict groups that are not in use until the rest take at most `limit` bytes, and return them.
-    A limit of 0 takes the empty ones too."""
+    A limit of 0 also evicts empty groups."""
     root = cache_root()
     if not any((root / name).is_dir() for name in (*KINDS, _LEASES)):
         return []
@@ -197,7 +198,7 @@ def trim(limit: float) -> list[Group]:
 
 
 def _measure(path: Path) -> tuple[int, float]:
-    """The bytes in a file or folder, and when it was last touched."""
+    """Return the size and modification time of a file or folder."""
     try:
         status = path.lstat()
         if stat.S_ISDIR(status.st_mode):
@@ -221,7 +222,7 @@ def _using(root: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(root: Path) -> Iterator[None]:
-    """Keeps an eviction apart from the taking of a lease."""
+    """Stop one process from evicting a group while another leases it."""
     with _using(root):
         (root / _LEASES).mkdir(parents=True, exist_ok=True)
         with FileLock(root / _LEASES / "leases.lock"):

@@ -1,4 +1,4 @@
-"""How quantlab reports a fault in its input, and anything else that a user should know."""
+"""The errors and warnings that quantlab shows to users."""
 
 import difflib
 import errno
@@ -14,7 +14,7 @@ class InputError(ValueError):
 
 
 class DiskFullError(OSError):
-    """No fault of the input, so nothing that passes over a bad input should catch it."""
+    """The disk is full. This is no InputError, so code that skips bad input does not catch it."""
 
     def __init__(self, place: object) -> None:
         super().__init__(
@@ -24,7 +24,7 @@ class DiskFullError(OSError):
 
 
 class QuantlabWarning(UserWarning):
-    """The work went on, but not quite as asked, or its result needs care."""
+    """The work continued, but it differs from what was asked or its result may mislead."""
 
 
 _recorded: ContextVar[list[str] | None] = ContextVar("recorded_warnings", default=None)
@@ -52,7 +52,7 @@ def recorded_warnings() -> Iterator[list[str]]:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """The valid name that is most like `name`. There must be at least one."""
+    """Return the name in `valid`, which must not be empty, that is most like `name`."""
     folded = name.casefold()
     return max(valid, key=lambda v: difflib.SequenceMatcher(None, folded, v.casefold()).ratio())
 
@@ -67,14 +67,14 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's exception says, cut to fit inside one of our messages."""
+    """Shorten another library's error so that it fits inside a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 
 # SQLite reports a quota or a limit on file size as a plain failure to write.
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_IOERR_WRITE")
-# What NumPy, torch.save, coremltools and SQLite say instead, having dropped the error's number.
+# NumPy, torch.save, coremltools and SQLite drop the error number, so match their messages.
 _FAILED_WRITE = re.compile(
     r"\d+ requested and \d+ written|No space left on device|PytorchStreamWriter failed writing"
     r"|inline_container.*unexpected pos|iostream error|\[MIL FileWriter\]|database or disk is full"
@@ -83,7 +83,7 @@ _FAILED_WRITE = re.compile(
 
 @contextmanager
 def writing(place: object) -> Iterator[None]:
-    """Give one message for a full disk, whichever library met it."""
+    """Raise DiskFullError when any library reports a full disk."""
     try:
         yield
     except DiskFullError:

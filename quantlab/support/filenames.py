@@ -1,4 +1,4 @@
-"""What the files in a run's folder are called."""
+"""The names of the files in a run's folder."""
 
 RECIPE = "recipe.yaml"
 RESULTS = "results.csv"
@@ -13,9 +13,9 @@ CASES = "cases.zip"
 REPORT = "report.html"
 
 RECORD = ".run.json"
-"""Marks a folder as a run's, and says what it made. Users copy and edit `recipe.yaml`."""
+"""Marks a run's folder and lists its outputs. `recipe.yaml` cannot, because users copy it."""
 
 ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS)
-"""These must never stand beside a package that they do not describe."""
+"""These describe the package, so they are removed when it is replaced."""
 
 ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY, f"{STUDY}-journal")

@@ -1,6 +1,5 @@
-"""Files as users save them, and outputs that appear whole and never at the cost of an input."""
+"""Read users' text files, and write outputs atomically without overwriting an input."""
 
-import codecs
 import json
 import os
 import tempfile
@@ -9,19 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from quantlab.support.errors import InputError, writing
+from quantlab.support.errors import InputError, first_line, writing
 from quantlab.support.scratch import DRAFTS, owned_folder, publish
-
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def user_path(path: str | Path) -> Path:
-    """With `~` expanded. An unknown user's `~name` is an ordinary name, as it is in a shell."""
+    """Expand `~`. As in a shell, `~name` stays as it is if there is no such user."""
     with suppress(RuntimeError):
         return Path(path).expanduser()
     return Path(path)
@@ -32,42 +24,39 @@ def is_lfs_pointer(start: bytes) -> bool:
 
 
 def read_text_file(path: Path) -> str:
-    """A file's text, less its byte-order mark and with every line ending in a newline alone."""
+    """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ending becomes LF."""
+    from charset_normalizer import from_bytes
+
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    encoding = next(
-        (name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig"
-    )
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8."
-        ) from error
-    if "\0" in text:
+    # The default options would guess a legacy encoding, even for some valid UTF-8.
+    found = from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=100, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.")
+    if "\0" in (text := str(found)):
         raise InputError(f"{path} holds NUL bytes, so is not UTF-8 text; save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text_file(path)
     try:
-        content = json.loads(read_text_file(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
+        content = json.loads(text)
     except (RecursionError, ValueError) as error:
-        raise InputError(f"{path} nests too deeply or has too long a number; mend it.") from error
+        raise InputError(f"{path} is not JSON: {first_line(error)}.") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object; mend it.")
+        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
 
 
 def check_package_out(out: Path, force: bool, how_to_force: str) -> None:
-    """Refuse a path that Core ML would not take for a package, or that is in use."""
+    """Refuse a path that already exists, or that Core ML would not open as a package."""
     if out.suffix != ".mlpackage":
-        raise InputError(f"the output {out} must end in .mlpackage, as Core ML goes by the name.")
+        raise InputError(f"the output {out} must end in .mlpackage, which Core ML requires.")
     if out.exists() and not force:
         raise InputError(f"{out} already exists; choose another path, or {how_to_force}.")
 
@@ -81,7 +70,7 @@ def check_apart(out: Path, source: Path) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """An empty temporary folder. If this run is killed, a later one removes it."""
+    """Yield an empty temporary folder. If this run is killed, a later one removes it."""
     parent = parent or Path(tempfile.gettempdir())
     with writing(parent), owned_folder(parent, is_hidden=False) as folder:
         (folder / "files").mkdir()
@@ -92,7 +81,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 def staged(out: Path, within: Path | None = None) -> Iterator[Path]:
     """Yield a path at which to build a file or folder; it replaces `out` if nothing is raised.
 
-    It is built beside `out`, or `within` another folder of the same disk.
+    The draft lies beside `out`, or in the folder `within`, which must be on the same disk.
     """
     with _drafts(out, out.parent, within or out.parent) as drafts:
         draft = drafts / out.name
@@ -106,7 +95,7 @@ def staged(out: Path, within: Path | None = None) -> Iterator[Path]:
 
 @contextmanager
 def staged_together(out: Path) -> Iterator[Path]:
-    """Yield an empty folder. What is built there moves into `out` once all of it is whole."""
+    """Yield an empty folder. Its contents move into `out` together if nothing is raised."""
     if not out.exists():
         with staged(out) as draft:
             draft.mkdir()

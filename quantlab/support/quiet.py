@@ -1,4 +1,4 @@
-"""Keeps other libraries' chatter from the user. Their exceptions still get through."""
+"""Hide other libraries' output. Their exceptions are still raised."""
 
 import io
 import logging

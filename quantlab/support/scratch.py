@@ -1,6 +1,6 @@
-"""Folders that last as long as their owner. A later run clears up after one that was killed.
+"""Create scratch folders, and clean up those that a killed run left behind.
 
-The owner holds a lock on a file in its folder, which the system lets go however the owner ends.
+The owner locks a file in its folder. The system releases that lock even if the owner is killed.
 """
 
 import fcntl
@@ -25,7 +25,7 @@ def _fresh_name() -> str:
 
 
 def try_lock(file: BinaryIO, kind: int = fcntl.LOCK_EX) -> bool:
-    """Lock a file until it is closed, unless someone else has."""
+    """Lock a file until it is closed. Return False if it is already locked."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -49,12 +49,12 @@ def owned_folder(parent: Path, is_hidden: bool = True) -> Iterator[Path]:
 
 
 def _own(folder: Path) -> BinaryIO | None:
-    """None if another run took the new folder for an abandoned one."""
+    """Lock a new folder. Return None if another run has just cleared it as abandoned."""
     try:
         owner = (folder / _OWNER).open("ab")
     except FileNotFoundError:
         return None
-    # Where there are no locks, no other run gets one either.
+    # On a file system without locks, other runs cannot lock and clear the folder either.
     with suppress(OSError):
         fcntl.flock(owner, fcntl.LOCK_EX)
     if (folder / _OWNER).exists():
@@ -77,10 +77,10 @@ def clear_abandoned(parent: Path) -> None:
 
 
 def publish(folder: Path, names: Sequence[str]) -> None:
-    """Move finished drafts out of a scratch folder, in place of what lies beside it.
+    """Move finished drafts out of a scratch folder, replacing those of the same names beside it.
 
-    A rename cannot replace a folder, so all that is replaced steps aside first. Old and new are
-    thus never mixed, and `_settle` can tell how far the exchange got.
+    A rename cannot replace a folder, so all old files are moved away first. Old and new files
+    are never mixed, and `_settle` can tell how far an interrupted call got.
     """
     (folder / _REPLACED).mkdir()
     for name in reversed(names):
@@ -115,5 +115,5 @@ def _settle(folder: Path) -> None:
     for path in moving:
         if not os.path.lexists(folder.parent / path.name):
             path.rename(folder.parent / path.name)
-    # From here on, what is left of either may be in pieces.
+    # Mark the folder as settled, so that partly deleted files are never restored.
     (folder / _REPLACED).rename(folder / "settled")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def shipped(kind: str) -> dict[str, Path]:
-    """Each file by its name. They lie in the package in a wheel, and beside it in a checkout."""
+    """Map names to files. A wheel has them inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     folder = package / kind if (package / kind).is_dir() else package.parent / kind
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,4 +1,4 @@
-"""Whether code that comes with a model may run. It may not, unless the user has said so."""
+"""Run code that comes with a model only if the user has allowed it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def trusting(is_allowed: bool) -> Iterator[None]:
 
 
 def is_trusted() -> bool:
-    """For transformers' `trust_remote_code`, which would prompt if it were left out."""
+    """Pass this as `trust_remote_code`. Without that argument, transformers would prompt."""
     return _is_trusted.get()
 
 

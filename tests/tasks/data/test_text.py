@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.support.files import read_text_file
 from quantlab.tasks.data import hub, text
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.data.source import DataSource
@@ -28,12 +29,22 @@ def write_parquet(path, rows):
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".raw"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_text_file_is_read_as_it_is(suffix, encoding, newline, tmp_path):
     path = tmp_path / f"téxt file{suffix}"
     path.write_text(f" \n{JOINED} \n", encoding, newline=newline)
     assert read(path) == f" \n{JOINED} \n"
+
+
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_any_unicode_text_is_decoded_exactly(tmp_path_factory, content, encoding):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_bytes(content.encode(encoding))
+    assert read_text_file(path) == content
 
 
 def test_json_lines_and_parquet(tmp_path):
@@ -68,7 +79,9 @@ def test_any_rows_round_trip(tmp_path_factory, rows):
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
-        ("a.txt", b"ok\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("a.txt", b"ok\ncaf\xe9", "a.txt is not UTF-8"),
+        ("a.txt", "plain".encode("utf-16-le"), "holds NUL bytes"),
+        ("a.csv", b"text\nOne, two\nThree, four", "line 2: the row has 2 cells, not 1"),
         ("a.jsonl", b'{"text": "a"}\n{"text"', "line 2: this is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', "line 2: there is no 'text'"),
         ("a.jsonl", b'{"text": ["a"]}', "expected text, but found a list"),
