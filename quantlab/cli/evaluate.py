@@ -28,7 +28,9 @@ def eval_command(
     reference: Annotated[
         str | None, typer.Option(help="The float model to compare with.", callback=not_empty)
     ] = None,
-    samples: Annotated[int | None, typer.Option(min=1, help="How many; all by default.")] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="How many samples; all by default.")
+    ] = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="A window shorter than the model's.")
     ] = None,
@@ -60,7 +62,7 @@ def eval_command(
     ] = None,
     columns: Annotated[
         list[str] | None,
-        typer.Option(metavar="ROLE=COLUMN", help="Which column holds what, such as audio=path."),
+        typer.Option(metavar="FIELD=COLUMN", help="The column for a field, such as audio=path."),
     ] = None,
     language: Annotated[
         str | None, typer.Option(help="The language that is spoken; English by default.")
@@ -69,18 +71,18 @@ def eval_command(
     rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
     trust_remote_code: TrustOption = False,
 ) -> None:
-    """Score a package by running that very file."""
+    """Score a package by running it on data."""
     from quantlab.runs.evaluate import evaluate
     from quantlab.runs.reports.summary import print_summary
     from quantlab.runs.reports.tables import sample_row, version_columns
     from quantlab.tasks.data.source import DataSource
 
-    roles = _columns(columns) if columns else None
+    fields = _columns(columns) if columns else None
     scored: list[dict[str, Any]] = []
     with recorded_warnings() as issued, trusting(trust_remote_code):
         row = evaluate(
             model,
-            DataSource(data, split, config, column and _column(column), streaming, rows, roles),
+            DataSource(data, split, config, column and _column(column), streaming, rows, fields),
             reference=reference,
             samples=samples,
             context=context,
@@ -107,5 +109,5 @@ def _column(text: str) -> str | int:
 def _columns(settings: list[str]) -> dict[str, str | int]:
     pairs = [setting.partition("=") for setting in settings]
     if odd := ["".join(pair) for pair in pairs if not all(pair)]:
-        raise InputError(f"--columns {odd[0]}: write ROLE=COLUMN, as in --columns text=sentence.")
-    return {role.strip(): _column(column) for role, _, column in pairs}
+        raise InputError(f"--columns {odd[0]}: write FIELD=COLUMN, as in --columns text=sentence.")
+    return {field.strip(): _column(column) for field, _, column in pairs}

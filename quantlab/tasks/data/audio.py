@@ -1,4 +1,4 @@
-"""Utterances from folders, manifests and Hugging Face data sets."""
+"""Read utterances from folders, manifests and Hugging Face data sets."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ import numpy as np
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import read_text_file
-from quantlab.tasks.data.columns import Roles, Row, as_number
+from quantlab.tasks.data.columns import Fields, Row, as_number
 from quantlab.tasks.data.folders import files_under, in_order
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.media import (
@@ -44,7 +44,7 @@ _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_
 
 @dataclass(frozen=True)
 class Utterance:
-    """`load(rate)` gives all of it as mono float32. `digest` stands for the decoded sound."""
+    """`load(rate)` returns mono float32 samples. `digest` is a hash of the decoded sound."""
 
     name: str
     digest: str
@@ -64,26 +64,26 @@ def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
     """Every file is decoded once here, so that none fails in the middle of a run."""
     if source.kind == "named":
         return _read_named(source, purpose)
-    roles = manifest_roles(source.path if source.kind == "folder" else source.path.parent)
+    fields = manifest_fields(source.path if source.kind == "folder" else source.path.parent)
     if purpose == "evaluation":
-        roles = replace(roles, required=["audio", "text"])
+        fields = replace(fields, required=["audio", "text"])
     if manifest := find_manifest(source):
-        rows = read_table(source, roles, manifest)
+        rows = read_table(source, fields, manifest)
         return Corpus(source.name, _from_rows(source, rows, manifest.parent, purpose))
     if is_repository(source):
         split = open_split(source, purpose)
-        return Corpus(split.name, _from_rows(source, split.rows(roles), source.path, purpose))
+        return Corpus(split.name, _from_rows(source, split.rows(fields), source.path, purpose))
     return Corpus(source.name, _from_files(source, purpose))
 
 
-def manifest_roles(root: Path) -> Roles:
-    """Of a manifest in the folder `root`."""
+def manifest_fields(root: Path) -> Fields:
+    """Return the fields of a manifest in the folder `root`."""
 
     def guess(row: Mapping[Any, Any]) -> dict[str, Any]:
         files = [key for key, cell in row.items() if _is_recording(cell, root)]
         if len(files) != 1:
             return {}
-        # Only in a file with no header: a column with an unknown name may hold anything.
+        # Guess the text only if there is no header: an unknown name may stand for anything.
         others = [key for key, cell in row.items() if key != files[0] and cell != ""]
         if isinstance(files[0], int) and len(others) == 1:
             return {"audio": files[0], "text": others[0]}
@@ -100,7 +100,10 @@ def manifest_roles(root: Path) -> Roles:
         "offset": ("offset",),
         "duration": ("duration",),
     }
-    return Roles(usual, ["audio"], guess)
+    return Fields(usual, ["audio"], guess)
+
+
+manifest_roles = manifest_fields
 
 
 def _is_recording(cell: object, root: Path) -> bool:
@@ -115,10 +118,10 @@ def _is_recording(cell: object, root: Path) -> bool:
 
 
 def find_recording(root: Path, written: str) -> Path | None:
-    """The file that a manifest in the folder `root` means."""
+    """Find the file that a manifest in the folder `root` names."""
     names = [f"{name}{end}" for name in spellings(written) for end in ("", ".wav")]
     files = (root / folder / name for folder in _CLIP_FOLDERS for name in names)
-    with suppress(OSError):  # A transcript, taken for a name, may be too long for one.
+    with suppress(OSError):  # The cell may be a transcript, and too long for a file name.
         return next((f for f in files if f.suffix.lower() in AUDIO_SUFFIXES and f.is_file()), None)
     return None
 
@@ -186,7 +189,7 @@ def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
 
 
 def _librispeech_transcripts(listings: Iterable[Path]) -> dict[Path, str]:
-    """By the recording's path without its suffix."""
+    """Map each recording's path, without its suffix, to its transcript."""
     return {
         listing.parent / words[0]: " ".join(words[1:])
         for listing in listings

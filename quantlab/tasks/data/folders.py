@@ -1,4 +1,4 @@
-"""The files in a folder of data, in an order that every machine agrees on."""
+"""List the files in a folder of data, in the same order on every machine."""
 
 import os
 import re
@@ -14,7 +14,7 @@ def is_hidden(name: str) -> bool:
 
 
 def in_order(files: Iterable[Path]) -> list[Path]:
-    """With `2.npz` before `10.npz`."""
+    """Sort files, with `2.npz` before `10.npz`."""
     return sorted(files, key=lambda f: (_padded(f.parent.as_posix()), _padded(f.name), f))
 
 
@@ -23,7 +23,7 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file that is not hidden, at any depth. Links are followed, but not in a circle."""
+    """Yield every file that is not hidden, at any depth. Follow links unless they form a cycle."""
     if (real := folder.resolve()) in above:
         return
     try:

@@ -1,4 +1,4 @@
-"""Rows of a Hugging Face data set, on the hub or in a local folder."""
+"""Read the rows of a Hugging Face data set, on the hub or in a local folder."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -9,11 +9,11 @@ from typing import Any
 from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line, unknown, warn
 from quantlab.support.quiet import silenced
-from quantlab.tasks.data.columns import Roles, Row, keyed_rows
+from quantlab.tasks.data.columns import Fields, Row, keyed_rows
 from quantlab.tasks.data.source import DataSource, Purpose
 
 STREAMED_ROWS = 10_000
-"""How many rows are read from a stream, which may have no end, unless `rows` says."""
+"""The default of `rows` for a stream, which may have no end."""
 
 _CHUNK = 16
 _SPLITS = {"calibration": ("train", "validation"), "evaluation": ("test", "validation")}
@@ -27,9 +27,9 @@ class Split:
     name: str
     records: Any
 
-    def rows(self, roles: Roles) -> Iterator[Row]:
-        """A few at a time, so that a stream is never in memory."""
-        return keyed_rows(enumerate(self._read(), 1), roles.given(self.source), self.source.data)
+    def rows(self, fields: Fields) -> Iterator[Row]:
+        """Read a few rows at a time, so that a stream is never held in memory."""
+        return keyed_rows(enumerate(self._read(), 1), fields.given(self.source), self.source.data)
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -58,54 +58,64 @@ class Split:
 
 
 def open_split(source: DataSource, purpose: Purpose | None) -> Split:
-    """With no purpose, any split will do."""
+    """Open the split that suits the purpose, or the first one if there is no purpose."""
     with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
-        from datasets import load_dataset
-
-        path = str(source.path.resolve()) if source.kind == "folder" else source.data
-        splits = load_dataset(path, source.config, streaming=source.streaming)
+        splits = _load(source)
         split = _choose_split(list(splits), source, purpose)
-        records = _encoded(splits[split])
+        records = splits[split]
+        for column, feature in _undecoded(records.features or {}).items():
+            records = records.cast_column(column, feature)
     name = ":".join(part for part in (source.name, source.config, split) if part)
     return Split(source, name, records)
 
 
-def _encoded(records: Any) -> Any:
-    """Decoding audio would need torchcodec."""
-    from datasets import Audio, Image
+def _load(source: DataSource) -> Any:
+    import datasets
 
-    for column, feature in dict(records.features or {}).items():
-        if isinstance(feature, Audio | Image):
-            records = records.cast_column(column, type(feature)(decode=False))
-    return records
+    path = str(source.path.resolve()) if source.kind == "folder" else source.data
+    try:
+        return datasets.load_dataset(path, source.config, streaming=source.streaming)
+    except datasets.exceptions.DatasetGenerationError as error:
+        if not isinstance(error.__cause__, ImportError):
+            raise
+    # Loose audio files and archives need torchcodec, unless their columns are declared undecoded.
+    builder = datasets.load_dataset_builder(path, source.config)
+    features = next(iter(builder.as_streaming_dataset().values())).features
+    features.update(_undecoded(features))
+    builder.info.features = builder.config.features = features
+    builder.download_and_prepare()
+    return builder.as_dataset()
 
 
-def _as_stored(feature: object, cell: Any) -> Any:
-    """In a repository of loose files or archives, `datasets` imports torchcodec just to do this."""
-    if isinstance(cell, Mapping):
-        return {"bytes": cell.get("bytes"), "path": cell.get("path")}
-    return (
-        {"bytes": cell, "path": None} if isinstance(cell, bytes) else {"bytes": None, "path": cell}
-    )
+def _undecoded(features: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a type for each audio or image column that passes on its paths and bytes."""
+    import datasets
+
+    class Audio(datasets.Audio):
+        def encode_example(self, value: Any) -> Any:
+            """The base class imports torchcodec here, even for a cell that is already encoded."""
+            if not isinstance(value, Mapping):
+                value = {"bytes" if isinstance(value, bytes) else "path": value}
+            return {"bytes": value.get("bytes"), "path": value.get("path")}
+
+    return {
+        column: (Audio if isinstance(kind, datasets.Audio) else datasets.Image)(decode=False)
+        for column, kind in features.items()
+        if isinstance(kind, datasets.Audio | datasets.Image)
+    }
 
 
 @contextmanager
 def _loading(source: DataSource) -> Iterator[None]:
-    from unittest.mock import patch
-
     try:
-        with silenced(), patch("datasets.Audio.encode_example", _as_stored):
+        with silenced():
             yield
     except InputError:
         raise
     except Exception as error:  # datasets raises many kinds, its HTTP library's included.
-        where = (
-            ""
-            if source.kind == "folder"
-            else " It is no path here; check the name and the network."
-        )
+        hint = " It is not a local path; check the name and the network." * (source.kind == "hub")
         raise InputError(
-            f"cannot load the data set {source.data} ({first_line(error)}).{where}"
+            f"cannot load the data set {source.data} ({first_line(error)}).{hint}"
         ) from error
 
 

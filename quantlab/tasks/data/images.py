@@ -1,4 +1,4 @@
-"""Pictures from folders and Hugging Face data sets."""
+"""Read images from folders and Hugging Face data sets."""
 
 import hashlib
 import importlib.util
@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line, warn
-from quantlab.tasks.data.columns import Roles, Row
+from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.folders import files_under
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.media import (
@@ -35,7 +35,7 @@ from quantlab.tasks.data.tables import read_table
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
-    # Pillow may not decode these, but leaving them out of a folder would be silent.
+    # Pillow may not decode these. They are listed so that they are reported, not skipped.
     *(".heic", ".heif"),
 )
 
@@ -50,7 +50,7 @@ def _only_picture(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {"image": found[0]} if len(found) == 1 else {}
 
 
-IMAGES = Roles(
+IMAGES = Fields(
     {
         "image": ("image", "img", "file_name", "path", "image_path", "file"),
         "label": ("label", "labels", "class", "fine_label"),
@@ -62,7 +62,7 @@ IMAGES = Roles(
 
 @dataclass(frozen=True)
 class Picture:
-    """`load` gives it upright and in RGB. `digest` stands for those pixels."""
+    """`load` returns the image upright and in RGB. `digest` is a hash of those pixels."""
 
     name: str
     digest: str
@@ -142,7 +142,7 @@ def _picture(media: Media, label: str | None) -> Picture:
 
 
 def _open(stream: IO[bytes]) -> Image.Image:
-    """Whatever a file is called, Pillow would hand PostScript to Ghostscript, which runs it."""
+    """Refuse PostScript under any file name, because Pillow would run it in Ghostscript."""
     image = Image.open(stream)
     if image.format == "EPS":
         raise ValueError("it is a PostScript program; convert it to PNG")

@@ -94,7 +94,7 @@ def is_repository(source: DataSource) -> bool:
 
 
 def find_manifest(source: DataSource) -> Path | None:
-    """The table that lists a source's files."""
+    """Find the table that lists a source's files."""
     if source.kind == "file":
         return source.path if is_table(source.path) else None
     if source.kind != "folder" or source.split or source.config or source.streaming:
@@ -103,7 +103,7 @@ def find_manifest(source: DataSource) -> Path | None:
 
 
 def refuse_splits(source: DataSource) -> None:
-    """Reading `train` and `test` as one would score on what was calibrated on."""
+    """Refuse a folder of splits. Reading them as one would score the calibration samples."""
     splits = [name for name in _SPLIT_FOLDERS if (source.path / name).is_dir()]
     if len(splits) > 1:
         raise InputError(
@@ -118,9 +118,9 @@ def from_file(file: Path, root: Path) -> Media:
     return Media(name, str(file), lambda: absolute.open("rb"))
 
 
-def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media]) -> Media:
+def from_cell(row: Row, field: str, spool: Spool, locate: Callable[[str], Media]) -> Media:
     """A cell holds a path, bytes, or both as `datasets` stores them."""
-    cell = row.cells[role]
+    cell = row.cells[field]
     if isinstance(cell, Mapping):
         path, content = cell.get("path"), cell.get("bytes")
     else:
@@ -129,7 +129,7 @@ def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media])
         name = Path(path).name if path else row.where.rpartition(", ")[2]
         return Media(name, f"{row.where} ({name})" if path else row.where, spool.keep(content))
     if not isinstance(path, str) or not path.strip():
-        raise MediaError(f"{row.where} has no {role} file (check {option_for(role)})")
+        raise MediaError(f"{row.where} has no {field} file (check {option_for(field)})")
     if "://" in path:
         return Media(Path(path).name, f"{path} ({row.where})", spool.keep(_fetch(path, row)))
     media = locate(path.strip())
@@ -137,14 +137,14 @@ def from_cell(row: Row, role: str, spool: Spool, locate: Callable[[str], Media])
 
 
 def beside(root: Path, written: str) -> Media:
-    """The file that a table in the folder `root` names."""
+    """Find the file that a table in the folder `root` names."""
     files = [root / user_path(name) for name in spellings(written)]
     # Unlike Path.exists, this takes an overlong name.
     return from_file(next(filter(os.path.exists, files), files[0]), root)
 
 
 def spellings(path: str) -> list[str]:
-    """A path as written, with Windows' slashes turned, and with its accents stored either way."""
+    """List a path as written, with forward slashes, and in both Unicode normal forms."""
     turned = path.replace("\\", "/")
     return list(dict.fromkeys([path, turned, normalize("NFC", turned), normalize("NFD", turned)]))
 
@@ -152,7 +152,7 @@ def spellings(path: str) -> list[str]:
 def checked(
     source: DataSource, entries: Iterable[Entry], check: Callable[[Entry], Item], kind: str
 ) -> list[Item]:
-    """What `check` makes of each entry, or one error that names all the faulty ones."""
+    """Apply `check` to each entry, and raise one error that lists all those that fail."""
     items, faults = [], []
     total = len(entries) if isinstance(entries, Sequence) else None
     with progress.stage(f"Checking {source.name}", total) as advance:
@@ -176,7 +176,7 @@ def checked(
 
 
 def _fetch(address: str, row: Row) -> bytes:
-    """A streamed repository of loose files gives their addresses on the hub."""
+    """Download a file that a streamed repository names by its address on the hub."""
     if not address.startswith("hf://"):
         raise MediaError(f"{address} ({row.where}) is not a local file (download it first)")
     from huggingface_hub import HfFileSystem

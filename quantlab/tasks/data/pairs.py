@@ -1,4 +1,4 @@
-"""Sentences for an embedding model: scored pairs, or plain text."""
+"""Read sentences for an embedding model: scored pairs, or plain text."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.data.columns import ColumnError, Roles, Row, as_number
+from quantlab.tasks.data.columns import ColumnError, Fields, Row, as_number
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.named import local_or_hub, open_named
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -17,7 +17,7 @@ from quantlab.tasks.data.text import TEXT, read_text
 
 
 def _two_sentences_and_a_score(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """Only in a file with no header: a number under an unknown name may be anything."""
+    """Guess only if there is no header: a number under an unknown name may not be a score."""
     is_text = {key: as_number(cell) is None for key, cell in row.items() if cell != ""}
     return {"first": 0, "second": 1, "score": 2} if is_text == {0: True, 1: True, 2: False} else {}
 
@@ -25,7 +25,7 @@ def _two_sentences_and_a_score(row: Mapping[Any, Any]) -> dict[str, Any]:
 _HOW_TO_PAIR = "For scored pairs, set `columns` to {first: ..., second: ..., score: ...}."
 _SCORE_COLUMNS = ("score", "similarity_score", "similarity", "relatedness_score")
 
-PAIRS = Roles(
+PAIRS = Fields(
     {
         "first": ("sentence1", "text1", "sentence_a", "text_a", "sent1", "first", "question1"),
         "second": ("sentence2", "text2", "sentence_b", "text_b", "sent2", "second", "question2"),
@@ -64,7 +64,7 @@ def read_sentences(source: DataSource, purpose: Purpose) -> Sentences:
 
 
 def _from_table(
-    source: DataSource, name: str, rows: Callable[[Roles], Iterator[Row]], purpose: Purpose
+    source: DataSource, name: str, rows: Callable[[Fields], Iterator[Row]], purpose: Purpose
 ) -> Sentences:
     wants_text = source.column is not None or "text" in (source.columns or {})
     if not wants_text:
@@ -79,13 +79,13 @@ def _from_table(
         raise ColumnError(f"{error} {_HOW_TO_PAIR}") from error
     if not wants_text:
         with suppress(ColumnError, StopIteration):
-            next(rows(Roles({"score": _SCORE_COLUMNS}, ["score"])))
+            next(rows(Fields({"score": _SCORE_COLUMNS}, ["score"])))
             warn(f"{source.data} has scores, but is read as plain sentences. {_HOW_TO_PAIR}")
     return Sentences(name, sentences)
 
 
 def _pairs(name: str, rows: list[Row], purpose: Purpose) -> Sentences:
-    first, second = ([_sentence(row, role) for row in rows] for role in ("first", "second"))
+    first, second = ([_sentence(row, field) for row in rows] for field in ("first", "second"))
     scores = [row.number("score") for row in rows]
     if None not in scores:
         return Sentences(name, first, second, [score for score in scores if score is not None])
@@ -100,10 +100,10 @@ def _pairs(name: str, rows: list[Row], purpose: Purpose) -> Sentences:
     raise InputError(f"{row.where}: the pair has no score; {remedy}.")
 
 
-def _sentence(row: Row, role: str) -> str:
-    if not (sentence := (row.text(role) or "").strip()):
+def _sentence(row: Row, field: str) -> str:
+    if not (sentence := (row.text(field) or "").strip()):
         raise InputError(
-            f"{row.where}: the {role} sentence is empty; fill it in or remove the row."
+            f"{row.where}: the {field} sentence is empty; fill it in or remove the row."
         )
     return sentence
 

@@ -1,4 +1,4 @@
-"""Samples, and the even choice of a few among many."""
+"""Samples and data sets, and taking an evenly spaced subset."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call's inputs, read when needed. `digest` stands for their content.
+    """One call's inputs, read when needed. `digest` is a hash of their content.
 
     For a package with several functions, `parts` holds a sample for each one that is called.
     """

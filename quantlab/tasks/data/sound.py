@@ -1,4 +1,4 @@
-"""Decoding audio, by libsndfile."""
+"""Decode audio with libsndfile, and refuse files that are cut off."""
 
 import os
 import re
@@ -11,12 +11,12 @@ from quantlab.tasks.data.media import Media, MediaError
 
 AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf"),
-    # These cannot be decoded, but leaving them out of a folder would be silent.
+    # These cannot be decoded. They are listed so that they are reported, not skipped.
     *(".m4a", ".aac", ".wma"),
 )
 
 _BLOCK = 1 << 26
-"""Large, because soundfile seeks after each read, which upsets the MP3 decoder."""
+"""Frames per read. It is large because soundfile seeks after a read, which corrupts MP3 output."""
 _OVERSTATED = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _UNFINISHED = re.compile(
     "lacks an end-of-stream|Junk after the last page|frame count .* does not match"
@@ -46,7 +46,7 @@ class Sound:
 
 
 def decode(media: Media, offset: float = 0.0, duration: float | None = None) -> Sound:
-    """The whole recording, or `duration` seconds of it from `offset`."""
+    """Decode the whole recording, or `duration` seconds of it from `offset`."""
     import soundfile
 
     try:
@@ -77,14 +77,14 @@ def decode(media: Media, offset: float = 0.0, duration: float | None = None) -> 
 
 
 def _read(file: Any, offset: float, duration: float | None, where: str) -> tuple[np.ndarray, int]:
-    """Mono samples, and how many more the header promised."""
+    """Return mono samples, and how many are missing according to the header."""
     rate, end = file.samplerate, offset + (duration or 0)
     if end > (seconds := file.frames / rate) + _SLACK_SECONDS or 0 < seconds <= offset:
         raise MediaError(f"{where} lasts {seconds:.2f} s, but is wanted up to {end:g} s")
     left = file.frames - (file.seek(round(offset * rate)) if offset else 0)
     if duration is not None:
         left = min(left, round(duration * rate))
-    # In blocks, since a damaged header may state any length.
+    # Read in blocks, since a damaged header may state any length.
     blocks = [np.zeros(0, np.float32)]
     while left and len(block := file.read(min(left, _BLOCK), "float32", always_2d=True)):
         blocks.append(block.mean(axis=1, dtype=np.float32))
@@ -99,7 +99,7 @@ def _size(stream: IO[bytes]) -> int:
 
 
 def _lacks_mp3_length(stream: IO[bytes]) -> bool:
-    """The length is in a marked first frame, after any ID3 tag, whose size has 7 bits a byte."""
+    """Look for a Xing or Info frame after the ID3 tag, whose size is stored in 7 bits a byte."""
     tag = stream.read(10)
     size = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
     stream.seek(size if tag.startswith(b"ID3") else 0)

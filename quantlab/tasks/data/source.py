@@ -22,8 +22,8 @@ _FILE_SUFFIXES = (
 
 @dataclass(frozen=True)
 class DataSource:
-    """`columns` says which column plays which role, by name, or by position from 0 in a file with
-    no header. `column` is short for the role `text`. `rows` caps those read."""
+    """`columns` maps fields to columns, by name, or by position from 0 in a file with no header.
+    `column` is short for the field `text`. `rows` limits how many rows are read."""
 
     data: str
     split: str | None = None
@@ -51,13 +51,13 @@ class DataSource:
         if "/" in self.data or self.path.suffix:
             raise InputError(f"the data {self.data} does not exist; check the path.")
         raise InputError(
-            f"the data '{self.data}' is no path and no named set; did you mean "
+            f"the data '{self.data}' is neither a path nor a named set; did you mean "
             f"'{nearest(self.data, names)}'? A Hugging Face data set is written as owner/name."
         )
 
     @property
     def name(self) -> str:
-        """What results call it: no folder's path."""
+        """The name that results show, without any parent folders."""
         return self.path.resolve().name if self.kind in ("file", "folder") else self.data
 
     def refuse_options(self, *options: str) -> None:

@@ -1,4 +1,4 @@
-"""Rows of a JSON Lines, CSV or Parquet file. Text, manifests and pairs are all read here."""
+"""Read the rows of a JSON Lines, CSV or Parquet file, for text, manifests and pairs alike."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import read_text_file
-from quantlab.tasks.data.columns import Roles, Row, keyed_rows
+from quantlab.tasks.data.columns import Fields, Row, keyed_rows
 from quantlab.tasks.data.delimited import read_delimited
 from quantlab.tasks.data.source import DataSource
 
@@ -17,22 +17,22 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _READERS
 
 
-def read_table(source: DataSource, roles: Roles, path: Path | None = None) -> Iterator[Row]:
-    """The rows of the source's file, or of the one at `path` that describes the source."""
+def read_table(source: DataSource, fields: Fields, path: Path | None = None) -> Iterator[Row]:
+    """Read the source's file, or its manifest at `path`."""
     source.refuse_options("split", "config", "streaming")
     path = path or source.path
-    return islice(_READERS[path.suffix.lower()](path, roles.given(source)), source.rows)
+    return islice(_READERS[path.suffix.lower()](path, fields.given(source)), source.rows)
 
 
-def _read_json(path: Path, roles: Roles) -> Iterator[Row]:
+def _read_json(path: Path, fields: Fields) -> Iterator[Row]:
     text = read_text_file(path)
     try:
         whole = json.loads(text) if text.lstrip().startswith("[") else None
     except (ValueError, RecursionError):
-        whole = None  # Reading by lines names the place.
+        whole = None  # Read by lines instead, so that an error has a line number.
     if whole is not None:
-        return keyed_rows(enumerate(whole, 1), roles, str(path), "item")
-    return keyed_rows(_json_lines(text, path), roles, str(path), "line")
+        return keyed_rows(enumerate(whole, 1), fields, str(path), "item")
+    return keyed_rows(_json_lines(text, path), fields, str(path), "line")
 
 
 def _json_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -46,15 +46,15 @@ def _json_lines(text: str, path: Path) -> Iterator[tuple[int, Any]]:
                 ) from error
 
 
-def _read_parquet(path: Path, roles: Roles) -> Iterator[Row]:
+def _read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        # Small batches, as a row may hold a recording.
+        # Use small batches, as a row may hold a recording.
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=64)
         records = (record for batch in batches for record in batch.to_pylist())
-        yield from keyed_rows(enumerate(records, 1), roles, str(path))
+        yield from keyed_rows(enumerate(records, 1), fields, str(path))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {first_line(error)}.") from error
 

@@ -1,4 +1,4 @@
-"""One string of text from any source."""
+"""Read any source as one string of text."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from typing import Any
 
 from quantlab.support.errors import InputError
 from quantlab.support.files import read_text_file
-from quantlab.tasks.data.columns import Roles, Row
+from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.named import from_hub, local_copy, open_named
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tables import is_table, read_table
 
 ROW_SEPARATOR = "\n\n"
-"""What joins rows. Published WikiText perplexities use the same."""
+"""Rows are joined by this, as they are for published WikiText perplexities."""
 
 
 def _only_string(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def _only_string(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {"text": strings[0]} if len(strings) == 1 else {}
 
 
-TEXT = Roles({"text": ("text", "content", "document", "sentence")}, ["text"], _only_string)
+TEXT = Fields({"text": ("text", "content", "document", "sentence")}, ["text"], _only_string)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import io
 import shutil
 import subprocess
 import sys
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -260,6 +261,19 @@ def test_a_repository_of_loose_files(streaming, tmp_path, monkeypatch):
         write_csv(folder / "metadata.csv", [["file_name", "text"], ["a.wav", split]])
     (found,) = read(tmp_path / "loose", split="test", streaming=streaming)
     assert (found.name, found.transcript, found.seconds) == ("test/a.wav", "test", 0.5)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_repository_of_archives(streaming, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    soundfile.write(tmp_path / "a.wav", tone(), RATE)
+    (tmp_path / "a.txt").write_text("words")
+    (tmp_path / "shards").mkdir()
+    with tarfile.open(tmp_path / "shards/test.tar", "w") as archive:
+        for name in ("a.wav", "a.txt"):
+            archive.add(tmp_path / name, name)
+    (found,) = read(tmp_path / "shards", split="test", column="txt", streaming=streaming)
+    assert (found.name, found.transcript, found.seconds) == ("a.wav", "words", 0.5)
 
 
 def test_a_stream_does_not_stay_in_memory(monkeypatch):

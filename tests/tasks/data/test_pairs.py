@@ -24,7 +24,7 @@ def pairs(path, **options):
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 @pytest.mark.parametrize("mark", [".", ","])
-@pytest.mark.parametrize("title", [[], [["Our pairs"], []]])
+@pytest.mark.parametrize("title", [[], [["Our pairs"], []], [["Pairs, second draft"]]])
 @pytest.mark.parametrize("header", [[], [["Sentence 1", "Sentence 2", "Score"]]])
 def test_pairs_as_people_save_them(delimiter, mark, title, header, tmp_path):
     rows = [(first, second, str(score).replace(".", mark)) for first, second, score in PAIRS]

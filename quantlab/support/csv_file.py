@@ -1,0 +1,93 @@
+"""Read a CSV or TSV file as spreadsheets and scripts save it.
+
+The caller knows which columns it needs, so the header decides the delimiter. A statistical sniffer
+often picks the wrong one when the cells hold prose or a title stands above the header.
+"""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from quantlab.support.errors import InputError
+from quantlab.support.files import read_text_file
+
+_OPENING_ROWS = 20
+"""The header must be among this many rows that are not blank."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A row that ends on line `number`, split at `delimiter`."""
+
+    delimiter: str
+    number: int
+    cells: list[str]
+
+
+class CsvFile:
+    """`openings` holds the first rows as each delimiter splits them. A blank file has none."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._text = path, read_text_file(path)
+        csv.field_size_limit(max(csv.field_size_limit(), len(self._text)))
+        self.openings = {
+            delimiter: lines
+            for delimiter in ("\t" if path.suffix.lower() == ".tsv" else ",;\t|")
+            if (lines := list(islice(self._lines(delimiter, True, False), _OPENING_ROWS)))
+        }
+
+    @property
+    def opening_lines(self) -> list[Line]:
+        return [line for lines in self.openings.values() for line in lines]
+
+    def header(self, is_header: Callable[[list[str]], bool]) -> Line | None:
+        """Find the first row that passes the test, under the delimiter that gives most cells."""
+        found = (line for line in self.opening_lines if is_header(line.cells))
+        return min(found, key=lambda line: (line.number, -len(line.cells)), default=None)
+
+    def below(self, delimiter: str, start: int) -> Iterator[Line]:
+        """Yield the rows after line `start` that are not blank."""
+        # If the header has spaces after its delimiters, those in the rows are padding too.
+        is_padded = start > 0 and f"{delimiter} " in self._text.split("\n", start)[start - 1]
+        return (line for line in self._lines(delimiter, is_padded, True) if line.number > start)
+
+    def _lines(self, delimiter: str, is_padded: bool, is_strict: bool) -> Iterator[Line]:
+        reader = csv.reader(
+            io.StringIO(self._text),
+            delimiter=delimiter,
+            strict=is_strict,
+            skipinitialspace=is_padded,
+            quoting=_quoting(self._text, delimiter),
+        )
+        try:
+            yield from (Line(delimiter, reader.line_num, row) for row in reader if filled(row))
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}, line {reader.line_num}: bad quoting ({error})."
+            ) from error
+
+
+def filled(cells: list[str]) -> int:
+    """Count the cells that are not blank."""
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _quoting(text: str, delimiter: str) -> Literal[0, 3]:
+    """Files split by tabs or bars, such as Common Voice's and LJSpeech's, often use no quoting.
+    A quotation mark in them is part of the text."""
+    if delimiter in ",;" or '"' not in text:
+        return csv.QUOTE_MINIMAL
+    widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
+    if len(widths) != 1 or widths == {0}:
+        return csv.QUOTE_MINIMAL
+    try:
+        rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
+    except csv.Error:
+        return csv.QUOTE_NONE
+    # Every line is a whole row here, so a cell that spans lines comes from an unpaired quote.
+    spans_lines = any("\n" in cell for row in rows for cell in row)
+    return csv.QUOTE_NONE if spans_lines else csv.QUOTE_MINIMAL
