@@ -1,16 +1,17 @@
-"""A run's files read back, as quantlab wrote them or as a spreadsheet saved them again."""
+"""Read a run's tables, as quantlab wrote them or as a spreadsheet saved them again."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from quantlab.runs.reports.metrics import is_figure
 from quantlab.runs.reports.tables import FORMAT_VERSION, Row
+from quantlab.support.csv_file import CsvFile, filled
 from quantlab.support.errors import InputError
 from quantlab.support.filenames import (
     LAYERS,
@@ -33,23 +34,27 @@ TABLES = {
     PARETO: "point",
     SENSITIVITY: "name",
 }
-"""Each table of a run, and a column by which its header is found."""
+"""Each table of a run, and a column that identifies its header."""
 
-_OPENING_ROWS = 20
 _TEXT = re.compile(
     r"run|variant|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
     r"|recipe|calibration|revision|note|error|warnings|.*_hash|(?!format).*_version"
 )
 """Columns that stay text even where they look like numbers."""
+_COUNT = re.compile(
+    r"(weight_)?bytes|(calibration_)?samples|context|stride|tokens|words|characters|neighbours"
+    r"|substitutions|deletions|insertions|.*_errors|unended|number|point|seed"
+)
+"""Columns of whole numbers. `1,000` is a thousand in these, and 1.0 in any other."""
 
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.])\d{3}(?P<millions>\1\d{3})*")
+_NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
 _GUARDED = re.compile(r"'[=+\-@\t\r\n]")
-_WHOLE = re.compile(r"[+-]?\d{1,18}|\d{1,3}(,\d{3}){2,5}|\d{1,3}(\.\d{3}){2,5}")
-_REAL = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf|nan)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Run:
-    """The rows of each table in a folder; none where the file is absent."""
+    """The rows of each table in a folder. A missing file has no rows."""
 
     folder: Path
     results: Sequence[Row]
@@ -62,7 +67,7 @@ class Run:
     recipe: str
 
     def row(self, variant: str) -> Row:
-        """A variant's results, which are empty if the run has no such variant."""
+        """Return a variant's results, or an empty row if the run has no such variant."""
         return next((row for row in self.results if row["variant"] == variant), {})
 
     @property
@@ -89,60 +94,39 @@ def read_results(path: Path) -> list[Row]:
 
 
 def read_rows(path: Path, key: str) -> list[Row]:
-    """The rows under the header that has the column `key`, typed. A blank cell is None."""
-    text = read_text_file(path)
-    if not text.strip():
+    """Return the typed rows under the header that has the column `key`. A blank cell is None."""
+    file = CsvFile(path)
+    if not file.openings:
         return []
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    try:
-        header, lines = _below_header(path, text, key)
-        kinds = [(bool(_TEXT.fullmatch(name)), is_figure(name)) for name in header]
-        return [
-            _row(f"{path}, line {line}", header, kinds, cells, key)
-            for line, cells in lines
-            if any(map(str.strip, cells))
-        ]
-    except csv.Error as error:
-        raise InputError(f"{path} has bad quoting ({error}); mend it, or run again.") from error
+    header = file.header(lambda cells: key in map(str.strip, cells))
+    if header is None:
+        raise InputError(f"{path} has no column '{key}'; give a folder that quantlab wrote.")
+    names = [_unguarded(cell.strip()) for cell in header.cells]
+    lines = file.below(header.delimiter, header.number)
+    return [_row(f"{path}, line {line.number}", names, line.cells, key) for line in lines]
 
 
-def _below_header(
-    path: Path, text: str, key: str
-) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter)
-        for cells in islice(reader, _OPENING_ROWS):
-            header = [_unguarded(cell.strip()) for cell in cells]
-            if key in header:
-                return header, ((reader.line_num, row) for row in reader)
-    raise InputError(
-        f"{path} has no column '{key}', so quantlab did not write it; give a run's folder."
-    )
-
-
-def _row(
-    where: str, header: list[str], kinds: list[tuple[bool, bool]], cells: list[str], key: str
-) -> Row:
+def _row(where: str, header: list[str], cells: list[str], key: str) -> Row:
     row: Row = dict.fromkeys(filter(None, header))
     faults = []
-    for name, (is_text, is_number), cell in zip(header, kinds, cells, strict=False):
+    for name, cell in zip(header, cells, strict=False):
         if name and cell.strip():
-            row[name] = _unguarded(cell) if is_text else _typed(cell)
-            if is_number and isinstance(row[name], str):
+            row[name] = _unguarded(cell) if _TEXT.fullmatch(name) else _typed(name, cell)
+            if isinstance(row[name], str) and is_figure(name):
                 faults.append(f"`{name}` is '{cell[:40]}', not a number")
-    # A newer format may mean something else by any column, so that is the fault to name.
+    # Report a newer format first, because it may have changed the meaning of any column.
     version = row.get("format_version")
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise InputError(
             f"{where}: format_version is {version}, and this quantlab reads up to "
             f"{FORMAT_VERSION}; upgrade quantlab."
         )
-    if any(map(str.strip, cells[len(header) :])):
+    if filled(cells[len(header) :]):
         faults.append(f"the row has {len(cells)} cells under a header of {len(header)}")
     if row[key] is None:
         faults.append(f"`{key}` is blank")
     if faults:
-        raise InputError(f"{where}: {faults[0]}; mend it, or run the recipe again.")
+        raise InputError(f"{where}: {faults[0]}; correct it, or run the recipe again.")
     return row
 
 
@@ -150,10 +134,12 @@ def _unguarded(cell: str) -> str:
     return cell[1:] if _GUARDED.match(cell) else cell
 
 
-def _typed(cell: str) -> Any:
+def _typed(column: str, cell: str) -> Any:
+    """Return a number or a bool if the cell holds one. A sweep's settings can be of any type."""
     bare = cell.strip()
-    if _WHOLE.fullmatch(bare):
-        return int(bare.replace(",", "").replace(".", ""))
-    if _REAL.fullmatch(bare):
-        return float(bare.replace(",", "."))
+    if (grouped := _GROUPED.fullmatch(bare)) and (grouped["millions"] or _COUNT.fullmatch(column)):
+        return int(bare.replace(grouped[1], ""))
+    if "_" not in bare:  # pydantic would read the name `2024_01` as a number.
+        with suppress(ValidationError):
+            return _NUMBER.validate_python(bare.replace(",", "."))
     return {"true": True, "false": False}.get(bare.lower(), _unguarded(cell))

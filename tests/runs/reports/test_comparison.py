@@ -128,6 +128,7 @@ def test_an_input_is_never_replaced(cli, out):
         ("variant,kl,format_version\nfloat,n/a,2\n", "format_version is 2.*upgrade quantlab"),
         ("variant,kl\nfloat,0\nquantized,#REF!\n", "line 3: `kl` is '#REF!'"),
         ("variant,kl\nfloat,0,5\n", "line 2: the row has 3 cells"),
+        ('variant,note\nfloat,"open\nquantized,x\n', "line 3: bad quoting"),
         ("name,age\nAda,36\n", "no column 'variant'"),
         ("variant,kl\n", "no rows"),
     ],
@@ -174,6 +175,28 @@ def test_tables_that_a_spreadsheet_saved_give_the_same_report(
     assert cli("report", "runs/a")[0] == 0
     assert sections(tmp_path / "runs/a/report.html") == before
     assert cli("report", "runs")[2] == ""
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
+    [
+        ("weight_bytes", "1,000", 1000),
+        ("tokens", "16.352", 16_352),
+        ("weight_bytes", "1.000.000", 10**6),
+        ("weight_bytes", "8E+07", 8e7),
+        ("samples", "32,00", 32),
+        ("kl", "1,250", 1.25),
+        ("perplexity", "16.352", 16.352),
+        ("perplexity", "1,000,000", 10**6),
+        ("sqnr_db", "inf", float("inf")),
+        ("data_hash", "1e5", "1e5"),
+        ("evaluate.split", "2024_01", "2024_01"),
+        ("evaluate.language", "no", "no"),
+    ],
+)
+def test_the_column_decides_what_a_separator_means(tmp_path, column, cell, value):
+    (tmp_path / "a.csv").write_text(f"variant;{column}\nfloat;{cell}\n")
+    assert read_rows(tmp_path / "a.csv", "variant") == [{"variant": "float", column: value}]
 
 
 def test_names_stay_text_in_the_comparison(cli, tmp_path):
