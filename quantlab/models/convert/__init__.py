@@ -112,8 +112,9 @@ def open_model(
             function = resolve_name(f"{__name__}.{converter.place}")
         function(source, *options, os, out)
 
-    # A language model's layout already tells it from the other kinds.
-    kind = () if source.kind == "causal-lm" else (source.kind, converter.version)
+    kind: tuple[object, ...] = (source.kind, converter.version)
+    if kind == ("causal-lm", 1):
+        kind = ()  # Existing cache entries of this version have keys without either value.
     identity = source.name, source.digest, *options, os, *kind, *source.code
     return _converted(source.name, convert, *identity, has_parts=converter.has_parts)
 

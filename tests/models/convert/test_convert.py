@@ -1,3 +1,7 @@
+import shutil
+from dataclasses import replace
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +10,9 @@ from language_models import CONFIGS, LENGTH, VOCABULARY, load_source, save_model
 
 import quantlab
 from quantlab.mil.read import read_package
-from quantlab.models.convert import causal_lm, open_model
+from quantlab.models.convert import CONVERTERS, causal_lm, open_model
+from quantlab.models.convert.source import find_source
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 from quantlab.weights.sites import survey
 
@@ -63,6 +69,23 @@ def test_a_conversion_is_cached_until_the_weights_change(tmp_path, monkeypatch):
         assert open_model(str(tmp_path), length=8).path == first.path
     save_model(tmp_path, "gpt2", lambda model: model.lm_head.weight.mul_(2))
     assert open_model(str(tmp_path), length=8).digest != first.digest
+
+
+def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):
+    first, source = open_model(str(llama), length=LENGTH), find_source(str(llama))
+    libraries = [version(name) for name in ("coremltools", "torch", "transformers")]
+    released_key = fingerprint(1, libraries, source.name, source.digest, "prefill", LENGTH, 18)
+    assert first.path.stem == released_key
+
+    monkeypatch.setattr(
+        causal_lm, "convert_causal_lm", lambda *given: shutil.copytree(first.path, given[-1])
+    )
+    paths = {first.path}
+    for number in (2, 3):
+        newer = replace(CONVERTERS["causal-lm"], version=number)
+        monkeypatch.setitem(CONVERTERS, "causal-lm", newer)
+        paths.add(open_model(str(llama), length=LENGTH).path)
+    assert len(paths) == 3
 
 
 def test_a_wrong_conversion_is_refused_and_not_cached(tmp_path, monkeypatch):
