@@ -2,11 +2,11 @@
 
 import gc
 import math
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import coremltools as ct
 import torch
@@ -53,8 +53,7 @@ def write_program(
         with conversion_errors(), _no_cycle_collection():
             program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
             _drop_default_scales(program)
-            # coremltools keeps the weights in a temporary folder, which a kill would leave behind.
-            with patch("tempfile.tempdir", str(scratch)):
+            with _temporary_files_in(scratch):
                 ct.convert(
                     program,
                     outputs=[ct.TensorType(name=name) for name in outputs],
@@ -80,6 +79,16 @@ def conversion_errors() -> Iterator[None]:
             f"the model does not convert to Core ML ({first_line(error)}). Convert it "
             "yourself with coremltools, and give quantlab the package."
         ) from error
+
+
+@contextmanager
+def _temporary_files_in(scratch: Path) -> Iterator[None]:
+    """coremltools stages weights in `tempfile`'s folder, which a killed run would not clear."""
+    previous, tempfile.tempdir = tempfile.tempdir, str(scratch)
+    try:
+        yield
+    finally:
+        tempfile.tempdir = previous
 
 
 @contextmanager

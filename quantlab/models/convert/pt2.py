@@ -1,4 +1,4 @@
-"""Loading a `.pt2` file without its pickled objects and compiled libraries.
+"""Load a `.pt2` file, refusing pickled objects and compiled libraries.
 
 That stops the common attacks but does not make the format safe: torch also evaluates the shape
 expressions and guards in the file, and calls whatever the graph names.
@@ -7,11 +7,8 @@ expressions and guards in the file, and calls whatever the graph names.
 import os
 import re
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
-from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -20,14 +17,15 @@ from quantlab.support.errors import InputError, first_line
 from quantlab.support.quiet import silenced
 from quantlab.support.trust import is_trusted, untrusted
 
-# torch loads these with `pickle` itself or as machine code, so `weights_only` has no say.
+# torch loads these with `pickle` itself or as machine code, so `weights_only` does not stop them.
 _CODE = re.compile(r"/aotinductor/|/(custom|opaque)_obj_", re.IGNORECASE)
+_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 def load_pt2(path: Path) -> tuple[ExportedProgram, torch.nn.Module]:
     try:
-        with silenced(), _tensors_only(path):
-            program = torch.export.load(path)
+        with silenced():
+            program = torch.export.load(path) if is_trusted() else _load_tensors_only(path)
             return program, program.module()
     except InputError:
         raise
@@ -37,16 +35,17 @@ def load_pt2(path: Path) -> tuple[ExportedProgram, torch.nn.Module]:
         ) from error
 
 
-@contextmanager
-def _tensors_only(path: Path) -> Iterator[None]:
-    if is_trusted():
-        yield
-        return
+def _load_tensors_only(path: Path) -> ExportedProgram:
     with zipfile.ZipFile(path) as archive:
         if any(map(_CODE.search, archive.namelist())):
             raise untrusted(path)
+    # `torch.export.load` has no `weights_only` argument, but it obeys this variable.
+    previous, os.environ[_WEIGHTS_ONLY] = os.environ.get(_WEIGHTS_ONLY), "1"
     try:
-        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-            yield
+        return torch.export.load(path)
     except UnpicklingError as error:
         raise untrusted(path) from error
+    finally:
+        del os.environ[_WEIGHTS_ONLY]
+        if previous is not None:
+            os.environ[_WEIGHTS_ONLY] = previous

@@ -1,3 +1,7 @@
+import os
+import tempfile
+
+import coremltools
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ from transformers.models.qwen2_5_vl import configuration_qwen2_5_vl, modeling_qw
 
 import quantlab
 from quantlab.mil.read import read_package
+from quantlab.models.convert.pt2 import load_pt2
 from quantlab.weights.sites import survey
 
 
@@ -70,6 +75,31 @@ def test_a_pt2_file_keeps_its_flexible_shapes_and_serves_as_a_model(cli, tmp_pat
         tmp_path / "mine.yaml", model="network.pt2", evaluate={"data": "sample.npz"}
     )
     assert 30 < quantlab.run(recipe, tmp_path / "run").rows["quantized"]["sqnr_db"] < 60
+
+
+def test_temporary_files_go_beside_the_output_only_while_converting(tmp_path, monkeypatch):
+    before, during = tempfile.gettempdir(), []
+
+    def fail(*_, **__):
+        during.append(tempfile.gettempdir())
+        raise ValueError("unknown op")
+
+    monkeypatch.setattr(coremltools, "convert", fail)
+    with pytest.raises(quantlab.InputError, match="unknown op"):
+        quantlab.convert_module(torch.nn.Linear(2, 2), torch.ones(2), tmp_path / "m.mlpackage")
+    assert during[0].startswith(str(tmp_path))
+    assert tempfile.gettempdir() == before
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("setting", [None, "0"])
+def test_loading_a_pt2_file_restores_the_environment(setting, tmp_path, monkeypatch):
+    if setting:
+        monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", setting)
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "m.pt2")
+    load_pt2(tmp_path / "m.pt2")
+    assert os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD") == setting
 
 
 def test_a_damaged_pt2_file_is_named(cli, tmp_path):
