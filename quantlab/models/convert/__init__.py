@@ -1,4 +1,4 @@
-"""From a Hugging Face model or a `.pt2` file to a float package, checked and cached."""
+"""Convert a Hugging Face model or a `.pt2` file to a float package, and cache it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -28,9 +28,11 @@ PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
 
 @dataclass(frozen=True)
 class Converter:
-    """`place` is a function of `(source, *options, os, out)`, imported on use. `options` holds
-    their defaults. Raise `version` when the same source would convert differently.
-    One that `has_parts` writes a folder of packages."""
+    """`place` names a function of `(source, *options, os, out)`, and `options` gives the defaults.
+
+    Raise `version` when the same source would convert differently. With `has_parts`, the
+    function writes a folder of packages.
+    """
 
     place: str
     options: Mapping[str, str | int | None]
@@ -56,20 +58,20 @@ def is_package(model: str) -> bool:
 
 
 def _holds_packages(model: str) -> bool:
-    """A Hugging Face model's folder stays one, whatever packages were saved in it."""
+    """A folder with safetensors counts as a Hugging Face model, even if it holds packages."""
     path = user_path(model)
     return bool(packages_in(path)) and not any(path.glob("model*.safetensors"))
 
 
 def has_parts(model: str, task: str | None = None) -> bool:
-    """Whether it opens as several packages. Nothing is converted to find out."""
+    """Whether the model has several packages. This does not convert it."""
     if is_hugging_face(model):
         return CONVERTERS[find_source(model, task).kind].has_parts
     return len(packages_in(user_path(model))) > 1
 
 
 def is_hugging_face(model: str | Mapping[str, str]) -> bool:
-    """Whether it is a hub id or a model folder, whose conversion is for us to choose."""
+    """Whether the model is a hub id or a model folder, which quantlab must convert."""
     if not isinstance(model, str):
         return False
     return not is_package(model) and not _holds_packages(model) and Path(model).suffix != ".pt2"
@@ -83,9 +85,9 @@ def open_model(
     os: int | None = None,
     task: str | None = None,
 ) -> Package:
-    """A package as it is, or the conversion of a hub id, a model folder or a `.pt2` file.
+    """Read a package, or convert a hub id, a model folder or a `.pt2` file.
 
-    A model of several packages is a folder of them, or a path for each part's name.
+    A model of several packages is a folder of them, or a mapping from part names to paths.
     """
     if not isinstance(model, str):
         return joined({name: _open_part(name, path, os) for name, path in model.items()})
@@ -102,8 +104,8 @@ def open_model(
     for key in given.keys() - converter.options.keys():
         if given[key] is not None:
             raise InputError(
-                f"{model} is converted as a model of the kind '{source.kind}', which has no "
-                f"{key} to choose; remove `convert.{key}` or --{key}."
+                f"{model} uses the '{source.kind}' converter, which has no {key} option; "
+                f"remove `convert.{key}` or --{key}."
             )
     options = [given[key] or default for key, default in converter.options.items()]
 
@@ -132,7 +134,7 @@ def _check_options(layout: str | None, length: int | None, os: int | None) -> No
         raise InputError(f"a length of {length} leaves no token to predict; use 2 or more.")
     if layout == "stateful" and os is not None and os < 18:
         raise InputError(
-            f"the stateful layout needs iOS 18, which brought state, but the target is iOS {os}; "
+            f"the stateful layout needs iOS 18 or later, but the target is iOS {os}; "
             "raise the target OS, or use the step layout."
         )
 

@@ -1,6 +1,5 @@
-"""Causal language models from transformers, converted and checked in any layout."""
+"""Convert and check a causal language model from transformers, in any layout."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,13 +10,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from quantlab.mil.package import Package
+from quantlab.models.convert.check import check_logits
 from quantlab.models.convert.export import export, write_program
-from quantlab.models.convert.pretrained import load_pretrained, source_metadata
+from quantlab.models.convert.pretrained import check_length, load_pretrained, source_metadata
 from quantlab.models.convert.source import Source
 from quantlab.models.convert.step_layouts import Stateful, StepDecoder, rotary_tables
-from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.model import Model
-from quantlab.support.errors import InputError, warn
 from quantlab.support.quiet import silenced
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import decoder
@@ -28,12 +26,9 @@ from quantlab.tasks.step_interface import StepInterface
 MASKED = -30000.0
 """Finite, and far enough from fp16's limit that adding a score to it cannot overflow."""
 
-MAX_KL = 1e-3
-"""Nats per token from the source. Rounding weights to fp16 costs a hundredth of this or less."""
-
 
 class Prefill(torch.nn.Module):
-    """Tokens to logits. transformers' own masks and positions use ops that do not convert."""
+    """Supplies the masks and positions, since those of transformers do not convert."""
 
     def __init__(self, lm: Any, length: int) -> None:
         super().__init__()
@@ -78,12 +73,7 @@ def _step_masks(window: int | None, mixes_windows: bool, distance: Tensor) -> An
 def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Path) -> None:
     lm = load_pretrained(AutoModelForCausalLM, source, "causal language model")
     config = lm.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    if limit is not None and length > limit:
-        raise InputError(
-            f"{source.name} has {limit} positions, fewer than the length {length}; set "
-            f"`convert.length` or --length to {limit} or less."
-        )
+    check_length(source, length, getattr(config, "max_position_embeddings", None))
     if getattr(config, "attn_logit_softcapping", None):
         lm.set_attn_implementation("eager")  # The fused attention would ignore the cap.
     generator = torch.Generator().manual_seed(0)
@@ -106,28 +96,10 @@ def convert_causal_lm(source: Source, layout: str, length: int, os: int, out: Pa
             out=out,
             metadata=source_metadata(source, "causal-lm"),
         )
-    # transformers runs in its ordinary way, with its own mask and positions.
+    # The reference uses transformers' own mask and positions.
     with silenced(), torch.inference_mode():
         expected = lm(input_ids=tokens.long(), use_cache=False).logits
     check_logits(lambda precision: _logits(package, precision, tokens), expected, source.name)
-
-
-def check_logits(logits: Callable[[str], Tensor], expected: Tensor, name: str) -> None:
-    """Compare a conversion's logits with its source's, then try it in fp16. `logits` takes the
-    precision."""
-    with silenced(), torch.inference_mode():
-        log_p = expected.log_softmax(-1)
-        kl = (log_p.exp() * (log_p - logits("fp32").log_softmax(-1))).sum(-1).mean().item()
-    if not kl <= MAX_KL:
-        raise InputError(
-            f"the conversion of {name} differs from its source (KL {kl:.3g}, above {MAX_KL}), so "
-            "it was discarded. Convert the model yourself, and give quantlab the package."
-        )
-    try:
-        with torch.inference_mode():
-            logits("fp16")
-    except HalfPrecisionError as error:
-        warn(str(error))
 
 
 def _logits(package: Package, precision: str, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Speech models that label each frame of a waveform, such as wav2vec2 and HuBERT."""
+"""Convert speech models that label each frame of a waveform, such as wav2vec2 and HuBERT."""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 from transformers import AutoModelForCTC
 
-from quantlab.models.convert.encoders import check_encoder, write_encoder
-from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.check import check_encoder
+from quantlab.models.convert.encoders import export_encoder
+from quantlab.models.convert.export import conversion_errors, write_program
 from quantlab.models.convert.pretrained import load_pretrained, source_metadata
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError
@@ -21,7 +22,7 @@ LONGEST = 640_000
 _FEWEST_FRAMES = 4
 
 _CHECKED_LENGTH = 2**16 + 1001
-"""Past what 16 bits can count, in case the graph computes with the length."""
+"""Too large for 16 bits, so the check catches a graph that computes with the length."""
 
 
 class _Logits(torch.nn.Module):
@@ -47,7 +48,7 @@ class _ChannelNorm(torch.nn.Module):
 
 def convert_ctc(source: Source, length: int | None, os: int, out: Path) -> None:
     """`length` is in samples. Without it the package takes any length, since zero padding
-    changes what a norm over time gives."""
+    changes the result of a norm over time."""
     model = load_pretrained(AutoModelForCTC, source, "CTC model", optional=("masked_spec_embed",))
     if model.main_input_name != "input_values":
         raise InputError(
@@ -66,12 +67,10 @@ def convert_ctc(source: Source, length: int | None, os: int, out: Path) -> None:
     with conversion_errors():
         expected = [model(**case).logits for case in cases]
     _simplify(model)
-    package = write_encoder(
-        _Logits(model),
-        cases[0],
-        None if length else (shortest, LONGEST),
+    package = write_program(
+        export_encoder(_Logits(model), cases[0], None if length else (shortest, LONGEST)),
         outputs=["logits"],
-        named=model,
+        parameters=model.named_parameters(),
         metadata=source_metadata(source, "speech"),
         os=os,
         out=out,

@@ -1,4 +1,4 @@
-"""Sentence embedders: an encoder with its pooling, dense and normalizing stages."""
+"""Convert a sentence embedder: an encoder with its pooling, dense and normalizing stages."""
 
 import inspect
 from pathlib import Path
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForTextEncoding
 
-from quantlab.models.convert.encoders import Inputs, check_encoder, write_encoder
-from quantlab.models.convert.export import conversion_errors
-from quantlab.models.convert.pretrained import load_pretrained, source_metadata
+from quantlab.models.convert.check import check_encoder
+from quantlab.models.convert.encoders import Inputs, export_encoder
+from quantlab.models.convert.export import conversion_errors, write_program
+from quantlab.models.convert.pretrained import check_length, load_pretrained, source_metadata
 from quantlab.models.convert.source import Source, read_json
 from quantlab.support.errors import InputError
 from quantlab.tasks.embedding.pooling import Pooling, read_pooling, read_settings
@@ -19,7 +20,7 @@ from quantlab.tasks.tokenizer import load_tokenizer
 _SHORTEST = 2
 _UNSTATED_LENGTH = 512
 _CHECKED_LENGTH = 600
-"""Long enough to pass the usual sliding windows, and short enough to be quick."""
+"""Longer than the usual sliding windows, but short enough for a quick check."""
 
 
 class _Embedder(torch.nn.Module):
@@ -41,28 +42,23 @@ class _Embedder(torch.nn.Module):
 def convert_embedding(source: Source, length: int | None, os: int, out: Path) -> None:
     """Without `length`, the package takes any length up to the model's own limit."""
     pooling = read_pooling(source.folder, source.name)
-    # Of an encoder and decoder such as T5, only the encoder embeds.
+    # An encoder-decoder model such as T5 embeds with its encoder alone.
     is_half = read_json(source.folder / "config.json").get("model_type") in ("t5", "mt5", "umt5")
     auto_class = AutoModelForTextEncoding if is_half else AutoModel
     model = load_pretrained(auto_class, source, "text encoder", optional=("pooler.",))
     if model.main_input_name != "input_ids":
         raise InputError(f"{source.name} does not take text; set `task` or --task to what it does.")
     positions = _positions(model)
-    if length and positions and length > positions:
-        raise InputError(
-            f"{source.name} has {positions} positions, fewer than the length {length}; set "
-            f"`convert.length` or --length to {positions} or less."
-        )
+    check_length(source, length, positions)
     longest = length or _longest(source, positions)
     sizes = [length] if length else [min(longest, _CHECKED_LENGTH), _SHORTEST]
     cases = [_tokens(model, size) for size in sizes]
-    embedder = _Embedder(model, pooling)
-    package = write_encoder(
-        embedder,
-        cases[0],
-        None if length else (_SHORTEST, longest),
+    lengths = None if length else (_SHORTEST, longest)
+    named = torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling})
+    package = write_program(
+        export_encoder(_Embedder(model, pooling), cases[0], lengths),
         outputs=["embedding"],
-        named=torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling}),
+        parameters=named.named_parameters(),
         metadata=source_metadata(source, "embedding"),
         os=os,
         out=out,
@@ -78,7 +74,7 @@ def convert_embedding(source: Source, length: int | None, os: int, out: Path) ->
 
 
 def _positions(model: Any) -> int | None:
-    """RoBERTa and its like count positions from after the padding token's id."""
+    """Models such as RoBERTa number their positions from one past the padding token's id."""
     limit = getattr(model.config, "max_position_embeddings", None)
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     skipped = getattr(table, "padding_idx", None)

@@ -1,20 +1,14 @@
-"""What converting speech, text and image encoders has in common."""
+"""Export speech, text and image encoders in a form that coremltools converts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from transformers import masking_utils
 
-from quantlab.mil.package import Package
-from quantlab.models.convert.export import conversion_errors, write_program
-from quantlab.models.convert.torch_model import MAX_ERROR
-from quantlab.runtime.half import HalfPrecisionError
-from quantlab.runtime.model import Model
-from quantlab.support.errors import InputError, warn
+from quantlab.models.convert.export import conversion_errors
 from quantlab.tasks.step_masks import MASKS
 
 Inputs = Mapping[str, Tensor]
@@ -22,19 +16,10 @@ Inputs = Mapping[str, Tensor]
 aten = torch.ops.aten
 
 
-def write_encoder(
-    module: torch.nn.Module,
-    example: Inputs,
-    lengths: tuple[int, int] | None,
-    *,
-    outputs: list[str],
-    named: torch.nn.Module,
-    metadata: Mapping[str, str],
-    os: int,
-    out: Path,
-) -> Package:
-    """`lengths` is the range of the inputs' second axis, if it is flexible. Weights are called
-    after the parameters of `named`."""
+def export_encoder(
+    module: torch.nn.Module, example: Inputs, lengths: tuple[int, int] | None = None
+) -> torch.export.ExportedProgram:
+    """`lengths` is the range of the inputs' second axis, if that is flexible."""
     shapes = None
     if lengths is not None:
         length = torch.export.Dim.DYNAMIC(min=lengths[0], max=lengths[1])
@@ -45,40 +30,7 @@ def write_encoder(
         _plain_logic(program.graph)
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
-    return write_program(
-        program,
-        outputs=outputs,
-        parameters=named.named_parameters(),
-        os=os,
-        out=out,
-        metadata=metadata,
-    )
-
-
-def check_encoder(
-    package: Package, cases: Sequence[Inputs], outputs: Sequence[Tensor], name: str
-) -> None:
-    """Compare the first output with `outputs`, from transformers run in its ordinary way."""
-    model = Model(package, device="cpu")
-    for inputs, expected in zip(cases, outputs, strict=True):
-        try:
-            actual = torch.from_numpy(next(iter(model.predict(inputs).values())))
-        except InputError as error:
-            raise _discarded(name, "does not run") from error
-        is_alike = actual.shape == expected.shape
-        if not (is_alike and (actual - expected).norm() <= MAX_ERROR * expected.norm()):
-            raise _discarded(name, "differs from its source")
-    try:
-        Model(package, precision="fp16", device="cpu").predict(cases[0])
-    except HalfPrecisionError as error:
-        warn(str(error))
-
-
-def _discarded(name: str, fault: str) -> InputError:
-    return InputError(
-        f"the conversion of {name} {fault}, so it was discarded. Try a fixed `convert.length`, or "
-        "convert the model yourself and give quantlab the package."
-    )
+    return program
 
 
 def _infer_lengths(graph: fx.Graph) -> None:
@@ -107,7 +59,7 @@ def _plain_logic(graph: fx.Graph) -> None:
 
 @contextmanager
 def finite_masks() -> Iterator[None]:
-    """transformers' own masks hold -inf once they are fp16, and are built even to hide nothing."""
+    """Replace transformers' masks, which overflow fp16 and are built even when not needed."""
     makers = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     kinds = ("sdpa", "eager")
     makers.update(dict.fromkeys(kinds, _finite_mask))

@@ -1,4 +1,4 @@
-"""From a torch module to an fp16 package, through `torch.export` and coremltools."""
+"""Convert a torch module to an fp16 package, with `torch.export` and coremltools."""
 
 import gc
 import math
@@ -26,7 +26,7 @@ from quantlab.support.quiet import silenced
 
 @register_torch_op(override=True)
 def alias(context: Any, node: Any) -> None:
-    """coremltools 9.0 lacks this op, which `torch.export` emits for a slice of everything."""
+    """coremltools 9.0 lacks this op, which `torch.export` emits for a full slice."""
     context.add(mb.identity(x=context[node.inputs[0]], name=node.name))
 
 
@@ -93,7 +93,7 @@ def _temporary_files_in(scratch: Path) -> Iterator[None]:
 
 @contextmanager
 def _no_cycle_collection() -> Iterator[None]:
-    """The converter makes millions of objects, and Python would scan them over and over."""
+    """The converter makes millions of objects, which the collector would scan repeatedly."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Vision encoders and image classifiers, at the size that their processor gives."""
+"""Convert a vision encoder or image classifier, at the image size of its processor."""
 
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from PIL import Image
 from safetensors import safe_open
 from torch import Tensor
 
-from quantlab.models.convert.encoders import check_encoder, finite_masks, write_encoder
-from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.check import check_encoder
+from quantlab.models.convert.encoders import export_encoder, finite_masks
+from quantlab.models.convert.export import conversion_errors, write_program
 from quantlab.models.convert.pretrained import load_pretrained, source_metadata
 from quantlab.models.convert.source import Source, read_json
 from quantlab.models.convert.specialize import specialize
@@ -25,7 +26,7 @@ def convert_image(source: Source, os: int, out: Path) -> None:
     has_pooler = _has_pooler(model, source)
 
     def outputs(pixels: Tensor) -> dict[str, Tensor]:
-        # A model of both text and images, such as CLIP, gives its image tower.
+        # For a text and image model such as CLIP, use only the image tower.
         result = getattr(model, "get_image_features", model)(pixel_values=pixels)
         if "logits" in result:
             return {"logits": result.logits}
@@ -41,12 +42,10 @@ def convert_image(source: Source, os: int, out: Path) -> None:
         # Position tables are resized to the image, in ways that Core ML has no op for.
         with finite_masks():
             graph = specialize(lambda pixels: list(outputs(pixels).values()), cases[0], model)
-    package = write_encoder(
-        graph,
-        cases[0],
-        None,
+    package = write_program(
+        export_encoder(graph, cases[0]),
         outputs=list(expected[0]),
-        named=model,
+        parameters=model.named_parameters(),
         metadata=source_metadata(source, "image"),
         os=os,
         out=out,
@@ -66,7 +65,7 @@ def _load(source: Source) -> Any:
 
 
 def _has_pooler(model: Any, source: Source) -> bool:
-    """transformers makes up weights for a pooler that was never trained, as DINO's ViT has."""
+    """transformers gives random weights to a pooler that was never trained, as in DINO's ViT."""
     if not any("pooler." in name for name, _ in model.named_parameters()):
         return True
     files = (safe_open(file, "pt") for file in source.folder.glob("model*.safetensors"))

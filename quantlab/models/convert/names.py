@@ -1,4 +1,4 @@
-"""Naming a converted program's weights after the parameters that they came from.
+"""Name a converted program's weights after the parameters that they came from.
 
 Rules select sites by name, and the converter leaves names such as `transpose_3_1_cast_fp16`.
 """
@@ -16,7 +16,7 @@ from quantlab.mil.values import inline_message
 
 
 def named_after(package: Package, parameters: Iterable[tuple[str, torch.Tensor]]) -> Package:
-    """The package with each weight that equals a parameter, or its transpose, renamed."""
+    """Rename each weight that equals a parameter or its transpose."""
     known = {}
     for name, parameter in parameters:
         if parameter.ndim >= 2 and parameter.numel():
@@ -49,7 +49,7 @@ def named_after(package: Package, parameters: Iterable[tuple[str, torch.Tensor]]
 
 
 def _signature(weight: np.ndarray) -> tuple[tuple[int, ...], bytes]:
-    """Enough of a weight to tell it from the others."""
+    """A weight's shape, edges and diagonal, which are enough to identify it."""
     matrix = weight.reshape(len(weight), -1)
     edges = np.concatenate([matrix[0], matrix[-1], matrix[:, 0], matrix.diagonal()])
     with np.errstate(over="ignore"):

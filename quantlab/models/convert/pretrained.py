@@ -1,4 +1,4 @@
-"""Loading a Hugging Face model's weights, whole and from no pickle."""
+"""Load a Hugging Face model from safetensors, and refuse one with missing weights."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ from quantlab.support.trust import check_for_code, is_trusted
 def load_pretrained(
     auto_class: Any, source: Source, kind: str, optional: tuple[str, ...] = ()
 ) -> Any:
-    """`kind` is for messages, as in "causal language model". Only weights whose names hold one of
-    `optional` may be missing."""
+    """`kind` is for messages, as in "causal language model". Only weights whose names contain one
+    of `optional` may be missing."""
     remedy = "For another kind of model, set `task` or --task, or give a Core ML package."
     try:
         with silenced():
@@ -35,9 +35,17 @@ def load_pretrained(
     missing = [key for key in report["missing_keys"] if not any(o in key for o in optional)]
     if missing:
         raise InputError(
-            f"{source.name} is not a whole {kind}: it has no weights for '{min(missing)}'. {remedy}"
+            f"{source.name} is not a complete {kind}: it has no weight '{min(missing)}'. {remedy}"
         )
     return model.eval()
+
+
+def check_length(source: Source, length: int | None, positions: int | None) -> None:
+    if length and positions is not None and length > positions:
+        raise InputError(
+            f"{source.name} has {positions} positions, fewer than the length {length}; set "
+            f"`convert.length` or --length to {positions} or less."
+        )
 
 
 def source_metadata(source: Source, task: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 `x * rsqrt(mean(x**2) + eps)` overflows once |x| passes 256, and language models reach tens of
 thousands. With `s = max(max|x|, sqrt(eps))` and `y = x / s`, the same value is
 `y * rsqrt(mean(y**2) + (sqrt(eps) / s)**2)`, in which nothing that is squared exceeds 1. It also
-spares `eps` itself, which is subnormal in fp16.
+avoids storing `eps`, which is subnormal in fp16.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Fixing some of a module's arguments, so that what depends only on them becomes a constant.
+"""Fix some of a module's arguments, and fold the values that depend only on them.
 
 `torch.export` refuses Python code that reads a tensor's values, as a vision tower does with its
 image grid. Tracing on real tensors allows it, and everything that no input reaches is folded.

@@ -12,15 +12,15 @@ from torch import Tensor
 from quantlab.support.errors import InputError, first_line
 
 Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From a layer's number and its new key and value to all of its keys and values."""
+"""Takes a layer's number and its new key and value, and returns all its keys and values."""
 
 Masks = Callable[[Tensor], Any]
-"""From how far each slot lies behind the position to what transformers takes as a mask."""
+"""Takes each slot's distance behind the position, and returns a mask for transformers."""
 
 
 @torch.library.custom_op("quantlab::write_slot", mutates_args=())
 def _write_slot(cache: Tensor, update: Tensor, position: Tensor) -> Tensor:
-    """An op of its own, as `torch.export` cannot slice at a place that an input gives."""
+    """A custom op, since `torch.export` cannot slice at an index that is an input."""
     return cache.index_copy(2, position.long(), update)
 
 
@@ -41,7 +41,7 @@ def write_slot(context: Any, node: Any) -> None:
 
 
 class _Cache:
-    """As much of transformers' `Cache` as a model that is given its mask and positions uses."""
+    """The part of transformers' `Cache` that a model uses when given its mask and positions."""
 
     def __init__(self, update: Update) -> None:
         self._update = update
@@ -56,7 +56,7 @@ class _Cache:
 
 
 class _RotaryTables(torch.nn.Module):
-    """Looks the rotation up. In fp16, the angle at position 500 would be off by 0.1 or more."""
+    """Tabulates rotations. In fp16, the angle at position 500 would be off by 0.1 or more."""
 
     def __init__(self, rotary: torch.nn.Module, length: int) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class _RotaryTables(torch.nn.Module):
 
 @contextmanager
 def rotary_tables(lm: Any, length: int) -> Iterator[None]:
-    """For a while, the model's rotary embeddings are looked up in tables."""
+    """Temporarily replace the model's rotary embeddings with lookup tables."""
     found = [
         (parent, name, child)
         for parent in lm.modules()

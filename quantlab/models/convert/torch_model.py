@@ -1,4 +1,4 @@
-"""Torch models of any kind: a module with example inputs, or a program saved as `.pt2`."""
+"""Convert any torch model: a module with example inputs, or a program saved as `.pt2`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
+from quantlab.models.convert.check import MAX_ERROR, discarded
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import check_package_out, staged, user_path
@@ -23,9 +24,6 @@ with silenced():
     from quantlab.models.convert.export import conversion_errors, export, write_program
     from quantlab.models.convert.pt2 import load_pt2
     from quantlab.models.convert.specialize import specialize
-
-MAX_ERROR = 0.02
-"""Of an output's length. Rounding weights to fp16 usually costs less than a tenth of this."""
 
 Call = Callable[[Sequence[Tensor]], Any]
 """Runs the source on its input tensors, given flat and in order."""
@@ -105,7 +103,7 @@ def _convert(
     )
     if (written := list(package.functions[0].block.outputs)) != outputs:
         warn(f"the outputs {outputs} are named {written}, as Core ML does not allow those names.")
-    # A second input shows up a graph that has frozen something of the first.
+    # A second input catches a graph that stored values of the first as constants.
     moved = [t.flatten().roll(1).view(t.shape) if t.is_floating_point() else t for t in example]
     for tensors in (example, moved):
         with conversion_errors():
@@ -118,19 +116,16 @@ def _check(
 ) -> None:
     model = Model(package, device="cpu")
     results = model.predict(dict(zip(model.inputs, tensors, strict=True)))
-    # By position, as coremltools changes a name that Core ML does not allow.
+    # Match by position, since coremltools changes a name that Core ML does not allow.
     actual = dict(zip(expected, results.values(), strict=True))
-    # An index can flip on a near tie, so indices are judged only where there is nothing else.
+    # An index can flip on a near tie, so integers are compared only if no output is a float.
     judged = {key: value for key, value in expected.items() if value.is_floating_point()}
     for key, tensor in (judged or expected).items():
         wanted = tensor.detach().double().numpy().reshape(-1)
         finite, got = np.isfinite(wanted), actual[key].reshape(-1)
         error = np.linalg.norm(got[finite] - wanted[finite]) if got.size == wanted.size else np.inf
         if not error <= MAX_ERROR * np.linalg.norm(wanted[finite]) + 1e-6:
-            raise InputError(
-                f"the conversion of {name} differs from its source in the output '{key}', so it "
-                "was discarded. Convert the model yourself, and give quantlab the package."
-            )
+            raise discarded(name, f"differs from its source in the output '{key}'")
 
 
 def _split(inputs: Any) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""Whisper from transformers, as an encoder and a decoder that takes one token a call.
+"""Convert Whisper to an encoder and a decoder that takes one token a call.
 
 The encoder also makes every decoder layer's cross-attention keys and values, so that a device
 computes them once per utterance. The decoder returns only its new slot of each cache.
@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import WhisperForConditionalGeneration
 
 from quantlab.mil.parts import Parts
-from quantlab.models.convert.causal_lm import MASKED, check_logits
+from quantlab.models.convert.causal_lm import MASKED
+from quantlab.models.convert.check import check_logits
 from quantlab.models.convert.export import export, write_program
 from quantlab.models.convert.pretrained import load_pretrained, source_metadata
 from quantlab.models.convert.source import Source
@@ -139,7 +140,7 @@ def convert_whisper(source: Source, os: int, out: Path) -> None:
         name: write_program(
             export(module.eval(), *example),
             outputs=list(module.outputs),
-            # A part's own name is in its sites' names already.
+            # Site names already start with the name of their part.
             parameters=[
                 (key.removeprefix("model.").removeprefix(f"{name}."), parameter)
                 for key, parameter in whisper.named_parameters()

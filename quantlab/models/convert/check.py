@@ -1,0 +1,59 @@
+"""Compare a converted package with its source model."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from quantlab.mil.package import Package
+from quantlab.runtime.half import HalfPrecisionError
+from quantlab.runtime.model import Model
+from quantlab.support.errors import InputError, warn
+from quantlab.support.quiet import silenced
+
+MAX_KL = 1e-3
+"""In nats per token. Rounding weights to fp16 causes a hundredth of this or less."""
+
+MAX_ERROR = 0.02
+"""Relative to an output's norm. Rounding weights to fp16 usually causes under a tenth of this."""
+
+
+def check_logits(logits: Callable[[str], Tensor], expected: Tensor, name: str) -> None:
+    """`logits` runs the conversion in the precision that it is given."""
+    with silenced(), torch.inference_mode():
+        log_p = expected.log_softmax(-1)
+        kl = (log_p.exp() * (log_p - logits("fp32").log_softmax(-1))).sum(-1).mean().item()
+    if not kl <= MAX_KL:
+        raise discarded(name, f"differs from its source (KL {kl:.3g}, above {MAX_KL})")
+    _try_fp16(lambda: logits("fp16"))
+
+
+def check_encoder(
+    package: Package, cases: Sequence[Mapping[str, Tensor]], outputs: Sequence[Tensor], name: str
+) -> None:
+    """Compare the package's first output for each case with the source's, in `outputs`."""
+    model, remedy = Model(package, device="cpu"), "Try a fixed `convert.length`, or convert"
+    for inputs, expected in zip(cases, outputs, strict=True):
+        try:
+            actual = torch.from_numpy(next(iter(model.predict(inputs).values())))
+        except InputError as error:
+            raise discarded(name, "does not run", remedy) from error
+        is_alike = actual.shape == expected.shape
+        if not (is_alike and (actual - expected).norm() <= MAX_ERROR * expected.norm()):
+            raise discarded(name, "differs from its source", remedy)
+    _try_fp16(lambda: Model(package, precision="fp16", device="cpu").predict(cases[0]))
+
+
+def discarded(name: str, fault: str, remedy: str = "Convert") -> InputError:
+    return InputError(
+        f"the conversion of {name} {fault}, so it was discarded. {remedy} the model yourself, "
+        "and give quantlab the package."
+    )
+
+
+def _try_fp16(run: Callable[[], object]) -> None:
+    try:
+        with torch.inference_mode():
+            run()
+    except HalfPrecisionError as error:
+        warn(str(error))
