@@ -1,1 +1,1 @@
-"""What a run leaves for people to read."""
+"""A run's CSV tables, terminal summary and HTML report."""

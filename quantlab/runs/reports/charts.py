@@ -1,9 +1,12 @@
-"""Charts as SVG. Positions are percentages, so they fit any width while text keeps its size."""
+"""Draw charts as SVG that takes its colours from `chart.css`.
+
+Positions are percentages, so a chart fits any width while its text and marks keep their size.
+A plotting library's SVG has a fixed layout, and would have to be rewritten to do that.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -18,12 +21,12 @@ _SHAPES = (
     "M0 5.5L5.2-4H-5.2z",
 )
 _LIMIT = 1e100
-"""Values beyond this, or nearer zero than its inverse on a log axis, would overflow a scale."""
+"""Larger values, and on a log axis values below its inverse, would overflow a scale."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """`tip` shows under the pointer, and `label` beside the mark. No `y` puts it on the axis."""
+    """`tip` shows on hover, and `label` beside the mark. A point with no `y` is on the x axis."""
 
     x: float
     y: float | None
@@ -31,12 +34,12 @@ class Point:
     interval: tuple[float, float] | None = None
     label: str = ""
     nudge: float = 0
-    """Pixels to the right, to keep marks at one `x` from hiding each other."""
+    """An offset to the right, in pixels, which separates marks that have the same `x`."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """A `curve` is a line with marks, and a `level` is a dashed rule across the chart."""
+    """A `curve` is a line with marks, and a `level` is a dashed line across the chart."""
 
     name: str
     points: Sequence[Point]
@@ -47,7 +50,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """`y` titles the chart as well as its axis. On a log scale, zero lies on the x axis."""
+    """`y` is the title of the chart and of its y axis. On a log scale, zero lies on the x axis."""
 
     x: str
     y: str
@@ -57,9 +60,9 @@ class Chart:
     height: int = 220
     note: str = ""
     least_x: float = 0
-    """The shortest stretch of `x` to show, so that a trifling gap does not look wide."""
+    """The smallest range of the x axis, so that a tiny gap does not look wide."""
     x_ends: Sequence[float] = ()
-    """Values of `x` to show though no point has them."""
+    """Values that the x axis must include."""
 
 
 @dataclass(frozen=True)
@@ -75,18 +78,18 @@ class _Scale:
         return min(max((value - self.start) / (self.end - self.start), 0.0), 1.0)
 
     def down(self, value: float | None) -> str:
-        """A height as SVG counts it, from the top."""
+        """The distance from the top, which is how SVG gives heights."""
         return _percent(1 if value is None else 1 - self.share(value))
 
 
 def plot(chart: Chart) -> Markup:
-    """The plotting area. Tick labels hang outside it, in a margin that its parent must leave."""
+    """Draw the plotting area. The parent element must leave a margin for the tick labels."""
     marks, summary = _marks(chart), f"{chart.y} against {chart.x.lower()}"
     return _tag("svg", marks, class_="plot", height=chart.height, role="img", aria_label=summary)
 
 
 def swatch(series: Series) -> Markup:
-    """What stands for a series in a legend."""
+    """Draw a series' symbol for a legend."""
     kind, parts = series.kind, []
     if kind in ("line", "curve", "level"):
         parts.append(_tag("line", x1=-9, x2=9, class_="level" if kind == "level" else "line"))
@@ -96,28 +99,6 @@ def swatch(series: Series) -> Markup:
         parts.append(_shape(series))
     box = {"width": 20, "height": 14, "viewBox": "-10 -7 20 14", "aria_hidden": "true"}
     return _tag("svg", Markup().join(parts), class_=_colour(series), **box)
-
-
-def standalone(chart: Chart, width: int = 720) -> str:
-    """An SVG file, with the title and the legend that a page would put around the chart."""
-    left, top, below = 64, 48, 48 + chart.height + 64
-    parts = [
-        _tag("title", chart.y),
-        _tag("style", Markup(files(__package__).joinpath("chart.css").read_text("utf-8"))),
-        _tag("rect", width="100%", height="100%", rx=8, class_="ground"),
-        _tag("text", chart.y, x=20, y=28, class_="heading"),
-        _tag("svg", _marks(chart), x=left, y=top, width=width - left - 24, height=chart.height),
-    ]
-    for series in chart.series:
-        entry = swatch(series) + _tag("text", series.name, x=26, y=11, class_="label")
-        parts.append(_tag("g", entry, transform=f"translate({left} {below})"))
-        below += 20
-    if chart.note:
-        parts.append(_tag("text", chart.note, x=left, y=below + 16))
-        below += 24
-    box = {"width": width, "height": below + 10, "viewBox": f"0 0 {width} {below + 10}"}
-    body = Markup("\n").join(parts)
-    return f"{_tag('svg', body, xmlns='http://www.w3.org/2000/svg', class_='plot', **box)}\n"
 
 
 def _marks(chart: Chart) -> Markup:
@@ -204,7 +185,7 @@ def _logarithmic(values: Sequence[float]) -> _Scale:
     positive = [value for value in values if value > 0]
     low, high = (math.log10(min(max(f(positive), 1 / _LIMIT), _LIMIT)) for f in (min, max))
     if high - low < 0.7:
-        # Too short a stretch to hold round multiples of a power of ten.
+        # A narrow range has too few round values for the ticks of a log axis.
         return _linear(values)
     start, end = low - 0.07 * (high - low), high + 0.07 * (high - low)
     powers = range(math.floor(start), math.ceil(end) + 1, math.ceil((end - start) / 7))

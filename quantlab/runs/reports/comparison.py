@@ -1,4 +1,4 @@
-"""Several runs side by side. Rows that were scored differently are flagged, never mixed."""
+"""Compare several runs. Rows with different protocols are flagged and charted separately."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -38,16 +38,16 @@ _MOST_SERIES = 12
 
 
 def labels(folders: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell all of them apart."""
+    """The shortest path suffixes that are all different."""
     parts = [folder.resolve().parts for folder in folders]
     ends = ([Path(*own[-n:]).as_posix() for own in parts] for n in range(1, max(map(len, parts))))
     return next((names for names in ends if len(set(names)) == len(names)), list(map(str, folders)))
 
 
 def merged(results: Mapping[str, Sequence[Cells]]) -> list[Row]:
-    """Every run's rows, each with its `run`, its `protocol`, and what sets that apart.
+    """Join the runs' rows, adding the columns `run`, `protocol` and `protocol_differs`.
 
-    Protocols are numbered from 1 as they appear. A sweep's rows bring their own `run`.
+    Protocols are numbered from 1 as they appear. A sweep's rows already have a `run`.
     """
     rows: list[Row] = []
     protocols: list[Cells] = []
@@ -67,7 +67,7 @@ def merged(results: Mapping[str, Sequence[Cells]]) -> list[Row]:
 
 
 def is_comparison(path: Path) -> bool:
-    """Whether a file starts as a table of `merged` rows does."""
+    """Whether a file starts with the header of a table of `merged` rows."""
     with path.open("rb") as file:
         return file.read(64).startswith(f"run,variant,protocol,{DIFFERS},".encode())
 
@@ -119,7 +119,7 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
 
 
 def _standard(row: Cells, protocols: Sequence[Cells]) -> Cells:
-    """What a row is held against: its task's first protocol or, if that is its own, the first."""
+    """The first protocol of the row's task, or protocol 1 if the row itself has that one."""
     first = next(other for other in protocols if "task" not in differences(row, other))
     return first if differences(row, first) else protocols[0]
 
@@ -144,7 +144,7 @@ def _summary(
     if failed := [f"{row['run']}: {row['error']}" for row in rows if row.get("error")]:
         blocks.append(Alert(f"{counted(len(failed), 'run')} failed", failed))
     has_models = len({row.get("model") for row in packages if row.get("model")}) > 1
-    # A lone sweep names its runs by their keys, which have columns of their own.
+    # A single sweep names its runs by their keys, which have columns of their own.
     is_grid = bool(keys) and not has_models and not any("/" in name for name in runs)
     has_tasks = len({tuple(present([row])[:2]) for row in packages} - {()}) > 1
     lines = [
@@ -173,7 +173,7 @@ def _summary(
 
 
 def _mixed_scores(row: Cells) -> dict[str, Cell]:
-    """Runs with different metrics share one column, where each says which it shows."""
+    """Runs with different metrics share one column, and each cell names its metric."""
     cells = score_cells(row, most=0)
     for name in present([row])[:1]:
         metric, (shift, interval) = METRICS[name], change_text(name, row)

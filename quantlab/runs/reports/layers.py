@@ -1,4 +1,4 @@
-"""Where a run's bits went, and how much each layer minded."""
+"""Chart bits and sensitivity per layer."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +9,12 @@ from quantlab.runs.reports.page import Block, Cell, Charts, Table, numeric, tabl
 from quantlab.runs.reports.reading import Run
 from quantlab.runs.reports.tables import scheme_counts
 
-_ORDER = "Site, in the order of the program"
+_ORDER = "Site, in program order"
 _HEIGHT = 130
 _MOST_SENSITIVE = 5
 
 _Losses = Mapping[str, Mapping[str, float]]
-"""By a site's name, then by scheme."""
+"""Losses by site name, then by scheme."""
 
 
 def by_layer(run: Run) -> list[Block]:
@@ -30,7 +30,7 @@ def by_layer(run: Run) -> list[Block]:
         charts.append(_sensitivity(run.layers, losses))
         sensitive.append(_most_sensitive(run.layers, losses))
     else:
-        note = "Of each stored weight against the float one; higher is closer"
+        note = "Each stored weight against its float original; higher is better"
         charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", note))
     blocks: list[Block] = [Charts([chart]) for chart in charts if chart.series]
     blocks += [_by_role(run.layers), *sensitive]
@@ -74,7 +74,7 @@ def _sensitivity(layers: Sequence[Cells], losses: _Losses) -> Chart:
 
     series = [
         Series("as stored", points(_stored_loss), "dots"),
-        Series("in its harshest scheme", points(_worst_loss), "dots", 1),
+        Series("in its worst scheme", points(_worst_loss), "dots", 1),
     ]
     note = "The loss expected from quantizing one site alone"
     return _along(layers, "Sensitivity", series, note, log=True)
@@ -84,12 +84,12 @@ def _most_sensitive(layers: Sequence[Cells], losses: _Losses) -> Table:
     rows = []
     for row in sorted(layers, key=lambda row: -_worst_loss(row, losses))[:_MOST_SENSITIVE]:
         if own := losses.get(row["name"]):
-            harshest = max(own, key=own.__getitem__)
+            worst = max(own, key=own.__getitem__)
             rows.append(
                 {
                     "Site": Cell(row["name"]),
-                    "Harshest scheme": Cell(harshest),
-                    "Loss in it": numeric(figure(own[harshest])),
+                    "Worst scheme": Cell(worst),
+                    "Loss in that scheme": numeric(figure(own[worst])),
                     "Stored as": Cell(plain(row.get("scheme"))),
                     "Loss as stored": numeric(figure(_stored_loss(row, losses))),
                 }

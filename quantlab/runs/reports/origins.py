@@ -1,4 +1,4 @@
-"""Where a run's figures come from: its inputs, its protocol, and any check in Core ML."""
+"""Report a run's inputs, its protocol, and any measurements in Core ML."""
 
 import re
 

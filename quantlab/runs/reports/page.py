@@ -46,7 +46,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Charts:
-    """Side by side, where there is room."""
+    """Shown side by side if the page is wide enough."""
 
     charts: Sequence[Chart]
 
@@ -60,7 +60,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Line:
-    """`look` is `chosen`, `flagged` or nothing."""
+    """`look` is `chosen`, `flagged` or empty."""
 
     cells: Sequence[Cell]
     look: str = ""
@@ -81,7 +81,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Facts:
-    """Lists of terms and values, each under a heading. Narrow ones stand side by side."""
+    """Lists of terms and values, each under a heading. Narrow lists are shown side by side."""
 
     groups: Sequence[tuple[str, Mapping[str, str | Words]]]
     is_narrow: bool = False
@@ -102,7 +102,7 @@ def table(
     looks: Sequence[str] = (),
     is_folded: bool = False,
 ) -> Table:
-    """A table of the columns in which some row has something to say."""
+    """Make a table, leaving out the columns that are empty in every row."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if any(name in row and row[name].text for row in rows)]
     lines = [
@@ -117,7 +117,7 @@ def numeric(text: str, below: str = "") -> Cell:
 
 
 def render(title: str, subtitle: str, sections: Mapping[str, Sequence[Block]]) -> str:
-    """A whole page. Sections with no blocks are left out."""
+    """Render a whole page, leaving out sections with no blocks."""
     filled = {name: blocks for name, blocks in sections.items() if blocks}
     return _template().render(title=title, subtitle=subtitle, sections=filled)
 

@@ -1,4 +1,4 @@
-"""Size against quality, as charts and as a table, for one run's variants or for several runs."""
+"""Chart and tabulate size against quality, for one run's variants or for several runs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ INTERVALS = "Bars on the charts and the ranges under figures are 95% intervals."
 
 _CHARTS = 2
 _PITCH, _FAN = 11, 70
-"""Pixels between marks of one size, and the most that they may spread over."""
+"""The gap between marks of equal size, and their largest total spread, in pixels."""
 
 
 def size_and_quality(run: Run) -> list[Block]:
@@ -45,12 +45,12 @@ def size_and_quality(run: Run) -> list[Block]:
         cells = {"Variant": Cell(plain(row["variant"]), made)} | score_cells(row)
         rows.append(cells | {"Protocol differs in": Cell(differing)})
         looks.append("flagged" if differing else "chosen" if row is ours else "")
-    variants = table("Every variant", rows, looks)
+    variants = table("All variants", rows, looks)
     return [Charts(charts), variants, Note(INTERVALS)] if charts else [variants]
 
 
 def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Chart]:
-    """A chart for each leading metric. A series is of rows, each with a label for its mark."""
+    """Make a chart for each leading metric. Each series is a list of labelled rows."""
     rows = [row for labelled in series.values() for _, row in labelled]
     charts = []
     for name in present(rows)[:_CHARTS]:
@@ -80,7 +80,7 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
 
 
 def _apart(marks: Sequence[Series]) -> tuple[list[Series], list[float]]:
-    """With the marks of one size fanned out, and the sizes at which that was needed."""
+    """Spread out marks of equal size. Also return the sizes at which marks were moved."""
     totals = Counter(round(one.x, 2) for series in marks for one in series.points)
     seen = Counter[float]()
 

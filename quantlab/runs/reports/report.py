@@ -1,4 +1,4 @@
-"""`report.html`, built from nothing but the files in a run's folder."""
+"""Build `report.html` from the files in a run's folder."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""How the search went, and what each step of the fitting gained."""
+"""Report a search's trials and Pareto front, and the loss after each fitting step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from quantlab.runs.reports.page import Block, Cell, Charts, Note, Table, numeric
 from quantlab.runs.reports.quality import BITS, point
 from quantlab.runs.reports.reading import Run
 
-_OWN_SAMPLES = "On the search's samples, not the evaluation's"
+_OWN_SAMPLES = "Measured on the search samples, not the evaluation samples"
 _STATES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 _ORIGINS = ("sampled", "allocation", "uniform")
 
@@ -56,7 +56,7 @@ def front_of_study(run: Run) -> list[Block]:
         for row in run.pareto
     ]
     looks = ["chosen" if row.get("written") else "" for row in run.pareto]
-    title = f"The front's {counted(len(rows), 'point')}"
+    title = f"{counted(len(rows), 'point')} on the front"
     heading = f"Pareto front: {OBJECTIVES[objective]}"
     chart = Chart(BITS, heading, series, log=True, height=260, note=_OWN_SAMPLES, least_x=1)
     return [Charts([chart]), table(title, rows, looks, is_folded=True)]
@@ -83,14 +83,14 @@ def fitting_steps(run: Run) -> list[Block]:
     rows = [
         {
             "Step": Cell(plain(row["step"])),
-            f"Held-out {OBJECTIVES.get(objective)}": numeric(figure(number(row, objective))),
+            f"Validation {OBJECTIVES.get(objective)}": numeric(figure(number(row, objective))),
             "CPU seconds": numeric(figure(number(row, "cpu_seconds"), ",.1f")),
             "Outcome": Cell("kept" if row.get("kept") else "undone"),
         }
         for row in steps
     ]
-    note = "Each step is checked on calibration samples that it was not fitted on."
-    return [table("The package's steps, in order", rows), Note(note)]
+    note = "Each step is checked on validation samples, which are held out of the calibration."
+    return [table("Fitting steps, in order", rows), Note(note)]
 
 
 def _progress(trials: Sequence[Cells], objective: str, has_best: bool) -> Chart:

@@ -1,4 +1,4 @@
-"""The table that closes a sweep."""
+"""Print the table at the end of a sweep."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a run achieved: its size, its cost in quality, and what its search was worth."""
+"""Summarize a run: its size, its change in quality, and the gain from its search."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -134,7 +134,7 @@ def _paired_gain(run: Run, variant: str, noun: str) -> str:
 
 
 def _in_trials(run: Run, variant: str, noun: str) -> str:
-    """Where no evaluation compared the plans. Plans of a front differ in size, so have no best."""
+    """Compare trials if the plans were not evaluated. A Pareto search has no best trial."""
     objective = objective_of(run.trials)
     if objective is None or run.pareto:
         return ""
@@ -147,8 +147,8 @@ def _in_trials(run: Run, variant: str, noun: str) -> str:
         return f"The search added nothing over {noun}: no other trial scored better."
     return (
         f"The best trial has a {OBJECTIVES[objective]} of {figure(best[objective])} against "
-        f"{figure(base[objective])} for {noun}{_size_gap(best, base)}. That is on the samples "
-        "that chose it, so it overstates the gain."
+        f"{figure(base[objective])} for {noun}{_size_gap(best, base)}. The same samples "
+        "selected that trial, so this overstates the gain."
     )
 
 

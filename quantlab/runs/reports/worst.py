@@ -1,4 +1,4 @@
-"""The samples that suffered most, which a mean can hide."""
+"""List the samples with the largest losses, which a mean can hide."""
 
 import math
 import re
@@ -41,7 +41,7 @@ def _cosine_distance(row: Cells) -> float | None:
 
 
 def _relative_error(row: Cells) -> float | None:
-    """Of the worst output."""
+    """The relative error of the worst output."""
     ratios = [
         noise / (number(row, key.replace("noise.", "signal.", 1)) or 1.0)
         for key in row
@@ -75,14 +75,14 @@ def _tally(excesses: Sequence[float], noun: str, measure: str) -> str:
 
 
 def _got_worse(rows: Sequence[Cells]) -> list[str]:
-    """Only a task with a right answer can tell worse from merely different."""
+    """Count the samples that got worse. Without labels, count those that changed."""
     if gaps := _gaps(rows, "nll"):
         return [_tally(gaps, "window", "perplexity")]
     if gaps := _gaps(rows, "correct"):
         return [_tally([-gap for gap in gaps], "image", "accuracy")]
     if "predicted" in rows[0] and "top1" in rows[0]:
         changed = sum(row["top1"] == 0 for row in rows)
-        return [f"{_share(changed, rows, 'image')} got another class than float gives."]
+        return [f"{_share(changed, rows, 'image')} got a different class from the float model's."]
     return []
 
 

@@ -65,6 +65,17 @@ def test_the_page_is_dark_on_a_dark_screen_but_not_on_paper(tab, page):
     assert ground(scheme="light") == ground(scheme="dark", media="print") == 255
 
 
+def test_hovering_over_a_bar_names_its_site(tab, page):
+    tab.open(page)
+    tips = tab.evaluate("""[...document.querySelector('#layers .plot').querySelectorAll('rect')]
+        .map(bar => {
+            bar.scrollIntoView();
+            const box = bar.getBoundingClientRect();
+            return document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+        }).map(hit => hit.querySelector(':scope > title').textContent)""")
+    assert sorted(tips) == [f"{'a_long_name_' * 9}: 8.00, int8", "up: 4.00, int4"]
+
+
 def test_nothing_runs_off_a_printed_page(tab, page):
     tab.open(page, width=700, media="print")
     assert tab.evaluate("document.documentElement.scrollWidth") <= 700
