@@ -9,7 +9,6 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.score import Report, is_rebuilt, score
 from quantlab.weights.sites.parts import survey_parts
 
@@ -44,12 +43,14 @@ def evaluate(
     def opened(
         name: str, precision: str, like: Model | None = None, backend: str = "torch"
     ) -> Model:
-        """A language model that has yet to be converted takes the other model's length."""
+        """A model that has yet to be converted takes the length of `like`, if its task has one."""
         length = None
-        if like and is_hugging_face(name) and find_source(name, purpose).kind == "causal-lm":
-            length = find_interface(like).length
+        if like and is_hugging_face(name):
+            kind = find_source(name, purpose).kind
+            entry = next(entry for entry in TASKS.values() if kind in entry.converters)
+            length = entry.load().input_length(like)
         package = open_model(name, length=length, task=purpose)
-        # A reference with one function stands for whichever of the model's is chosen.
+        # A reference with one function is compared with whichever function is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
         if backend == "coreml":
             return CoreMLModel(package, function, compute or "all", device)
@@ -62,13 +63,13 @@ def evaluate(
     task = task or infer_task(source, scored.package)
     if reference is not None:
         against = against or opened(reference, "fp32", scored)
-        if task == "tensors":
-            _check_alike(scored, against)
-        else:
+        if TASKS[task].load().uses_tokenizer:
             tokenizer = tokenizer or source_of(against.package)
 
     chosen = TASKS[task](scored, tokenizer, language=language)
-    if chosen.needs_reference and against is None:
+    if against is not None:
+        chosen.check_reference(against)
+    elif chosen.needs_reference:
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
     data = chosen.read(source, "evaluation", context).take(samples)
     chosen.check(data)
@@ -89,15 +90,3 @@ def _check_backend(backend: str, compute: str | None, precision: str) -> None:
             raise InputError("Core ML computes in the package's own types; remove --precision.")
     elif compute is not None:
         raise InputError("--compute is for --backend coreml; remove it, or give that too.")
-
-
-def _check_alike(model: Model, reference: Model) -> None:
-    for kind in ("inputs", "outputs"):
-        ours, theirs = (
-            {name: t.shape for name, t in getattr(m, kind).items()} for m in (model, reference)
-        )
-        if ours != theirs:
-            raise InputError(
-                f"the reference's {kind}, {theirs}, differ from the model's, {ours}; give the "
-                "float package that the model was made from."
-            )

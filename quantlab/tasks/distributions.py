@@ -1,4 +1,4 @@
-"""What calibration needs from any model whose outputs are logits, as [positions, classes]."""
+"""KL and its curvature for logits of shape [positions, classes], with few copies of them."""
 
 from typing import Any
 

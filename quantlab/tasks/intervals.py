@@ -1,34 +1,42 @@
-"""95% intervals by resampling whole samples, since the values within one are not independent."""
+"""95% bootstrap intervals. They resample whole samples, whose own values are not independent."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 RESAMPLES = 2000
 _INDICES_AT_ONCE = 2**20
 
+Statistic = Callable[[np.ndarray], np.ndarray]
+
 
 def with_interval(
     name: str,
     rows: Sequence[float] | Sequence[Sequence[float]],
-    statistic: Callable[[np.ndarray], np.ndarray] = lambda mean: mean[..., 0],
-) -> dict[str, float | None]:
-    """`statistic` of the rows' mean, and its percentile bootstrap interval.
-
-    `statistic` takes means of shape [..., values]. One sample has no interval.
-    """
+    statistic: Statistic = lambda mean: mean[..., 0],
+) -> dict[str, Any]:
+    """`statistic` of the rows' mean, which it takes as [..., values], with its interval."""
     table = np.asarray(rows, np.float64).reshape(len(rows), -1)
-    low = high = None
-    if len(table) > 1:
-        means = np.concatenate([table[block].mean(axis=1) for block in resamples(len(table))])
-        low, high = np.quantile(statistic(means), [0.025, 0.975]).tolist()
-    return {name: float(statistic(table.mean(axis=0))), f"{name}_low": low, f"{name}_high": high}
+    return bootstrapped(name, len(table), lambda chosen: statistic(table[chosen].mean(axis=-2)))
 
 
-def resamples(count: int) -> Iterator[np.ndarray]:
-    """The indices of `RESAMPLES` resamples of `count` samples, in blocks of [resamples, count]."""
-    # One fixed seed makes an interval depend on the samples alone.
-    generator = np.random.default_rng(0)
-    step = max(_INDICES_AT_ONCE // count, 1)
-    for start in range(0, RESAMPLES, step):
-        yield generator.integers(count, size=(min(step, RESAMPLES - start), count))
+def bootstrapped(name: str, count: int, statistic: Statistic) -> dict[str, Any]:
+    """`statistic` takes indices of samples, as [..., count]. One sample has no interval."""
+    from scipy.stats import bootstrap  # It is slow to import, and only scoring needs it.
+
+    indices, low, high = np.arange(count), None, None
+    if count > 1:
+        # SciPy gives no interval, and warns, if any resample is NaN. Here those are left out.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            drawn = bootstrap(
+                [indices],
+                lambda chosen, axis: statistic(chosen),
+                n_resamples=RESAMPLES,
+                batch=max(_INDICES_AT_ONCE // count, 1),
+                method="percentile",
+                rng=np.random.default_rng(0),
+            ).bootstrap_distribution
+        low, high = np.nanquantile(drawn, [0.025, 0.975]).tolist()
+    return {name: float(statistic(indices)), f"{name}_low": low, f"{name}_high": high}

@@ -1,6 +1,19 @@
 """How a task declares its metrics and limits, and the metrics that several tasks share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from quantlab.support.errors import InputError
+
+Measures = Mapping[str, Any]
+"""One sample's results: numbers and strings, which go to `samples.csv`, and small arrays."""
+
+Metrics = dict[str, float | int | str | None]
+
+
+class NonFiniteOutputError(InputError):
+    """A model gave NaN or inf where the score needs a number."""
 
 
 @dataclass(frozen=True)

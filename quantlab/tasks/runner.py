@@ -1,4 +1,4 @@
-"""Running whole samples. Calibration, the search and scoring see a model only as a `Runner`, so
+"""Runs whole samples. Calibration, the search and scoring see a model only as a `Runner`, so
 they need not know how many calls a sample takes, or of which functions."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ class Rows:
 Outputs = Mapping[str, Tensor | Rows]
 
 Recorder = Callable[[Op, Sample, Mapping[str, Any]], None]
-"""Is shown an op's arguments, each time that a sample reaches it."""
+"""Is called with an op's arguments each time that a sample reaches the op."""
 
 
 class Runner(Protocol):
@@ -43,7 +43,7 @@ class Runner(Protocol):
 
     @property
     def executors(self) -> Sequence[Executor]:
-        """Those that hold the model's decoded constants."""
+        """The executors that hold the model's decoded constants."""
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """The outputs, differentiable in `weights`."""
@@ -55,7 +55,7 @@ class Runner(Protocol):
         record: Recorder,
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
-        """Record `ops` on all samples, and yield them as soon as they are done with.
+        """Record `ops` on all samples, and yield each as soon as all samples have passed it.
 
         Ops that the samples cannot reach may be left out. `weights` is read as the samples
         advance, so a caller may add the weight of an op that has just been yielded.
@@ -135,7 +135,7 @@ def record_together(
             executor.start(inputs, weights, {op: partial(record, op, sample) for op in nested})
             for inputs, sample in zip(values, samples, strict=True)
         ]
-        # A state that is held here would keep a whole cache for each sample until the end.
+        # Holding a state here would keep a whole cache for each sample until the end.
         read_later = {name for stage in stages[index + 1 :] for name in stage.function.inputs}
         for inputs in values:
             for name in inputs.keys() - read_later:

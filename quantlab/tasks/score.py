@@ -1,4 +1,4 @@
-"""Scoring models on a data set, one sample at a time, so that only measures are ever kept."""
+"""Scores models on a data set one sample at a time, keeping measures and not outputs."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _KEPT_BYTES = 3 * 2**30
 """Models whose decoded weights take more than this together decode them again for each sample."""
 
 Report = Callable[[str, Sample, Measures], None]
-"""Is shown a model's name and its measures on each sample, with the CPU time that they took."""
+"""Is called with a model's name, a sample and its measures, which include the CPU time."""
 
 
 def score(

@@ -1,8 +1,9 @@
-"""What the rest of quantlab needs to know about a kind of model."""
+"""The base class of tasks."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,57 +11,97 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.runner import Outputs, Runner
-
-Measures = Mapping[str, Any]
-"""What is kept of one sample for a task's metrics: numbers and strings, which are also the columns
-of `samples.csv`, and small arrays."""
-
-Metrics = dict[str, float | int | str | None]
-
-
-class NonFiniteOutputError(InputError):
-    """A model gave NaN or inf where the score needs a number."""
+from quantlab.tasks.metrics import Measures as Measures
+from quantlab.tasks.metrics import Metrics as Metrics
+from quantlab.tasks.metrics import NonFiniteOutputError as NonFiniteOutputError
+from quantlab.tasks.names import Names
+from quantlab.tasks.objectives import Objective
+from quantlab.tasks.runner import OneCall, Outputs, Runner
 
 
-class Task(Protocol):
-    """Made from the float `Model`, a tokenizer's name and a recipe's names for the model's inputs
-    and outputs. `objective` names what `loss` gives.
+class Task:
+    """Reads samples, runs them and scores the outputs, for one kind of model.
 
-    `calibration_samples` and `search_samples` are the counts to take where a recipe gives none.
-    Unrelated texts share a few stock passages, so some `tolerated_overlap` draws no warning.
+    A subclass sets `name` and `criterion`, and defines `samples`. It extends `measure` and
+    `summarize` to add metrics, and overrides `runner` if a sample is not one call's inputs.
+
+    `calibration_samples` and `search_samples` are the default counts. Unrelated texts share a few
+    stock passages, so an overlap up to `tolerated_overlap` gives no warning.
     """
 
     name: str
-    objective: str
-    needs_reference: bool = False
-    calibration_samples: int = 32
-    search_samples: int = 8
-    tolerated_overlap: float = 0.02
+    criterion: Objective
+    needs_reference = False
+    uses_tokenizer = True
+    calibration_samples = 32
+    search_samples = 8
+    tolerated_overlap = 0.02
+
+    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        self._model = model
+        self._names = names
+
+    @property
+    def objective(self) -> str:
+        return self.criterion.name
+
+    @staticmethod
+    def input_length(model: Model) -> int | None:
+        """The length to convert a model with, if it is to be compared with this one."""
+        return None
 
     def runner(self, model: Model) -> Runner:
-        """What runs this task's samples through the float model, or through one like it."""
+        """A runner for the float model, or for one with the same inputs and outputs."""
+        return OneCall(model)
 
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
-        """All the samples of a source, of `context` tokens each if that is given."""
+        """All the samples of a source. Only a task that cuts text into windows takes `context`."""
+        if context is not None:
+            raise InputError("`context` applies only to the causal-lm task; remove it.")
+        return self.samples(source, purpose)
+
+    def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
+        raise NotImplementedError
 
     def check(self, data: Dataset) -> None:
         """Raise if the model cannot take one of these samples."""
 
+    def check_reference(self, reference: Model) -> None:
+        """Raise if a reference that the user chose cannot be compared with the model."""
+
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
         """The share of `scored` that also occurs in `seen`."""
+        known = {digest for sample in seen for digest in self._digests(sample)}
+        return float(np.mean([d in known for sample in scored for d in self._digests(sample)]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
-        """Compare outputs with the truth and, if given, with the float model's outputs."""
+        """Compare one sample's outputs with the float model's, and with the truth if it has any."""
+        assert reference is not None
+        return self.criterion.measure(*self._pair(sample, outputs, reference), sample.name)
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
-        """Metrics with their intervals, then the protocol."""
+        """The metrics with their intervals, then the protocol."""
+        return self.criterion.summarize(measures) | {"unit": "sample"}
 
     def loss(self, measures: Measures) -> float:
-        """How far one sample's outputs are from the float model's."""
+        return self.criterion.loss(measures)
 
     def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
-        """What `loss` gives, as a scalar that is differentiable in `outputs`."""
+        return self.criterion.divergence(*self._pair(sample, outputs, reference))
 
     def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        """A random scalar whose gradient g has E[(g . d)^2] = `loss`, for a small change d."""
+        return self.criterion.probe(self._compared(sample, outputs), generator)
+
+    def _compared(self, sample: Sample, outputs: Outputs) -> Any:
+        """The part of the outputs that `criterion` takes."""
+        return self.criterion.select(outputs)
+
+    def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Any, Any]:
+        return self._compared(sample, outputs), self._compared(sample, reference)
+
+    def _digests(self, sample: Sample) -> list[str]:
+        return [part.digest for part in sample.parts.values() or [sample]]
+
+    def _names_for(self, model: Model) -> Names | None:
+        """The recipe's names do not apply to a reference that quantlab converted."""
+        return None if model.package.metadata.get("quantlab.task") == self.name else self._names

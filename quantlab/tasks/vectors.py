@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantlab.support.errors import InputError
-from quantlab.tasks.intervals import resamples, with_interval
-from quantlab.tasks.task import Metrics, NonFiniteOutputError
+from quantlab.tasks.intervals import Statistic, bootstrapped, with_interval
+from quantlab.tasks.metrics import Metrics, NonFiniteOutputError
 
 NEIGHBOURS = 10
 
@@ -18,7 +18,7 @@ _TIE = 1e-6
 
 
 def directions(vectors: Tensor, name: str) -> np.ndarray:
-    """Unit vectors, in double precision as cosines near 1 are subtracted from it."""
+    """Unit vectors. They are in double precision because 1 - cosine is often tiny."""
     if not vectors.isfinite().all():
         raise NonFiniteOutputError(f"the model's output holds NaN or inf on {name}.")
     return F.normalize(vectors.detach().cpu().double(), dim=-1).numpy()
@@ -34,21 +34,10 @@ def mean_cosine(ours: np.ndarray, theirs: np.ndarray) -> float:
     return min(float(cosines.mean()), 1.0)
 
 
-def cosine_distance(vectors: Tensor, reference: Tensor) -> Tensor:
-    """The mean of 1 - cosine, in a form that keeps its digits when it is small."""
-    gaps = F.normalize(vectors, dim=-1) - F.normalize(reference.float(), dim=-1)
-    return gaps.square().sum(-1).mean() / 2
-
-
-def cosine_probe(vectors: Tensor, generator: torch.Generator) -> Tensor:
-    noise = torch.randn(vectors.shape, generator=generator).to(vectors.device)
-    return (F.normalize(vectors, dim=-1) * noise).sum() / (2 * len(vectors)) ** 0.5
-
-
 def recall(ours: np.ndarray, theirs: np.ndarray) -> Metrics:
     """The share of each item's nearest neighbours that are also its nearest under `theirs`.
 
-    Repeated items count once. Among few items fewer neighbours are taken, or all would be found.
+    Repeated items count once. A small set uses fewer neighbours, or recall would always be 1.
     """
     distinct = np.unique(theirs, axis=0, return_index=True)[1]
     count = min(NEIGHBOURS, (len(distinct) - 1) // 2)
@@ -67,7 +56,7 @@ def nearest_others(vectors: np.ndarray) -> np.ndarray:
 
 
 def _similarities(vectors: np.ndarray) -> Iterator[Tensor]:
-    """Rows of the matrix of cosines, in which no item is near itself."""
+    """Blocks of rows of the matrix of cosines, with -inf on the diagonal."""
     matrix, step = torch.from_numpy(vectors), max(1, _SIMILARITIES_AT_ONCE // len(vectors))
     for start in range(0, len(matrix), step):
         block = matrix[start : start + step] @ matrix.T
@@ -80,32 +69,25 @@ def spearman(
 ) -> Metrics:
     """The rank correlation of `ours` with `scores`, and how far it is above that of `theirs`.
 
-    Both intervals come from the same resamples of the pairs. What is constant has no correlation.
+    Both intervals use the same resamples of the pairs. A constant column gives None.
     """
-    columns = [scores, ours] if theirs is None else [scores, ours, theirs]
-    levels = [np.unique(column, return_inverse=True)[1] for column in columns]
+    from scipy.stats import pearsonr, rankdata
 
-    def correlations(chosen: np.ndarray) -> list[float]:
-        truth, *models = (_centred_ranks(level[chosen]) for level in levels)
-        with np.errstate(invalid="ignore"):
-            found = [truth @ ranks / np.sqrt((truth @ truth) * (ranks @ ranks)) for ranks in models]
-        return [found[0], *(found[0] - other for other in found[1:])]
+    def correlation(values: Sequence[float], chosen: np.ndarray) -> np.ndarray:
+        # Unlike `spearmanr`, these two take all resamples in one call.
+        ranks = (rankdata(np.take(column, chosen), axis=-1) for column in (scores, values))
+        return pearsonr(*ranks, axis=-1).statistic
 
-    count = len(scores)
-    draws = [correlations(chosen) for block in resamples(count) for chosen in block]
-    names = ("spearman", "spearman_change")
-    metrics: Metrics = {}
-    for name, value, drawn in zip(
-        names, correlations(np.arange(count)), np.transpose(draws), strict=False
-    ):
-        found: list[float | None] = [None] * 3
-        if np.isfinite(value):
-            found = [float(value), *np.nanquantile(drawn, [0.025, 0.975]).tolist()]
-        metrics |= dict(zip((name, f"{name}_low", f"{name}_high"), found, strict=True))
+    def found(name: str, columns: Sequence[Sequence[float]], statistic: Statistic) -> Metrics:
+        if any(np.ptp(column) == 0 for column in columns):
+            return dict.fromkeys((name, f"{name}_low", f"{name}_high"))
+        return bootstrapped(name, len(scores), statistic)
+
+    metrics = found("spearman", [scores, ours], lambda chosen: correlation(ours, chosen))
+    if theirs is not None:
+        metrics |= found(
+            "spearman_change",
+            [scores, ours, theirs],
+            lambda chosen: correlation(ours, chosen) - correlation(theirs, chosen),
+        )
     return metrics
-
-
-def _centred_ranks(levels: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank."""
-    counts = np.bincount(levels)
-    return (counts.cumsum() - counts / 2 - len(levels) / 2)[levels]

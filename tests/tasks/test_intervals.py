@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from quantlab.tasks.intervals import RESAMPLES, with_interval
+from quantlab.tasks.vectors import spearman
 
 
 def total(mean):
@@ -22,11 +23,24 @@ def test_resampling_in_blocks_equals_resampling_one_at_a_time(samples, values):
     assert [found["x_low"], found["x_high"]] == np.quantile(totals, [0.025, 0.975]).tolist()
 
 
-def test_an_interval_agrees_with_scipys():
-    losses = np.random.default_rng(1).lognormal(size=200)
-    low, high = stats.bootstrap([losses], np.mean, method="percentile", rng=2).confidence_interval
+def test_an_interval_of_many_samples_is_the_normal_one():
+    losses = np.random.default_rng(1).normal(size=400)
+    low, high = stats.norm.interval(0.95, losses.mean(), stats.sem(losses))
     found = with_interval("x", losses.tolist())
     assert [found["x_low"], found["x_high"]] == pytest.approx([low, high], abs=0.05 * (high - low))
+
+
+def test_resamples_that_have_no_correlation_are_left_out():
+    scores, values = np.array([1, 1, 2, 3]), np.array([0.2, 0.1, 0.9, 0.5])
+    resamples = np.random.default_rng(0).integers(4, size=(RESAMPLES, 4))
+    varied = [chosen for chosen in resamples if np.ptp(scores[chosen])]
+    distinct, which = np.unique(np.sort(varied), axis=0, return_inverse=True)
+    drawn = np.array([stats.spearmanr(scores[c], values[c]).statistic for c in distinct])[which]
+    found = spearman(scores, values, None)
+    assert len(varied) < RESAMPLES
+    assert [found["spearman_low"], found["spearman_high"]] == pytest.approx(
+        np.quantile(drawn, [0.025, 0.975])
+    )
 
 
 def test_one_sample_has_no_interval():

@@ -10,6 +10,7 @@ from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import read_json, user_path
 from quantlab.support.quiet import silenced
 from quantlab.support.trust import is_trusted
+from quantlab.tasks import TASKS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
@@ -24,7 +25,7 @@ _OTHER_FILES = [
     "processor_config.json",
     "generation_config.json",
 ]
-"""What decides how a model other than a language model is converted."""
+"""The files that affect the conversion of any model but a language model."""
 
 _CODE = "*.py"
 
@@ -58,7 +59,7 @@ class Source:
 
 
 def find_source(model: str, task: str | None = None) -> Source:
-    """`task` settles the kind of a model that could serve several."""
+    """`task` decides the kind of a model that could serve several."""
     path = user_path(model)
     if path.is_dir():
         name, folder, revision = str(path.resolve()), path, ""
@@ -89,17 +90,19 @@ def _kind(model: str, folder: Path, task: str | None) -> str:
         return "whisper"
     if "ForCTC" in architectures:
         return "ctc"
-    if task == "speech":
-        raise InputError(
-            f"{model} is neither Whisper nor a CTC model, which are what the speech task "
-            "converts; give one of those, or a Core ML package."
-        )
-    if task in ("causal-lm", "embedding", "image"):
-        return task
-    if (folder / "modules.json").is_file():
-        return "embedding"
     sees = "ForImageClassification" in architectures or "num_channels" in config
-    return "image" if sees and "vocab_size" not in config else "causal-lm"
+    kind = "image" if sees and "vocab_size" not in config else "causal-lm"
+    if (folder / "modules.json").is_file():
+        kind = "embedding"
+    wanted = TASKS[task].converters if task else ()
+    if not wanted or kind in wanted:
+        return kind
+    if len(wanted) > 1:
+        raise InputError(
+            f"the {task} task converts only {' and '.join(wanted)} models, and {model} is not "
+            "one; give such a model, or a Core ML package."
+        )
+    return wanted[0]
 
 
 def _download(model: str) -> Path:

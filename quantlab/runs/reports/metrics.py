@@ -1,64 +1,25 @@
-"""What the columns of the results mean to a reader, and how their figures are written."""
+"""Classifies the columns of results, and formats their figures for reports."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from quantlab.support.amounts import size_text
+from quantlab.tasks import FromTasks
 
 Cells = Mapping[str, Any]
 
-
-@dataclass(frozen=True)
-class Metric:
-    """`change` is the column that holds the paired difference from the float model, if any.
-
-    That is shown times `scale`, in `steps`.
-    """
-
-    label: str
-    style: str
-    is_loss: bool = True
-    change: str | None = None
-    unit: str = ""
-    steps: str = ""
-    scale: int = 1
-
-    @property
-    def title(self) -> str:
-        return f"{self.label}, {self.unit}" if self.unit else self.label
-
-
-METRICS = {
-    "perplexity": Metric("Perplexity", ".2f", change="perplexity_ratio", steps="%", scale=100),
-    "wer": Metric("WER", ".2f", change="wer_change", unit="%", steps="points"),
-    "spearman": Metric("Spearman", ".4f", False, "spearman_change"),
-    "accuracy": Metric("Accuracy", ".1%", False, "accuracy_change", steps="points", scale=100),
-    "kl": Metric("KL", "#.3g", unit="nats"),
-    "sqnr_db": Metric("SQNR", ".1f", False, unit="dB"),
-    "cosine": Metric("Cosine", ".5f", False),
-    "top1": Metric("Top-1 agreement", ".1%", False),
-    "recall": Metric("Neighbour recall", ".1%", False),
-    "cer": Metric("CER", ".2f", unit="%"),
-}
-"""The most telling first: a task's own metric, then distances from the float model."""
-
+METRICS = FromTasks(lambda entry: {name: m for name, m in entry.metrics.items() if m.label})
 OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error": "relative error"}
 
 PROTOCOL = (
     *("task", "data_hash", "samples", "unit", "context", "stride", "tokens", "words"),
     *("neighbours", "normalizer", "decoding", "precision", "backend"),
 )
-"""Scores are comparable when these agree. The data counts by its content, not its name."""
+"""Scores are comparable when these agree. Data is compared by its hash, not its name."""
 
-_SCORES = "|".join(
-    [*METRICS, *OBJECTIVES, *(metric.change for metric in METRICS.values() if metric.change)]
-)
-_SCORE = re.compile(
-    rf"({_SCORES}|agreement)(_over_winner)?(_low|_high)?(\..*)?|(worse|better)_share", re.DOTALL
-)
+_SUFFIXES = re.compile(r"(_over_winner)?(_low|_high)?(\..*)?\Z", re.DOTALL)
 _COUNT = re.compile(
     r"(weight_)?bytes|bits_per_weight|weight_sqnr_db|(float_)?(nll|correct)|extra_errors|loss"
     r"|number|point|format_version|(signal|noise)\..*"
@@ -66,7 +27,9 @@ _COUNT = re.compile(
 
 
 def is_score(column: str) -> bool:
-    return bool(_SCORE.fullmatch(column))
+    changes = (metric.change for metric in METRICS.values() if metric.change)
+    scores = {*METRICS, *OBJECTIVES, *changes, "agreement", "worse_share", "better_share"}
+    return _SUFFIXES.sub("", column, count=1) in scores
 
 
 def is_figure(column: str) -> bool:
@@ -98,7 +61,7 @@ def change(name: str, row: Cells) -> tuple[float, tuple[float, float] | None] | 
 
 
 def change_text(name: str, row: Cells) -> tuple[str, str]:
-    """The change and its interval, as a reader would say them; empty if there is none."""
+    """The change and its interval as text; both are empty if there is no change column."""
     if (found := change(name, row)) is None:
         return "", ""
     steps = METRICS[name].steps
@@ -107,7 +70,9 @@ def change_text(name: str, row: Cells) -> tuple[str, str]:
 
 
 def present(rows: Sequence[Cells]) -> list[str]:
-    return [name for name in METRICS if any(number(row, name) is not None for row in rows)]
+    """The metrics that these rows have, the most important first."""
+    names = [name for name in METRICS if any(number(row, name) is not None for row in rows)]
+    return sorted(names, key=lambda name: METRICS[name].rank)
 
 
 def objective_of(rows: Sequence[Cells]) -> str | None:
@@ -150,7 +115,7 @@ def differences(row: Cells, other: Cells) -> list[str]:
     if not (present([row]) and present([other])):
         return []
     pairs = {column: (row.get(column), other.get(column)) for column in PROTOCOL}
-    # NaN, which is unequal to itself, counts by its text.
+    # NaN is unequal to itself, so compare the text too.
     return [column for column, (a, b) in pairs.items() if a != b and str(a) != str(b)]
 
 

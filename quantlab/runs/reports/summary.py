@@ -1,4 +1,4 @@
-"""The table that closes a command."""
+"""Prints the table of results at the end of a command."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,21 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_METRICS = {
-    "perplexity": ".2f",
-    "wer": ".2f",
-    "wer_change": "+.2f",
-    "worse_share": ".1%",
-    "unended": "d",
-    "cer": ".2f",
-    "spearman": ".4f",
-    "recall": ".3f",
-    "accuracy": ".3f",
-    "kl": ".4f",
-    "top1": ".3f",
-    "sqnr_db": ".1f",
-    "cosine": ".5f",
-}
+from quantlab.tasks import TASKS, FromTasks
+
 _WORST = 3
 _QUOTED = 160
 
@@ -33,9 +20,11 @@ def print_summary(
     table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
     table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))
     table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in rows))
-    for metric, style in _METRICS.items():
-        if any(metric in row for row in rows):
-            table.add_row(metric, *(_figure(row, metric, style) for row in rows))
+    task = TASKS.get(rows[0].get("task", ""))
+    for name, metric in (task.metrics if task else FromTasks(lambda e: e.metrics)).items():
+        if any(name in row for row in rows):
+            style = metric.terminal_style or metric.style
+            table.add_row(name, *(_figure(row, name, style) for row in rows))
     for name in (key for key in rows[0] if key.startswith("agreement.")):
         table.add_row(name, *(_figure(row, name, ".3f") for row in rows))
     paired = (key for row in rows for key in row if key.endswith("_over_winner"))
@@ -58,7 +47,7 @@ def print_summary(
 
 
 def _worst(samples: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The utterances that lost most against the float model or, without one, erred most."""
+    """The utterances with the most word errors, beyond the float model's if there is one."""
 
     def errors(sample: Mapping[str, Any]) -> int:
         own = sample["substitutions"] + sample["deletions"] + sample["insertions"]

@@ -67,7 +67,7 @@ class SteppedDecoder:
         weights: Weights | None = None,
         given: Sequence[Given] = (),
     ) -> Iterator[set[Op]]:
-        """Each step needs all layers of the one before, so no op is done with until the end."""
+        """Each step needs all layers of the one before, so all ops are yielded at the end."""
         for sample, own in zip_longest(samples, given):
             step = self.stepper(weights, {op: partial(record, op, sample) for op in ops}, given=own)
             for position, token in enumerate(self._tokens_of(sample).tolist()):

@@ -46,7 +46,7 @@ def find_interface(model: Model, names: Names | None = None) -> EmbedderInputs:
     unnamed = [name for name in needed_inputs(model) if name not in others]
     rows = {name: max(table_rows(function, name), default=0) for name in model.inputs}
     tokens = names.tokens or max(unnamed, key=rows.__getitem__, default="")
-    # What is looked up in no table can only be the mask, and in a tiny one only the segments.
+    # An input that indexes no table is the mask. One that indexes a tiny table is the segments.
     for name in set(unnamed) - {tokens}:
         others[name] = {0: "mask", 1: "segments", 2: "segments"}.get(rows[name], "positions")
     others = {name: "visible" if kind == "mask" else kind for name, kind in others.items()}

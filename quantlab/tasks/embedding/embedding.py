@@ -1,11 +1,9 @@
-"""Sentence embedders: correlation with scored pairs, and likeness to the float model."""
+"""Sentence embedders: correlation with scored pairs, and similarity to the float model."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
@@ -17,27 +15,26 @@ from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.embedding.embedder import Embedder, find_interface
 from quantlab.tasks.embedding.pooling import model_folder, read_pooling, read_settings, token_limit
-from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.objectives import CosineDistance
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _GROUP = 16
-"""The most sentences in a calibration sample. One sentence says little about any weight."""
+"""The most sentences in a calibration sample. One sentence gives too few rows to fit a weight."""
 
 _FEWEST_GROUPS = 80
 
 
 class Embedding(Task):
     name = "embedding"
-    objective = "cosine_distance"
+    criterion = CosineDistance()
     calibration_samples = 64
     search_samples = 16
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
-        self._model = model
-        self._names = names
+        super().__init__(model, tokenizer, names)
         self._interface = find_interface(model, names)
         self._name = tokenizer_name(model.package, tokenizer)
         self._tokenizer = load_tokenizer(self._name)
@@ -49,11 +46,11 @@ class Embedding(Task):
         is_masked = not MASK_KINDS.keys().isdisjoint(self._interface.others.values())
         if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")
-        self.runner(model)  # Faults in the pooling stages are to show before any long work.
+        self.runner(model)  # This finds faults in the pooling stages before any long work.
 
     def runner(self, model: Model) -> Runner:
         is_own = model.package is self._model.package
-        interface = self._interface if is_own else find_interface(model, self._own_names(model))
+        interface = self._interface if is_own else find_interface(model, self._names_for(model))
         pooling = None
         if not interface.is_pooled:
             pooling = read_pooling(model_folder(self._name, with_stages=True), self._name)
@@ -67,7 +64,7 @@ class Embedding(Task):
         if purpose == "calibration":
             distinct = list(dict.fromkeys([*found.first, *(found.second or ())]))
             size = int(np.clip(len(distinct) // _FEWEST_GROUPS, 1, _GROUP))
-            # Files are often sorted by topic, so each group draws from the whole of one.
+            # Files are often sorted by topic, so each group takes sentences from the whole file.
             count = -(-len(distinct) // size)
             samples = [self._sample(f"group {i}", distinct[i::count]) for i in range(count)]
         elif found.second is None or found.scores is None:
@@ -128,24 +125,11 @@ class Embedding(Task):
             metrics |= vectors.spearman(scores, column("similarity"), theirs)
             if metrics["spearman"] is None:
                 warn("there is no `spearman`, as the pairs' scores or similarities are all equal.")
-        if cosines := column("cosine"):
-            metrics |= with_interval("cosine", cosines)
+        if column("cosine"):
+            metrics |= self.criterion.summarize(measures)
             metrics |= vectors.recall(*np.concatenate(column("vectors"), axis=1))
         protocol = {"context": self._length, "truncated": sum(column("truncated"))}
         return metrics | {"unit": "pair" if scores else "sentence"} | protocol
-
-    def loss(self, measures: Measures) -> float:
-        return 1 - measures["cosine"]
-
-    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
-        return vectors.cosine_distance(whole(outputs["embedding"]), whole(reference["embedding"]))
-
-    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        return vectors.cosine_probe(whole(outputs["embedding"]), generator)
-
-    def _own_names(self, model: Model) -> Names | None:
-        """A reference that quantlab converted does not have another package's names."""
-        return None if model.package.metadata.get("quantlab.task") == self.name else self._names
 
     def _sample(self, name: str, sentences: list[str], score: float | None = None) -> Sample:
         loaded = {"sentences": np.array(sentences, object)}

@@ -1,4 +1,4 @@
-"""Vision encoders and image classifiers: likeness to the float model, and accuracy on labels."""
+"""Vision encoders and image classifiers: similarity to the float model, and accuracy on labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from quantlab.tasks.distributions import mean_kl
 from quantlab.tasks.image.model import ImageModel
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.names import Names
+from quantlab.tasks.objectives import CosineDistance, KlDivergence
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 
@@ -28,20 +29,27 @@ class _Labelled(Sample):
     label: str | None = None
 
 
+class _ClassKl(KlDivergence):
+    def probe(self, ours: Tensor, generator: torch.Generator) -> Tensor:
+        # A label drawn from a confident model is nearly always its top class, so use noise instead.
+        p = ours.detach().softmax(-1)
+        noise = torch.randn(p.shape, generator=generator).to(p.device) * p.sqrt()
+        return (ours * (noise - p * noise.sum())).sum() / 2**0.5
+
+
 class Image(Task):
     name = "image"
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+        super().__init__(model, tokenizer, names)
         self._source = tokenizer or source_of(model.package)
         self._own = ImageModel(model, self._source, names)
-        self._names = names
         self._has_labels = False
         self._classes = self._own.classes
-        self.objective = "cosine_distance" if self._classes is None else "kl"
+        self.criterion = CosineDistance() if self._classes is None else _ClassKl()
 
     def runner(self, model: Model) -> Runner:
-        is_converted = model.package.metadata.get("quantlab.task") == self.name
-        runner = ImageModel(model, self._source, None if is_converted else self._names)
+        runner = ImageModel(model, self._source, self._names_for(model))
         if len(runner.classes or ()) != len(self._classes or ()):
             raise InputError(
                 "the reference does not have the model's classes; give the float model that the "
@@ -49,9 +57,7 @@ class Image(Task):
             )
         return runner
 
-    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
-        if context is not None:
-            raise InputError("`context` is for the causal-lm task; remove it.")
+    def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         found = read_images(source, purpose)
         is_scored = purpose == "evaluation"
         return Dataset(found.name, [_sample(picture, is_scored) for picture in found.pictures])
@@ -62,10 +68,6 @@ class Image(Task):
         if self._classes is not None:
             for label in dict.fromkeys(filter(None, map(_label, data.samples))):
                 _classes_named(label, self._classes)
-
-    def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        known = {sample.digest for sample in seen}
-        return float(np.mean([sample.digest in known for sample in scored]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         label = _label(sample)
@@ -109,32 +111,14 @@ class Image(Task):
         if correct := self._correct(labelled):
             metrics |= with_interval("accuracy", correct[0])
             if len(correct) > 1:
-                metrics |= with_interval(
-                    "accuracy_change", np.subtract(correct[0], correct[1]).tolist()
-                )
+                changes = np.subtract(correct[0], correct[1]).tolist()
+                metrics |= with_interval("accuracy_change", changes)
             method = "nearest neighbour" if self._classes is None else "classifier"
             metrics |= {"labelled": len(labelled), "accuracy_by": method}
         return metrics | {"unit": "image"}
 
-    def loss(self, measures: Measures) -> float:
-        return 1 - measures["cosine"] if self._classes is None else measures["kl"]
-
-    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
-        if self._classes is None:
-            return vectors.cosine_distance(*(whole(o["embedding"]) for o in (outputs, reference)))
-        return mean_kl(whole(outputs["logits"]), whole(reference["logits"]))
-
-    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        if self._classes is None:
-            return vectors.cosine_probe(whole(outputs["embedding"]), generator)
-        # One label drawn from a confident model is nearly always its own choice, and says little.
-        logits = whole(outputs["logits"])
-        p = logits.detach().softmax(-1)
-        noise = torch.randn(p.shape, generator=generator).to(p.device) * p.sqrt()
-        return (logits * (noise - p * noise.sum())).sum() / 2**0.5
-
     def _correct(self, labelled: Sequence[Measures]) -> list[list[float]]:
-        """Which images the model gets right and, if there is a reference, which that does."""
+        """Whether each image is classed correctly, by the model and then by any reference."""
         if not labelled:
             return []
         if self._classes is not None:
@@ -151,12 +135,8 @@ class Image(Task):
 
 
 def _sample(picture: Picture, keeps_label: bool) -> Sample:
-    def load() -> dict[str, np.ndarray]:
-        return {"image": np.asarray(picture.load())}
-
-    return _Labelled(
-        picture.name, picture.digest, load, label=picture.label if keeps_label else None
-    )
+    name, digest, label = picture.name, picture.digest, picture.label if keeps_label else None
+    return _Labelled(name, digest, lambda: {"image": np.asarray(picture.load())}, label=label)
 
 
 def _label(sample: Sample) -> str | None:

@@ -1,4 +1,4 @@
-"""Working out how an image model's package is fed and what it gives, and running pictures."""
+"""Finds an image model's input and outputs, and runs pictures through it."""
 
 from typing import Any
 

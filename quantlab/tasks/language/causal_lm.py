@@ -1,7 +1,7 @@
 """Causal language models: disjoint windows of text, with every next token scored."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,36 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.program import Op
 from quantlab.runtime.accelerators import at_once
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.support.quiet import silenced
+from quantlab.tasks.calls import SeveralCalls
 from quantlab.tasks.data.samples import Dataset, Padding, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.text import read_text
 from quantlab.tasks.decoding.decoder import TokensOf, decoder
-from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
 from quantlab.tasks.names import Names
-from quantlab.tasks.runner import OneCall, Outputs, Recorder, Rows, Runner, whole
+from quantlab.tasks.objectives import KlDivergence
+from quantlab.tasks.runner import Outputs, Rows, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _LOGITS_AT_ONCE = 2**20
-"""Scoring makes several copies of the logits that it works on, so it takes a few rows at a time."""
+"""Scoring copies the logits several times, so it takes a few rows at a time."""
 
 _LOGITS_MADE_AT_ONCE = 2**25
-"""Logits that are made on demand come in larger blocks, as each reads the whole head."""
+"""Logits that are made on demand come in larger blocks, as each block reads the whole head."""
 
 _SHARED_RUN = (8, 50)
 """Text overlaps where it shares half a window of tokens in a row, within these bounds."""
 
 
-class _Window(OneCall):
-    """A model that takes a whole window a call. Its one output is named `logits`."""
+class _Window(SeveralCalls):
+    """Runs a whole window in one call. Its one output is named `logits`."""
 
     def __init__(self, model: Model, interface: LanguageInputs, tokens_of: TokensOf) -> None:
         super().__init__(model)
@@ -47,40 +47,28 @@ class _Window(OneCall):
         self._tokens_of = tokens_of
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        output = whole(super().run(self._fitted(sample), weights)[self._interface.logits])
+        output = whole(self.each(self.calls(sample), weights)[0][self._interface.logits])
         if self._interface.is_softmax:
             output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
         return {"logits": output}
 
-    def record_ops(
-        self,
-        samples: Sequence[Sample],
-        ops: Collection[Op],
-        record: Recorder,
-        weights: Weights | None = None,
-    ) -> Iterator[set[Op]]:
-        return super().record_ops(
-            [self._fitted(sample) for sample in samples], ops, record, weights
-        )
-
-    def _fitted(self, sample: Sample) -> Sample:
-        """The sample may have been cut for a model of another layout."""
+    def calls(self, sample: Sample) -> list[Sample]:
+        """Pad the tokens again, as the sample may have been cut for another layout."""
         tokens, length = self._tokens_of(sample), self._interface.length
         if len(tokens) > length:
             raise InputError(
                 f"{self.model.package.path.name} takes {length} tokens, fewer than the "
                 f"{len(tokens)} of a window; compare models of one length."
             )
-        return replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))
+        return [replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))]
 
 
 class CausalLm(Task):
     name = "causal-lm"
-    objective = "kl"
+    criterion = KlDivergence()
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
-        self._model = model
-        self._names = names
+        super().__init__(model, tokenizer, names)
         self._interface = find_interface(model, names)
         self._tokenizer_name = tokenizer_name(model.package, tokenizer)
         if (
@@ -88,6 +76,10 @@ class CausalLm(Task):
             and "quantlab.task" not in model.package.metadata
         ):
             _warn_unless_causal(model, self._interface)
+
+    @staticmethod
+    def input_length(model: Model) -> int:
+        return find_interface(model).length
 
     def runner(self, model: Model) -> Runner:
         is_own = model.package is self._model.package
@@ -170,26 +162,18 @@ class CausalLm(Task):
         return means | {"context": len(tokens)}
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
-        metrics: Metrics = {}
-        metrics |= with_interval("perplexity", [m["nll"] for m in measures], _exp)
+        metrics = with_interval("perplexity", [m["nll"] for m in measures], _exp)
         if "kl" in measures[0]:
             gaps = [m["nll"] - m["float_nll"] for m in measures]
             metrics |= with_interval("perplexity_ratio", gaps, _exp)
-            metrics |= with_interval("kl", [max(m["kl"], 0.0) for m in measures])
+            metrics |= self.criterion.summarize(measures)
             metrics |= with_interval("top1", [m["top1"] for m in measures])
         length = int(measures[0]["context"])
         protocol = {"context": length, "stride": length, "tokens": len(measures) * (length - 1)}
         return metrics | {"unit": "token"} | protocol
 
-    def loss(self, measures: Measures) -> float:
-        return measures["kl"]
-
-    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
-        scored = slice(len(self._tokens(sample)) - 1)
-        return mean_kl(self._logits(outputs)[scored], self._logits(reference)[scored])
-
-    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        return fisher_probe(self._logits(outputs)[: len(self._tokens(sample)) - 1], generator)
+    def _compared(self, sample: Sample, outputs: Outputs) -> Tensor:
+        return self._logits(outputs)[: len(self._tokens(sample)) - 1]
 
     def _sample(self, index: int, tokens: np.ndarray) -> Sample:
         padding, length = None, self._interface.length

@@ -98,7 +98,7 @@ class _Chunks(SeveralCalls):
         return super().record_ops(samples, ops, record_real, weights)
 
     def _chunks(self, sample: Sample) -> dict[int, Sample]:
-        """By their first frames."""
+        """The chunks, keyed by the index of their first frame."""
         audio, hop = sample.load()["audio"], self._hop
         step = max(1, int(self._length * (1 - 2 * _MARGIN)) // hop)
         # The last chunk ends with the audio, so that it needs less than a frame of padding.
@@ -137,7 +137,7 @@ class Ctc:
         interface = _find_interface(model, len(self._tokenizer))
         if interface.mask is None and not is_flexible(model.input_shapes(interface.audio)):
             warn(
-                "the model has a fixed length and no mask, so it hears the padding after short "
+                "the model has a fixed length and no mask, so it reads the padding after short "
                 "audio, which can raise the WER; a flexible length avoids that."
             )
 
@@ -149,9 +149,6 @@ class Ctc:
     def runner(self, model: Model) -> Runner:
         """Its output is `logits`, as [frames, classes], with no frames of padding."""
         return _Chunks(model, self._extractor, self._hop, len(self._tokenizer))
-
-    def transcribe(self, runner: Runner, sample: Sample) -> str:
-        return self.decode(runner.run(sample))
 
     def decode(self, outputs: Outputs) -> str:
         logits = whole(outputs["logits"])

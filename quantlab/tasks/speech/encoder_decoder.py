@@ -26,7 +26,7 @@ from quantlab.tasks.step_masks import input_shape
 
 class EncoderDecoder:
     """`shape` is that of the encoder's spectrogram, and `length` the most tokens that the decoder
-    holds. `names` says what a recipe does of a cached decoder's inputs and outputs."""
+    holds. `names` holds a recipe's names for a cached decoder's inputs and outputs."""
 
     def __init__(self, model: Model, names: Names | None = None) -> None:
         self._encoder, self._decoder_model, self._links = _find_parts(model)
@@ -46,7 +46,7 @@ class EncoderDecoder:
             self.length, self.vocabulary = interface.length, interface.vocabulary
 
     def encode(self, features: np.ndarray, weights: Weights | None = None) -> Given:
-        """What the decoder takes of one spectrogram."""
+        """The encoder's outputs for one spectrogram, shaped as the decoder's inputs."""
         return self._linked(self._encoder.forward(self._prepared(features), weights))
 
     def logits(self, tokens: np.ndarray, given: Given, weights: Weights | None = None) -> Tensor:
@@ -63,7 +63,7 @@ class EncoderDecoder:
         record: Recorder,
         weights: Weights | None,
     ) -> Iterator[set[Op]]:
-        """As a runner's, over each chunk's sample, spectrogram and tokens."""
+        """Like `Runner.record_ops`, for each chunk's sample, spectrogram and tokens."""
         samples = [replace(s, load=partial(dict, tokens=tokens)) for s, _, tokens in chunks]
         values = [self._prepared(features) for _, features, _ in chunks]
         later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)

@@ -1,10 +1,8 @@
 """Speech recognition: fitted and searched by the KL of logits, scored by word error rate."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from quantlab.runtime.model import Model
@@ -14,30 +12,29 @@ from quantlab.support.files import read_json, user_path
 from quantlab.tasks.data.audio import Utterance, read_utterances
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.distributions import fisher_probe, mean_kl
-from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.names import Names
-from quantlab.tasks.runner import Outputs, Runner, whole
+from quantlab.tasks.objectives import KlDivergence
+from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.speech.ctc import Ctc
 from quantlab.tasks.speech.wer import Normalizer, count_errors, normalizer, summarize_errors
 from quantlab.tasks.speech.whisper import UtteranceOutputs, Whisper
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
+from quantlab.tasks.task import Measures, Metrics, Task
 from quantlab.tasks.tokenizer import tokenizer_name
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Spoken(Sample):
-    """Only a sample that `is_scored` is decoded."""
+    """A recording. It is transcribed only if it `is_scored`."""
 
     utterance: Utterance = field(compare=False)
     is_scored: bool
 
 
 class Speech(Task):
-    """A model of several packages is taken for Whisper, and one package for a CTC model."""
+    """Treats a model of several packages as Whisper, and a single package as a CTC model."""
 
     name = "speech"
-    objective = "kl"
+    criterion = KlDivergence()
     search_samples = 16
     tolerated_overlap = 0.0
 
@@ -48,6 +45,7 @@ class Speech(Task):
         names: Names | None = None,
         language: str | None = None,
     ) -> None:
+        super().__init__(model, tokenizer, names)
         _refuse_lone_part(model)
         self._recognizer = (
             Whisper(model, tokenizer, names, language) if model.parts else Ctc(model, tokenizer)
@@ -67,26 +65,16 @@ class Speech(Task):
             )
         return self._recognizer.runner(model)
 
-    def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
-        if context is not None:
-            raise InputError("`context` applies only to text; remove it.")
+    def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         corpus, is_scored = read_utterances(source, purpose), purpose == "evaluation"
         if is_scored:
             own = user_path(self._source) / "normalizer.json"
             self._normalizer = normalizer(self._language, read_json(own) if own.is_file() else None)
         return Dataset(corpus.name, [self._sample(each, is_scored) for each in corpus.utterances])
 
-    def check(self, data: Dataset) -> None:
-        """Audio of any length is chunked, and reading it has checked the rest."""
-
-    def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
-        known = set(map(_sound, seen))
-        return sum(_sound(sample) in known for sample in scored) / len(scored)
-
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         if not (isinstance(sample, _Spoken) and sample.is_scored):
-            assert reference is not None
-            return {"kl": self._kl(sample, outputs, reference)}
+            return super().measure(sample, outputs, reference)
         truth = sample.utterance.transcript
         assert truth is not None and self._normalizer is not None
         float_text = None if reference is None else self._text(reference)
@@ -95,14 +83,15 @@ class Speech(Task):
         if isinstance(outputs, UtteranceOutputs):
             measures["unended"] = int(outputs.is_unended)
         if reference is not None:
-            measures["kl"] = 0.0 if reference is outputs else self._kl(sample, outputs, reference)
+            is_same = reference is outputs
+            measures |= {"kl": 0.0} if is_same else super().measure(sample, outputs, reference)
         return measures
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         assert self._normalizer is not None
         metrics = summarize_errors(measures)
         if "kl" in measures[0]:
-            metrics |= with_interval("kl", [max(m["kl"], 0.0) for m in measures])
+            metrics |= self.criterion.summarize(measures)
         decoding = "greedy CTC"
         if isinstance(self._recognizer, Whisper):
             decoding = self._recognizer.decoding
@@ -119,25 +108,21 @@ class Speech(Task):
             "decoding": decoding,
         }
 
-    def loss(self, measures: Measures) -> float:
-        return measures["kl"]
-
-    def divergence(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Tensor:
+    def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Tensor, Tensor]:
         if isinstance(outputs, UtteranceOutputs) and isinstance(reference, UtteranceOutputs):
-            # Two packages may hold different numbers of tokens, so only what both reach counts.
-            followed = reference.transcript
-            ours, theirs = (hearing.logits(followed) for hearing in (outputs, reference))
-            return mean_kl(ours[: len(theirs)], theirs[: len(ours)])
-        ours, theirs = whole(outputs["logits"]), whole(reference["logits"])
+            # Two packages may hold different numbers of tokens, so compare up to the shorter.
+            ours, theirs = (each.logits(reference.transcript) for each in (outputs, reference))
+            return ours[: len(theirs)], theirs[: len(ours)]
+        ours, theirs = super()._pair(sample, outputs, reference)
         if ours.shape != theirs.shape:
             raise InputError(
                 f"on {sample.name}, the model's logits are {list(ours.shape)} and the reference's "
                 f"{list(theirs.shape)}; give the float model that the model was made from."
             )
-        return mean_kl(ours, theirs)
+        return ours, theirs
 
-    def probe(self, sample: Sample, outputs: Outputs, generator: torch.Generator) -> Tensor:
-        return fisher_probe(whole(outputs["logits"]), generator)
+    def _digests(self, sample: Sample) -> list[str]:
+        return [sample.utterance.digest if isinstance(sample, _Spoken) else sample.digest]
 
     def _sample(self, utterance: Utterance, is_scored: bool) -> Sample:
         sample = self._recognizer.sample(utterance)
@@ -145,20 +130,11 @@ class Speech(Task):
             sample = replace(sample, digest=fingerprint(sample.digest, utterance.transcript))
         return _Spoken(**vars(sample), utterance=utterance, is_scored=is_scored)
 
-    def _kl(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        if not math.isfinite(kl := self.divergence(sample, outputs, reference).item()):
-            raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
-        return kl
-
     def _text(self, outputs: Outputs) -> str:
         if isinstance(self._recognizer, Ctc):
             return self._recognizer.decode(outputs)
         assert isinstance(outputs, UtteranceOutputs)
         return outputs.text
-
-
-def _sound(sample: Sample) -> str:
-    return sample.utterance.digest if isinstance(sample, _Spoken) else sample.digest
 
 
 def _refuse_lone_part(model: Model) -> None:

@@ -44,7 +44,7 @@ Transcript = list[list[int]]
 
 
 class Whisper:
-    """Made from the float model, whose transcripts calibration and the search follow."""
+    """Wraps the float model. Calibration and the search use that model's transcripts."""
 
     def __init__(
         self, model: Model, tokenizer: str | None, names: Names | None, language: str | None
@@ -66,7 +66,7 @@ class Whisper:
         )
 
     def sample(self, utterance: Utterance) -> Sample:
-        """It loads `features`, as [chunks, mels, frames]."""
+        """A sample that loads `features`, as [chunks, mels, frames]."""
 
         def load() -> dict[str, np.ndarray]:
             chunks = split_at_pauses(utterance.load(self.rate), self._extractor.n_samples)
@@ -122,8 +122,8 @@ class Listener:
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """With no `weights`, nothing is computed until it is asked for."""
-        hearing = UtteranceOutputs(self, sample, weights)
-        return hearing if weights is None else dict(hearing)
+        outputs = UtteranceOutputs(self, sample, weights)
+        return outputs if weights is None else dict(outputs)
 
     def record_ops(
         self,
@@ -134,8 +134,8 @@ class Listener:
     ) -> Iterator[set[Op]]:
         chunks = []
         for sample in progress.track(samples, "Transcribing the calibration audio"):
-            hearing = UtteranceOutputs(self.whisper.teacher, sample)
-            for features, tokens in zip(hearing.features, hearing.transcript, strict=True):
+            outputs = UtteranceOutputs(self.whisper.teacher, sample)
+            for features, tokens in zip(outputs.features, outputs.transcript, strict=True):
                 chunks.append((sample, features, self.fed(tokens)))
         return self.network.record_ops(chunks, ops, record, weights)
 
@@ -147,7 +147,7 @@ class Listener:
 
 
 class UtteranceOutputs(Mapping[str, Tensor]):
-    """One model's work on one utterance. Each piece is done when first needed, and only once."""
+    """One model's outputs on one utterance. Each is computed on first use and then kept."""
 
     def __init__(self, listener: Listener, sample: Sample, weights: Weights | None = None) -> None:
         self._listener = listener
@@ -175,7 +175,7 @@ class UtteranceOutputs(Mapping[str, Tensor]):
 
     @cached_property
     def transcript(self) -> Transcript:
-        """From the cache, if these very weights have decoded this audio before."""
+        """Read from the cache if the same weights have decoded this audio before."""
 
         def write(out: Path) -> None:
             with torch.no_grad():
@@ -211,7 +211,7 @@ class UtteranceOutputs(Mapping[str, Tensor]):
         return [self._listener.network.encode(chunk, self._weights) for chunk in self.features]
 
     def _decode(self, chunk: int) -> list[int]:
-        """Real steps, until the end token or the last of the decoder's positions."""
+        """Decode greedily until the end token or the decoder's last position."""
         prompt, network = self._whisper.prompt, self._listener.network
         step = network.stepper(self._encoded[chunk])
         for position, token in enumerate(prompt.tokens[:-1]):
@@ -234,8 +234,8 @@ class UtteranceOutputs(Mapping[str, Tensor]):
 
 
 def split_at_pauses(audio: np.ndarray, limit: int) -> list[np.ndarray]:
-    """All the audio, in the fewest chunks of at most `limit` samples. They are of about one
-    length, as Whisper invents words for a scrap, and cut where it is quietest."""
+    """All the audio, in the fewest chunks of at most `limit` samples. Their lengths are similar,
+    as Whisper invents words for a very short chunk. Cuts fall where the audio is quietest."""
     chunks, width = [], max(1, limit // _PAUSES_PER_CHUNK)
     while len(audio) > limit:
         count = math.ceil(len(audio) / limit)

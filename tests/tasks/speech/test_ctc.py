@@ -78,7 +78,7 @@ def test_a_search_is_scored_on_the_float_models_own_transcripts(folder, package,
         rows = ["file_name,transcription"]
         for length in lengths:
             soundfile.write(tmp_path / name / f"{length}.wav", noise(length), 16000, "FLOAT")
-            text = ctc.transcribe(ctc.runner(model), sample_of(ctc, noise(length)))
+            text = ctc.decode(ctc.runner(model).run(sample_of(ctc, noise(length))))
             rows.append(f"{length}.wav,{text}")
         (tmp_path / name / "metadata.csv").write_text("\n".join(rows))
     recipe = write_recipe(
