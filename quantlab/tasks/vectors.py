@@ -71,12 +71,13 @@ def spearman(
 
     Both intervals use the same resamples of the pairs. A constant column gives None.
     """
-    from scipy.stats import pearsonr, rankdata
+    from scipy.stats import rankdata
 
     def correlation(values: Sequence[float], chosen: np.ndarray) -> np.ndarray:
-        # Unlike `spearmanr`, these two take all resamples in one call.
-        ranks = (rankdata(np.take(column, chosen), axis=-1) for column in (scores, values))
-        return pearsonr(*ranks, axis=-1).statistic
+        # `spearmanr` takes one resample a call, and its rounding can make a change of 0 positive.
+        middle = (len(scores) + 1) / 2
+        a, b = (rankdata(np.take(column, chosen), axis=-1) - middle for column in (scores, values))
+        return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
 
     def found(name: str, columns: Sequence[Sequence[float]], statistic: Statistic) -> Metrics:
         if any(np.ptp(column) == 0 for column in columns):

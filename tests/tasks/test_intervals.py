@@ -43,5 +43,12 @@ def test_resamples_that_have_no_correlation_are_left_out():
     )
 
 
+def test_equal_correlations_of_different_rankings_differ_by_exactly_zero():
+    scores = np.arange(23)
+    for index in (5, 11, 20):
+        swapped = np.r_[scores[:index], index + 1, index, scores[index + 2 :]]
+        assert spearman(scores, swapped, np.r_[1, 0, scores[2:]])["spearman_change"] == 0
+
+
 def test_one_sample_has_no_interval():
     assert with_interval("x", [3.0]) == {"x": 3.0, "x_low": None, "x_high": None}
