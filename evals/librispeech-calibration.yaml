@@ -1,5 +1,5 @@
 # LibriSpeech dev-clean (Panayotov et al. 2015, from LibriVox; CC BY 4.0): 8 speakers,
-# every fifth in the order of their numbers. librispeech-test has the others.
+# every fifth by speaker number. librispeech-test has the others.
 version: 1
 holds: audio
 local: librispeech/dev-clean

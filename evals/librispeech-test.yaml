@@ -1,5 +1,5 @@
 # LibriSpeech dev-clean (Panayotov et al. 2015, from LibriVox; CC BY 4.0): the 32 speakers
-# that librispeech-calibration leaves. This is not LibriSpeech's own test-clean split.
+# that are not in librispeech-calibration. This is not LibriSpeech's own test-clean split.
 version: 1
 holds: audio
 local: librispeech/dev-clean

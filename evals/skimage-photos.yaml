@@ -1,4 +1,4 @@
-# The photographs that are installed with scikit-image, with one view of its stereo pair.
+# The photographs that are installed with scikit-image. Only one view of its stereo pair is used.
 # The documentation of skimage.data credits each one.
 version: 1
 holds: images

@@ -1,4 +1,4 @@
-# Each method's effect, as they are added one at a time. Set `model` to try another.
+# Adds the methods one at a time, to show the effect of each. Set `model` to try another model.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: gpu}
 calibration: {data: wikitext2-valid, samples: 32}

@@ -1,4 +1,4 @@
-# A scale per 32 inputs on every weight, which suits the GPU.
+# Quantizes every weight to 4 bits with a scale per 32 inputs, which suits the GPU.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: gpu}
 calibration: {data: wikitext2-valid, samples: 64}

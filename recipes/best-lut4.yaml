@@ -1,4 +1,4 @@
-# A table per 16 rows, which suits the Neural Engine, and an int8 embedding.
+# Uses a 4-bit lookup table per 16 rows, which suits the Neural Engine. The embedding is int8.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: ane}
 calibration: {data: wikitext2-valid, samples: 64}

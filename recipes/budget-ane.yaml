@@ -1,4 +1,4 @@
-# The best package for the Neural Engine at about the size of best-lut4, which is one uniform plan.
+# Searches the schemes that suit the Neural Engine, at about the size that best-lut4 gives.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: ane}
 calibration: {data: wikitext2-valid, samples: 64}

@@ -1,4 +1,4 @@
-# The best package of 5.35 bits per weight for the GPU: the size of llama.cpp's IQ4_NL.
+# Searches the schemes that suit the GPU at 5.35 bits per weight, the size of llama.cpp's IQ4_NL.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: gpu}
 calibration: {data: wikitext2-valid, samples: 64}

@@ -1,4 +1,4 @@
-# Calibrate a small language model, search for the best mix of bits, and score the package.
+# Calibrates a small language model, searches for a mix of bit widths, and scores the package.
 # The text comes with Python, so only the model is downloaded.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: gpu}

@@ -1,4 +1,4 @@
-# A vision encoder at 6 bits per weight. The photographs come with scikit-image.
+# Searches a vision encoder at 6 bits per weight. Install scikit-image for the photographs.
 model: facebook/dinov2-small
 task: image
 target: {os: ios18, compute: gpu}

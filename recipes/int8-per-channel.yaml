@@ -1,4 +1,5 @@
-# Symmetric int8 with a scale per output channel, stored by constexpr_blockwise_shift_scale.
+# Rounds to symmetric int8 with a scale per output channel, stored by
+# constexpr_blockwise_shift_scale.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18}
 quantize: {scheme: int8}

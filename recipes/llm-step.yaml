@@ -1,10 +1,10 @@
-# A language model that takes one token a call and carries its own cache. It is raised to iOS 18,
-# calibrated, and searched for the best mix of 4 and 8 bits. A tied embedding is stored once.
+# Upgrades a language model to iOS 18, calibrates it, and searches for a mix of 4 and 8 bits. The
+# model takes one token per call and has a key-value cache. A tied embedding is stored once.
 #
 #   quantlab run llm-step --set model=step.mlpackage --set tokenizer=HUB_ID_OR_FOLDER
 #
-# The text comes with Python. For your own, set calibration.data and evaluate.data.
-# Lower both contexts for a model whose cache has fewer slots.
+# The text comes with Python. To use your own, set calibration.data and evaluate.data.
+# Lower both values of `context` if the model's cache has fewer than 256 slots.
 task: causal-lm
 target: {os: ios18, compute: gpu}
 calibration: {data: pydoc-calibration, samples: 8, context: 256}

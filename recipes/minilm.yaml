@@ -1,4 +1,4 @@
-# A sentence embedder at 4.5 bits per weight. Half of its weights are the token embedding.
+# Searches a sentence embedder at 4.5 bits per weight. Half of its weights are the token embedding.
 model: sentence-transformers/all-MiniLM-L6-v2
 task: embedding
 target: {os: ios18, compute: gpu}

@@ -1,4 +1,5 @@
-# Size against quality in one study. Write another point of pareto.csv with --set search.point=N.
+# Finds the Pareto front of size and quality in one study.
+# To write another point of pareto.csv, add --set search.point=N.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios18, compute: gpu}
 calibration: {data: wikitext2-valid, samples: 64}

@@ -1,5 +1,6 @@
-# uint8 with a scale and a zero point per output channel, stored by constexpr_affine_dequantize.
-# For one zero point that equal-sized layers share, add --set quantize.scheme=uint8-sym.
+# Rounds to uint8 with a scale and a zero point per output channel, stored by
+# constexpr_affine_dequantize. For a constant zero point that layers of equal size share, add
+# --set quantize.scheme=uint8-sym.
 model: HuggingFaceTB/SmolLM2-135M
 target: {os: ios17}
 quantize: {scheme: uint8}

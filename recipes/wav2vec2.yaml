@@ -1,4 +1,5 @@
-# A CTC speech model at 5 bits per weight, calibrated on other speakers than it is scored on.
+# Searches a CTC speech model at 5 bits per weight, and scores its word error rate.
+# Calibration and evaluation use different speakers.
 model: facebook/wav2vec2-base-960h
 task: speech
 target: {os: ios18, compute: gpu}

@@ -1,4 +1,5 @@
-# Whisper in float, int8 and uint8, with no calibration, so every utterance can be scored.
+# Scores Whisper in float, int8 and uint8.
+# It needs no calibration, so all the utterances are used for evaluation.
 model: openai/whisper-tiny
 quantize: {scheme: int8}
 evaluate: {data: librispeech-dev}

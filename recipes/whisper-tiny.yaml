@@ -1,5 +1,5 @@
-# Search Whisper's encoder and decoder under one budget, and score the word error rate.
-# Calibration and scoring use different speakers.
+# Searches Whisper's encoder and decoder under one budget, and scores the word error rate.
+# Calibration and evaluation use different speakers.
 model: openai/whisper-tiny
 target: {os: ios18, compute: gpu}
 calibration: {data: librispeech-calibration, samples: 48}

@@ -14,7 +14,7 @@ def cache_command(
         typer.Argument(metavar="[clear]", help="Remove every entry that no run is using."),
     ] = None,
 ) -> None:
-    """Show where the cache is and what it holds, or clear it."""
+    """Show the cache's location and size, or clear it."""
     from quantlab.support import cache
 
     if action not in (None, "clear"):

@@ -32,20 +32,22 @@ def convert_command(
     layout: Annotated[
         str | None,
         typer.Option(
-            help="prefill (a whole window a call; the default), step (a token a call, with the "
-            "cache as inputs and outputs) or stateful (the cache as iOS 18 state).",
+            help="A language model's layout: prefill (a whole window per call; the default), step "
+            "(one token per call, with the cache as inputs and outputs) or stateful (one token "
+            "per call, with the cache as iOS 18 state).",
             callback=any_case,
         ),
     ] = None,
     length: Annotated[
-        int | None, typer.Option(help="The input's length; 512 tokens for a language model.")
+        int | None,
+        typer.Option(help="The input length; 512 tokens by default for a language model."),
     ] = None,
     task: TaskOption = None,
     os: OsOption = None,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
-    """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a compiled one."""
+    """Convert a Hugging Face model or a .pt2 file to a float package, or unpack a .mlmodelc."""
     from quantlab.mil.provenance import without_folder
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
@@ -73,13 +75,20 @@ def convert_command(
 
 def rebuild_command(
     dump: Annotated[
-        str, typer.Argument(metavar="DUMP", help="MIL text that has its types.", callback=not_empty)
+        str,
+        typer.Argument(
+            metavar="DUMP",
+            help="MIL text with its <...> types, or a .mlmodelc.",
+            callback=not_empty,
+        ),
     ],
     out: PackageOut,
-    as_float: Annotated[bool, typer.Option("--float", help="Undo the quantization.")] = False,
+    as_float: Annotated[
+        bool, typer.Option("--float", help="Store quantized weights as float.")
+    ] = False,
     force: Force = False,
 ) -> None:
-    """Make a runnable package from a dump, with stand-in weights: for structure and speed only."""
+    """Build a package with stand-in weights from a dump, to test its structure and speed."""
     from quantlab.models.rebuild import rebuild
 
     out = checked_output(out, dump, force)

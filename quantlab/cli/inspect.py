@@ -20,10 +20,10 @@ def inspect_command(
     ],
     as_json: JsonOption = False,
     as_recipe: Annotated[
-        bool, typer.Option("--recipe", help="Print a recipe that reproduces the scheme.")
+        bool, typer.Option("--recipe", help="Print a recipe that reproduces the schemes.")
     ] = False,
 ) -> None:
-    """Show a model's functions, ops and weights, how it is quantized, and what looks wrong."""
+    """Describe a model's functions, ops and weights, and warn about likely problems."""
     from quantlab.models.inspect import inspect_model
     from quantlab.models.inspect.recipe import write_recipe
     from quantlab.models.inspect.summary import summarize

@@ -26,21 +26,24 @@ ModelArgument = Annotated[
     ),
 ]
 PackageOut = Annotated[
-    Path, typer.Option("--out", help="The .mlpackage to write; a folder, for a model of several.")
+    Path,
+    typer.Option(
+        "--out", help="The .mlpackage to write, or a folder for a model of several packages."
+    ),
 ]
 OsOption = Annotated[
-    str | None, typer.Option("--os", help="The oldest OS to run on, such as ios18.")
+    str | None, typer.Option("--os", help="The oldest OS to support, such as ios18.")
 ]
 TaskOption = Annotated[
     str | None,
     typer.Option(
         "--task",
-        help="causal-lm, speech, embedding, image or tensors; else inferred.",
+        help="causal-lm, speech, embedding, image or tensors; inferred by default.",
         callback=any_case,
     ),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replace what is at --out.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite existing output.")]
 TrustOption = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")
+    bool, typer.Option("--trust-remote-code", help="Allow the model's own code to run.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -11,13 +11,13 @@ from quantlab.support.trust import trusting
 
 def quantize_command(
     model: ModelArgument,
-    scheme: Annotated[str, typer.Option(help="How weights are stored, such as int8 or int4-b32.")],
+    scheme: Annotated[str, typer.Option(help="The storage format, such as int8 or int4-b32.")],
     out: PackageOut,
     os: OsOption = None,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
-    """Quantize every weight by rounding, with no data."""
+    """Quantize every weight by rounding, without calibration data."""
     from quantlab.mil.provenance import quantize_metadata
     from quantlab.mil.versions import parse_os
     from quantlab.runs.reports.summary import print_summary

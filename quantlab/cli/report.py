@@ -17,13 +17,13 @@ _STEM = "comparison"
 def report_command(
     given: Annotated[
         list[str],
-        typer.Argument(metavar="DIR", help="Folders of runs or sweeps, or a folder of those."),
+        typer.Argument(metavar="DIR", help="Run or sweep folders, or a folder that contains them."),
     ],
     out: Annotated[
         str | None,
         typer.Option(
             metavar="PATH",
-            help=f"NAME.html, with NAME.csv beside it, or a folder for {_STEM}.html and .csv.",
+            help=f"NAME.html, which also writes NAME.csv, or a folder for {_STEM}.html and .csv.",
             callback=not_empty,
         ),
     ] = None,
@@ -31,8 +31,8 @@ def report_command(
 ) -> None:
     """Rebuild a run's report, or compare runs as HTML and CSV.
 
-    One folder gets its report.html anew. Several are compared in comparison.html and
-    comparison.csv in the working folder, and rows whose protocols differ are flagged.
+    Given one run, it rewrites that run's report.html. Given several, it writes comparison.html and
+    comparison.csv in the working folder, and flags rows that differ in data or scoring settings.
     """
     from quantlab.runs.reports import comparison
     from quantlab.runs.reports.page import write_page

@@ -26,11 +26,11 @@ def run_command(
     ] = None,
     force: Force = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan, its size and a rough time, and stop.")
+        bool, typer.Option("--dry-run", help="Only show the plan, its size and a rough time.")
     ] = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
-    """Calibrate, search, write a package and score it, as a recipe says."""
+    """Run a recipe: calibrate, search, write a package and score it."""
     from quantlab.runs.dry_run import preview
     from quantlab.runs.recipe.document import parse_setting
     from quantlab.runs.reports.summary import print_summary
