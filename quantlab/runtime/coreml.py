@@ -1,4 +1,4 @@
-"""A package run by Core ML itself, on macOS, in the place of one that the executor runs."""
+"""Run a package in Core ML itself, on macOS, through the interface of the executor's `Model`."""
 
 import math
 import platform
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,24 +29,6 @@ BACKENDS = ("torch", "coreml")
 UNITS = {"cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE", "all": "ALL"}
 """Core ML may always fall back on the CPU, so a unit is allowed and never forced."""
 
-_FIRST_MACOS = {15: 12, 16: 13, 17: 14, 18: 15}
-"""The macOS of each iOS's year. From 26 on the two have one number."""
-
-
-def _load(path: Path, unit: str, function: str | None) -> Any:
-    """The only call into Core ML. What it returns has `predict` and `make_state`."""
-    with silenced():
-        import coremltools as ct
-
-        options = {"compute_units": ct.ComputeUnit[UNITS[unit]], "function_name": function}
-        if is_compiled(path):
-            return ct.models.CompiledMLModel(str(path if path.is_dir() else path.parent), **options)
-        model = ct.models.MLModel(str(path), **options)
-    # MLModel only warns of a package that Core ML refuses.
-    if model._framework_error is not None:
-        raise model._framework_error
-    return model
-
 
 def macos_version() -> str:
     """Empty on any other system."""
@@ -58,7 +39,8 @@ def why_no_coreml(os: int = 0) -> str | None:
     """What keeps this machine from running a package that needs the iOS `os`."""
     if not (macos := macos_version()):
         return f"Core ML runs only on macOS, and this is {platform.system()}"
-    if int(macos.partition(".")[0]) < (needed := _FIRST_MACOS.get(os, os)):
+    needed = os if os >= 26 else os - 3  # macOS 15 has the Core ML of iOS 18.
+    if int(macos.partition(".")[0]) < needed:
         return f"a package for iOS {os} needs macOS {needed}, and this is macOS {macos}"
     return None
 
@@ -80,7 +62,7 @@ def require_coreml(package: Package | None = None, function: str | None = None) 
 class CoreMLModel(Model):
     """`device` is where its outputs are put. `seconds` is what Core ML took over the last call.
 
-    Core ML holds the values of a state: a `State` sets them at first, then only stands for them.
+    Core ML holds the values of a state: a `State` gives the first values, then is only a key.
     """
 
     runs_whole = True
@@ -161,16 +143,26 @@ class CoreMLModel(Model):
 
 
 def loaded(package: Package, function: str | None, unit: str) -> Any:
-    """A package as Core ML has loaded it, which needs none of the executor's ops."""
-    with _explained(package, unit):
-        return _load(package.path, unit, function if package.spec.description.functions else None)
+    """coremltools' model, which has `predict` and `make_state` and needs no op of the executor."""
+    path, function = package.path, function if package.spec.description.functions else None
+    with _explained(package, unit), silenced():
+        import coremltools as ct
+
+        options = {"compute_units": ct.ComputeUnit[UNITS[unit]], "function_name": function}
+        if is_compiled(path):
+            return ct.models.CompiledMLModel(str(path if path.is_dir() else path.parent), **options)
+        model = ct.models.MLModel(str(path), **options)
+        # MLModel only warns of a package that Core ML refuses.
+        if model._framework_error is not None:
+            raise model._framework_error
+        return model
 
 
 @contextmanager
 def _explained(package: Package, unit: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # coremltools raises the bare kind.
+    except Exception as error:  # coremltools raises plain `Exception`.
         raise InputError(
             f"Core ML cannot run {package.path.name} on the compute unit '{unit}' "
             f"({first_line(error)}); try another unit, or a scheme that suits this one."

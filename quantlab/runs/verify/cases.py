@@ -23,7 +23,7 @@ _INPUT_BYTES = 2**19
 
 _OUTPUT_VALUES = 8192
 _LEAST_VALUES = 256
-"""The values kept of one call's outputs together, and the least that are kept of each."""
+"""How many values are kept of all the outputs of a call, and the least kept of any one."""
 
 _INDEX = "index"
 
@@ -82,8 +82,8 @@ def file_digests(package: Path) -> dict[str, str]:
 
 
 def small_inputs(arrays: Mapping[str, np.ndarray]) -> dict[str, Input]:
-    """The inputs as they are, but that the largest float ones repeat their first rows if all do
-    not fit. Masks and empty caches compress to almost nothing, so they stay whole."""
+    """If the inputs do not fit in `_INPUT_BYTES`, the largest float ones keep only their first
+    rows. Masks and empty caches compress to almost nothing, so they stay whole."""
     inputs = {name: Input(array.shape, array.reshape(-1)) for name, array in arrays.items()}
     floats = {n: i.values for n, i in inputs.items() if i.values.dtype.kind == "f"}
     sizes = {name: len(zlib.compress(values.tobytes(), 1)) for name, values in floats.items()}
@@ -105,7 +105,7 @@ def small_outputs(outputs: Mapping[str, Any], generator: np.random.Generator) ->
         if values.size > count:
             positions = generator.choice(values.size, count, replace=False)
             if np.count_nonzero(values) < values.size // 2:
-                # An even choice would all but miss the few slots of a cache that were written.
+                # A uniform sample would miss the few slots of a cache that were written.
                 used = np.flatnonzero(values)
                 used = generator.choice(used, min(len(used), count // 2), replace=False)
                 positions = np.union1d(positions[: count // 2], used)
@@ -124,7 +124,9 @@ def flattened(output: Any) -> np.ndarray:
     return np.asarray(output, np.float32 if hasattr(output, "mode") else None).reshape(-1)
 
 
-def write_cases(path: Path, stored: Cases) -> None:
+def write_cases(
+    path: Path, digests: Mapping[str, Mapping[str, str]], cases: Sequence[Case]
+) -> None:
     arrays: dict[str, Any] = {}
     names: dict[tuple[str, bytes], str] = {}
 
@@ -135,15 +137,12 @@ def write_cases(path: Path, stored: Cases) -> None:
         return name
 
     def listed(call: Call) -> dict[str, Any]:
-        return {
-            "inputs": {n: [i.shape, put(i.values)] for n, i in call.inputs.items()},
-            "outputs": {
-                n: [o.size, put(o.positions), put(o.values)] for n, o in call.outputs.items()
-            },
-        }
+        inputs = {n: [i.shape, put(i.values)] for n, i in call.inputs.items()}
+        outputs = {n: [o.size, put(o.positions), put(o.values)] for n, o in call.outputs.items()}
+        return {"inputs": inputs, "outputs": outputs}
 
-    cases = [vars(case) | {"calls": list(map(listed, case.calls))} for case in stored.cases]
-    index = {"format_version": FORMAT_VERSION, "digests": stored.digests, "cases": cases}
+    entries = [vars(case) | {"calls": list(map(listed, case.calls))} for case in cases]
+    index = {"format_version": FORMAT_VERSION, "digests": digests, "cases": entries}
     arrays[_INDEX] = np.frombuffer(json.dumps(index).encode(), np.uint8)
     with staged(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **arrays)

@@ -32,7 +32,7 @@ _SAME_EXECUTOR = 40.0, 0.99
 rounds its activations."""
 
 _USABLE = 20.0, 0.9
-"""Below these, more than a device's half precision is at work."""
+"""Half precision alone does not bring the SQNR or the share of equal integers below these."""
 
 
 @dataclass
@@ -76,7 +76,7 @@ def verify(path: Path) -> Findings:
 
 
 def _with_figures(row: Row, figures: Row) -> Row:
-    """Nothing is left of an earlier check, which may have been made on another machine."""
+    """Replace every column of an earlier check, which may have been made on another machine."""
     own = {column: value for column, value in row.items() if not column.startswith(_PREFIX)}
     return own | figures if row["variant"] == "quantized" else own
 

@@ -1,4 +1,4 @@
-"""Making cases: the first calls that a task makes of each function, or else synthetic ones."""
+"""Record the first calls that a task makes of each function, or else make synthetic calls."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from quantlab.mil.package import Package, pipeline_of
+from quantlab.mil.program import Function
 from quantlab.runs.verify import synthetic
 from quantlab.runs.verify.cases import (
     Call,
     Case,
-    Cases,
     file_digests,
     small_inputs,
     small_outputs,
@@ -90,16 +90,22 @@ def store_cases(
     device: str = "auto",
     seed: int = 0,
 ) -> None:
-    """Write the cases of a package that is on disk. What cannot be run is only warned of."""
+    """Write the cases of a package that is on disk, and warn of each function that has none."""
+    recorded: Calls = {}
     with progress.stage("Storing cases for verify"):
-        recorded = _from_data(package, task, samples, function, device, seed) if task else {}
+        if task:
+            # A function that the samples do not reach gets synthetic inputs below.
+            with suppress(_EnoughError, InputError), torch.no_grad():
+                runner = task.runner(_Recorder(package, function, device, seed, recorded))
+                for sample in samples[:_SAMPLES]:
+                    dict(runner.run(sample))  # Some runners wait until an output is asked for.
         cases = list(make_cases(package, recorded, device, seed, _SYNTHETIC_COST))
     for case in cases:
         if not case.calls:
             later = "; `quantlab verify` makes them" if case.origin == "deferred" else ""
             warn(f"no cases were stored for {title(case, cases)}, as {case.reason}{later}.")
     digests = {part.path.name: file_digests(part.path) for part in package.parts.values()}
-    write_cases(path, Cases(digests, cases))
+    write_cases(path, digests, cases)
 
 
 def make_cases(
@@ -110,13 +116,16 @@ def make_cases(
     budget: float = math.inf,
     skipped: Collection[tuple[str, str]] = (),
 ) -> Iterator[Case]:
-    """A case for each function that Core ML can call, but the `skipped` (package, function)."""
+    """A case for each function that Core ML can call, except the `skipped` (package, function)."""
     for part in package.parts.values():
-        for function in ["main"] if _is_pipeline(part) else part.stages[0].functions:
+        # Core ML calls a pipeline as one function.
+        own = {name: [program] for name, program in part.stages[0].functions.items()}
+        functions = own if pipeline_of(part.spec) is None else {"main": part.functions}
+        for function, programs in functions.items():
             if (part.path.name, function) in skipped:
                 continue
             case = Case(part.path.name, function, "none")
-            if reason := _why_not_comparable(part, function):
+            if reason := _why_not_comparable(part, programs):
                 yield replace(case, reason=reason)
             elif calls := recorded.get((part, function)):
                 yield replace(case, origin="data", calls=calls)
@@ -132,27 +141,9 @@ def title(case: Case, cases: Sequence[Case]) -> str:
     return case.package if is_alone else f"function '{case.function}' of {case.package}"
 
 
-def _from_data(
-    package: Package,
-    task: Task,
-    samples: Sequence[Sample],
-    function: str | None,
-    device: str,
-    seed: int,
-) -> Calls:
-    recorded: Calls = {}
-    # A function that this does not reach gets synthetic inputs, or the reason why it cannot.
-    with suppress(_EnoughError, InputError), torch.no_grad():
-        runner = task.runner(_Recorder(package, function, device, seed, recorded))
-        for sample in samples[:_SAMPLES]:
-            dict(runner.run(sample))  # Some runners wait until an output is asked for.
-    return recorded
-
-
-def _why_not_comparable(part: Package, function: str) -> str | None:
+def _why_not_comparable(part: Package, programs: Sequence[Function]) -> str | None:
     if others := [stage for stage in part.stages if not stage.functions]:
         return f"the executor cannot run its stage '{others[0].name}', a {others[0].kind} model"
-    programs = part.functions if _is_pipeline(part) else [part.stages[0].functions[function]]
     if any(op.type.startswith("random_") for program in programs for op in program.ops):
         return "it draws random numbers, which Core ML would draw differently"
     return None
@@ -162,11 +153,10 @@ def _synthetic(
     part: Package, case: Case, device: str, seed: int, budget: float
 ) -> tuple[Case, int]:
     """The case with its calls or its reason, and what that cost."""
-    function = case.function
     try:
-        model = Model(part, function, device=device)
+        model = Model(part, case.function, device=device)
         if (cost := synthetic.cost(model)) > budget:
-            return replace(case, origin="deferred", reason="it is too large to run in passing"), 0
+            return replace(case, origin="deferred", reason="it would take too long to run"), 0
         attempts = list(synthetic.attempts(model, seed))
     except InputError as error:
         return replace(case, reason=_first_sentence(error)), 0
@@ -174,23 +164,19 @@ def _synthetic(
     for attempt in attempts:
         recorded: Calls = {}
         try:
-            recorder = _Recorder(part, function, device, seed, recorded)
+            recorder = _Recorder(part, case.function, device, seed, recorded)
             with torch.no_grad():
                 for inputs in attempt:
                     recorder.forward(inputs)
         except (InputError, MemoryError, torch.OutOfMemoryError) as error:
             fault = _first_sentence(error)
             continue
-        calls = recorded[part, function]
+        calls = recorded[part, case.function]
         values = [output.values for call in calls for output in call.outputs.values()]
         if not any(v.dtype.kind == "f" and np.isnan(v).any() for v in values):
             return replace(case, origin="synthetic", calls=calls), cost
         fault = "an output is NaN"
     return replace(case, reason=f"it takes no synthetic input ({fault})"), cost
-
-
-def _is_pipeline(part: Package) -> bool:
-    return pipeline_of(part.spec) is not None
 
 
 def _first_sentence(error: BaseException) -> str:

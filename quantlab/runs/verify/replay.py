@@ -1,4 +1,4 @@
-"""Making a case's calls again, and measuring how far the outputs are from the stored ones."""
+"""Repeat a case's calls, and measure how far the outputs are from the stored ones."""
 
 import statistics
 from collections import defaultdict
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantlab.runs.verify.cases import Case, Output, flattened
+from quantlab.runs.verify.cases import Case, flattened
 from quantlab.runtime.coreml import CoreMLModel
 from quantlab.runtime.model import Model
-from quantlab.tasks.tensors.tensors import MAX_SQNR_DB, decibels
+from quantlab.tasks.objectives import MAX_SQNR_DB, decibels
 
 _TIMED_CALLS = (3, 20)
 _TIMED_SECONDS = 2.0
@@ -19,10 +19,8 @@ _TIMED_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of the worst float output, and the worst share of equal labels, integers or flags.
-
-    Either is None if there is no such output.
-    """
+    """The SQNR of the worst float output, and the share of equal values in the worst label,
+    integer or boolean output. Either is None if there is no such output."""
 
     sqnr_db: float | None
     share: float | None
@@ -48,12 +46,15 @@ def worst(agreements: Iterable[Agreement]) -> Agreement:
 
 def replay(model: Model, case: Case) -> Agreement:
     state = model.make_state()
-    pairs = defaultdict(list)
+    expected, actual = defaultdict(list), defaultdict(list)
     for call in case.calls:
         outputs = model.predict({name: kept.array() for name, kept in call.inputs.items()}, state)
         for name, kept in call.outputs.items():
-            pairs[name].append((kept.values, _at(kept, flattened(outputs.get(name, [])))))
-    return worst(_compare(found) for found in pairs.values())
+            values = flattened(outputs.get(name, []))
+            expected[name].append(kept.values)
+            if values.size == kept.size:
+                actual[name].append(values[kept.positions])
+    return worst(_compare(expected[name], actual[name]) for name in expected)
 
 
 def latency_ms(model: CoreMLModel, case: Case) -> float:
@@ -67,16 +68,11 @@ def latency_ms(model: CoreMLModel, case: Case) -> float:
     return 1000 * statistics.median(seconds)
 
 
-def _at(kept: Output, values: np.ndarray) -> np.ndarray | None:
-    return values[kept.positions] if values.size == kept.size else None
-
-
-def _compare(pairs: list[tuple[np.ndarray, np.ndarray | None]]) -> Agreement:
-    """One output over all calls. One of another size, or with a new NaN or inf, is all wrong."""
-    expected = np.concatenate([stored for stored, _ in pairs])
+def _compare(stored: list[np.ndarray], found: list[np.ndarray]) -> Agreement:
+    """One output over all calls. A changed size, or a new NaN or inf, gives the lowest score."""
+    expected = np.concatenate(stored)
     is_float = expected.dtype.kind == "f"
-    found = [values for _, values in pairs if values is not None]
-    if len(found) < len(pairs):
+    if len(found) < len(stored):
         return Agreement(-MAX_SQNR_DB, None) if is_float else Agreement(None, 0.0)
     actual = np.concatenate(found)
     if not is_float:

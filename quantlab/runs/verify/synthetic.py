@@ -15,7 +15,7 @@ _DRAWN = 16381
 """A larger input repeats this many random values. Being prime, it lines up with no axis."""
 
 _STEPS = 3
-"""A model with state is called so often, that what it keeps is read again."""
+"""How many times a model with a state is called, so that it reads what it has stored."""
 
 _DECODING = 300
 """Decoding a weight takes about as long as this many multiplications."""
@@ -36,9 +36,14 @@ def attempts(model: Model, seed: int) -> Iterator[list[dict[str, np.ndarray]]]:
 
 def cost(model: Model) -> int:
     """Roughly, the multiplications of one attempt. An axis of no fixed size counts as one."""
-    functions = [executor.function for executor in model.executors]
-    decoded = sum(_decoded(function, op) for function in functions for op in function.ops)
-    products = sum(_products(function, op) for function in functions for op in function.ops)
+    ops = [(e.function, op) for e in model.executors for op in e.function.ops if op.outputs]
+    # A constant that only feeds another constant, as codes do, is not decoded by itself.
+    decoded = sum(
+        _size(op.outputs[op.output].shape)
+        for function, op in ops
+        if op.is_constant and any(not user.is_constant for user, _ in function.consumers(op.output))
+    )
+    products = sum(_products(function, op) for function, op in ops if not op.is_constant)
     return _DECODING * decoded + products * (_STEPS if model.states else 1)
 
 
@@ -64,16 +69,7 @@ def _input(
     return np.resize(values.astype(feature.type.dtype.numpy), shape)
 
 
-def _decoded(function: Function, op: Op) -> int:
-    """A constant's elements, unless it only feeds another constant, as codes do."""
-    if not op.is_constant or all(reader.is_constant for reader, _ in function.consumers(op.output)):
-        return 0
-    return _size(op.outputs[op.output].shape)
-
-
 def _products(function: Function, op: Op) -> int:
-    if op.is_constant or not op.outputs:
-        return 0
     made = _size(op.outputs[op.output].shape)
     if op.type in ("linear", "conv", "conv_transpose"):
         return made * _size((function.type_of(op.inputs["weight"][0]).shape or ())[1:])

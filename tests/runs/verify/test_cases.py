@@ -118,7 +118,7 @@ def test_the_written_slots_of_an_empty_cache_are_among_the_kept_values():
     [
         ("mixed_pipeline", "cannot run its stage 'scale'"),
         ("lacking", r"uses ops that quantlab cannot run: linear \(1x\)\.$"),
-        ("large", "too large to run in passing; `quantlab verify` makes them"),
+        ("large", "would take too long to run; `quantlab verify` makes them"),
     ],
 )
 def test_what_cannot_be_run_is_said_and_still_gets_digests(kind, reason, tmp_path, monkeypatch):
