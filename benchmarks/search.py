@@ -16,9 +16,10 @@ from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM
 
 from quantlab.fitting.chain.scorer import WeightScorer
+from quantlab.runs.data import load_model
 from quantlab.runs.experiment import Experiment, set_up
 from quantlab.runs.recipe import load_recipe
-from quantlab.runs.variants import Builder
+from quantlab.runs.variants import make_fitter
 from quantlab.search.measure import PlanScorer
 from quantlab.search.study.trials import read_trials
 from quantlab.support.files import scratch_folder
@@ -36,11 +37,14 @@ def read(path: Path) -> list[dict[str, str]]:
 
 def measured_alone(experiment: Experiment, pairs: list[dict[str, str]]) -> list[float]:
     """Each pair's KL on windows that neither the candidates nor the estimates have seen."""
-    runner, sites = experiment.reference, {site.name: site for site in experiment.space.sites}
-    samples, losses = experiment.search_samples.take(WINDOWS).samples, []
+    runner, sites = (
+        experiment.search.reference,
+        {site.name: site for site in experiment.search.goal.space.sites},
+    )
+    samples, losses = experiment.search.samples.take(WINDOWS).samples, []
     with scratch_folder() as scratch:
-        plain = WeightScorer(runner, runner, experiment.task, samples, scratch)
-        scorer = PlanScorer(plain, Builder(experiment).candidates, sites.values())
+        plain = WeightScorer(runner, runner, experiment.search.task, samples, scratch)
+        scorer = PlanScorer(plain, make_fitter(experiment).candidates, sites.values())
         for pair in pairs:
             measures = scorer.measures({sites[pair["name"]]: parse_scheme(pair["scheme"])})
             losses.append(np.mean([measured["kl"] for measured in measures]))
@@ -71,8 +75,8 @@ def cost_trials(experiment: Experiment, folder: Path) -> None:
     plans = [trial.plan for trial in read_trials(study) if trial.is_complete][: TRIALS + 1]
     row, space, samples = (
         read(folder / "results.csv")[0],
-        experiment.space,
-        experiment.search_samples.samples,
+        experiment.search.goal.space,
+        experiment.search.samples.samples,
     )
     model = AutoModelForCausalLM.from_pretrained(row["model"], dtype=torch.float32)
     windows = torch.randint(model.config.vocab_size, (len(samples), 1, int(row["context"])))
@@ -82,10 +86,13 @@ def cost_trials(experiment: Experiment, folder: Path) -> None:
         for window in windows:
             model(window, use_cache=False)
 
-    passes, runner = [], experiment.runner(experiment.prepared.package)
+    passes = []
+    runner = experiment.search.task.runner(load_model(space.partition.package, experiment.recipe))
     with scratch_folder() as scratch:
-        plain = WeightScorer(runner, experiment.reference, experiment.task, samples, scratch)
-        scorer = PlanScorer(plain, Builder(experiment).candidates, space.sites)
+        plain = WeightScorer(
+            runner, experiment.search.reference, experiment.search.task, samples, scratch
+        )
+        scorer = PlanScorer(plain, make_fitter(experiment).candidates, space.sites)
         for plan in (space.plan(space.named(names)) for names in plans):
             trial = cost_of_call(lambda plan=plan: list(scorer.measures(plan)))
             passes.append(trial.cpu_seconds / cost_of_call(forward).cpu_seconds)

@@ -1,223 +1,106 @@
-"""Everything that a recipe needs, opened and checked, so that no fault waits for the long work."""
+"""Open and check all that a recipe needs, so that a fault shows before the long work starts."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from quantlab.fitting.chain.steps import Step, label, resolve
-from quantlab.mil.dtypes import DTYPES
-from quantlab.mil.package import Package
-from quantlab.models.convert import CONVERTERS, is_hugging_face, open_model
+from quantlab.mil.parts import file_names
+from quantlab.runs import folder
+from quantlab.runs.data import RunData, open_data
+from quantlab.runs.goals import fix_unjudged, make_goal
+from quantlab.runs.model import FloatModel, open_float_model
 from quantlab.runs.recipe import RecipeFile
-from quantlab.runs.recipe.schema import Convert, Recipe
-from quantlab.runs.samples import read_data
-from quantlab.runtime.graph import differentiable_ops
-from quantlab.runtime.model import Model
-from quantlab.search.goal import LIMITS, BudgetError, Goal, Limit
-from quantlab.search.space import Space, make_space
-from quantlab.support.errors import InputError, warn
-from quantlab.tasks import TASKS, implied_task, infer_task
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.recipe.search import SearchConfig
+from quantlab.search.goal import Goal
+from quantlab.search.space import make_space
+from quantlab.support import cache
+from quantlab.support.trust import trusting
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
-from quantlab.weights.prepare import SitePartition, divide, prepare
-from quantlab.weights.schemes import Scheme, parse_scheme
-from quantlab.weights.schemes.palette import Palette
-from quantlab.weights.schemes.targets import search_schemes
+from quantlab.weights.plan import Plan
+from quantlab.weights.prepare import SitePartition
+from quantlab.weights.schemes import parse_scheme
+
+
+@dataclass(frozen=True)
+class SearchProblem:
+    """Candidates are fitted on `calibration`, and trials are scored on `samples`."""
+
+    config: SearchConfig
+    goal: Goal
+    task: Task
+    reference: Runner
+    calibration: Dataset
+    samples: Dataset
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`recipe` has every default filled in. `source` is the float package as it was given.
-
-    `chains` holds the steps of each method, the recipe's own first, and `rounded` the package
-    made ready for each baseline scheme. `reference`, the float model in fp32, and `task` exist only
-    if the recipe reads data.
-    """
+    """`recipe` has every default filled in. `data` and `search` are None if it has none."""
 
     recipe: Recipe
-    source: Package
-    prepared: SitePartition
-    goal: Goal | None
-    chains: Mapping[str, Sequence[Step]]
-    rounded: Mapping[Scheme, SitePartition]
-    reference: Runner | None = None
-    task: Task | None = None
-    calibration: Dataset | None = None
-    search_samples: Dataset | None = None
-    evaluation: Dataset | None = None
+    model: FloatModel
+    data: RunData | None
+    search: SearchProblem | None
 
     @property
-    def space(self) -> Space | None:
-        return self.goal.space if self.goal else None
+    def partition(self) -> SitePartition:
+        return self.search.goal.space.partition if self.search else self.model.partition
 
-    def runner(self, package: Package, precision: str | None = None) -> Runner:
-        """For a package like the source, at the recipe's precision unless another is given."""
-        assert self.task
-        return self.task.runner(runnable(package, self.recipe, precision or self.recipe.precision))
+    @property
+    def uniform_plan(self) -> Plan:
+        """`quantize.scheme` for every site that no rule fixes."""
+        return self.partition.uniform(parse_scheme(self.recipe.quantize.scheme))
+
+    @property
+    def sets(self) -> dict[str, Dataset]:
+        return self.data.sets if self.data else {}
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of the inputs that decide what is written."""
-        fitted_on = [data.digest for data in (self.calibration, self.search_samples) if data]
-        return {"model": self.source.digest, "calibration data": " ".join(fitted_on)}
+        """Of the inputs that decide what is written. Run folders and studies store these."""
+        fitted_on = [data.digest for use, data in self.sets.items() if use != "evaluation"]
+        return {"model": self.model.source.digest, "calibration data": " ".join(fitted_on)}
 
 
-def runnable(package: Package, recipe: Recipe, precision: str) -> Model:
-    return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
+def set_up(file: RecipeFile) -> Experiment:
+    model = open_float_model(file)
+    data = open_data(file.recipe, model.partition.package)
+    search = _search_problem(file.recipe, model, data) if data else None
+    return Experiment(_resolved(file.recipe, model, data), model, data, search)
 
 
-def set_up(loaded: RecipeFile) -> Experiment:
-    recipe = loaded.recipe
-    source, convert = _open(recipe)
-    loaded.check_parts(source.parts)
-    schemes = _schemes(loaded, source)
-    prepared = prepare(source, schemes, loaded.rules, recipe.target.os_number)
-    search = recipe.search
-    goal = search.goal(make_space(prepared, schemes)) if search else None
-    recipe = recipe.model_copy(
-        update={
-            "convert": convert,
-            "target": recipe.target.model_copy(update={"os": f"ios{prepared.package.os}"}),
-            "search": search and search.model_copy(update={"schemes": [s.name for s in schemes]}),
-        }
-    )
-    used, baselines = (
-        [*(goal.space.schemes if goal else schemes), *prepared.fixed.values()],
-        recipe.baselines,
-    )
-    chains = {
-        label(method): resolve(method, used, loaded.methods)
-        for method in (recipe.quantize.method, *(b.method for b in baselines if b.method))
-    }
-    rounded = {
-        scheme: prepare(source, [scheme], [], loaded.recipe.target.os_number)
-        for scheme in (parse_scheme(b.scheme) for b in baselines if b.scheme)
-    }
-    experiment = Experiment(recipe, source, prepared, goal, chains, rounded)
-    if data := recipe.calibration or recipe.evaluate:
-        return _with_data(experiment, recipe.task or infer_task(data.source, source))
-    if recipe.function:
-        warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
-    return experiment
+@contextmanager
+def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Experiment]:
+    """The experiment, once it is known that it may write to `out`. Nothing is written there."""
+    recipe, path = file.recipe, file.document.path
+    with trusting(recipe.trust_remote_code), cache.session():
+        folder.check_folder(out, recipe, path, force)
+        experiment = set_up(file)
+        folder.check_folder(out, recipe, path, force, file_names(experiment.model.source))
+        yield experiment
 
 
-def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
-    """The float package, and the options that it was converted with."""
-    if not is_hugging_face(recipe.model):
-        if recipe.convert is not None:
-            warn("`convert` is ignored, as it applies only to Hugging Face models.")
-        return open_model(recipe.model, os=recipe.target.os_number), None
-    data = recipe.calibration or recipe.evaluate
-    task = recipe.task or (implied_task(data.source) if data else None)
-    given = (recipe.convert or Convert()).model_dump(exclude_none=True)
-    source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
-    if source.metadata.get("quantlab.task") == "causal-lm":
-        return source, Convert(**{**CONVERTERS["causal-lm"].options, **given})
-    return source, recipe.convert
+def _search_problem(recipe: Recipe, model: FloatModel, data: RunData) -> SearchProblem | None:
+    if not (recipe.search and data.calibration and data.search):
+        return None
+    scheme, inputs = parse_scheme(recipe.quantize.scheme), (data.calibration, data.search)
+    partition = fix_unjudged(model.partition, scheme, data.reference, *inputs)
+    goal = make_goal(recipe.search, make_space(partition, model.schemes))
+    return SearchProblem(recipe.search, goal, data.task, data.reference, *inputs)
 
 
-def _with_data(experiment: Experiment, task_name: str) -> Experiment:
-    recipe, prepared, goal = experiment.recipe, experiment.prepared, experiment.goal
-    model = runnable(prepared.package, recipe, "fp32")
-    names = recipe.interface.names if recipe.interface else None
-    task = TASKS[task_name](model, recipe.tokenizer, names, recipe.language)
-    reference = task.runner(model)
-    if goal and goal.limit:
-        _check_limit(goal.limit, task)
-    calibration, search_samples, evaluation = read_data(task, recipe)
-    if recipe.search and goal and calibration and search_samples:
-        if unjudged := _called(calibration) - _called(search_samples):
-            warn(
-                f"the search's trials have no held-out data for the function '{min(unjudged)}', so "
-                "only estimates guard it; give it as many files as the others."
-            )
-        judged = _without_unjudged(prepared, reference, calibration, recipe)
-        if judged is not prepared:
-            schemes = [parse_scheme(name) for name in recipe.search.schemes or ()]
-            prepared, goal = judged, recipe.search.goal(make_space(judged, schemes))
-    counted = {"calibration": calibration, "search": search_samples, "evaluate": evaluation}
-    update = {
-        key: getattr(recipe, key).model_copy(update={"samples": len(dataset.samples)})
-        for key, dataset in counted.items()
-        if dataset
-    }
-    return replace(
-        experiment,
-        recipe=recipe.model_copy(update=update | {"task": task.name}),
-        prepared=prepared,
-        goal=goal,
-        reference=reference,
-        task=task,
-        calibration=calibration,
-        search_samples=search_samples,
-        evaluation=evaluation,
-    )
-
-
-def _check_limit(limit: Limit, task: Task) -> None:
-    offered = [name for name, own in LIMITS.items() if own in (None, task.name)]
-    if task.objective != "kl":
-        raise InputError(
-            f"the {task.name} task has no {limit.metric} to limit; give a budget of size, or set "
-            "`search.pareto: true` and choose a point."
-        )
-    if limit.metric not in offered:
-        raise InputError(
-            f"the {task.name} task has no {limit.metric}; limit one of {', '.join(offered)}."
-        )
-
-
-def _schemes(loaded: RecipeFile, source: Package) -> list[Scheme]:
-    """The schemes that the sites which no rule fixes may take."""
-    recipe, search = loaded.recipe, loaded.recipe.search
-    own = parse_scheme(recipe.quantize.scheme)
-    if search is None:
-        return [own]
-    if search.schemes is not None:
-        return [parse_scheme(name) for name in dict.fromkeys(search.schemes)]
-
-    def suiting(os: int | None) -> list[Scheme]:
-        return list(dict.fromkeys([*search_schemes(os, recipe.target.compute), own]))
-
-    asked = [own, *(s for rule in loaded.rules for s in (rule.scheme, *rule.schemes) if s)]
-    os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
-    if recipe.target.os is None and os < 18:
-        # The package keeps its OS unless the budget would force one table on a whole weight.
-        with suppress(BudgetError):
-            affine = [s for s in suiting(os) if s == own or not isinstance(s, Palette)]
-            search.goal(make_space(divide(source, loaded.rules), affine))
-            return suiting(os)
-    return suiting(recipe.target.os_number)
-
-
-def _called(data: Dataset) -> set[str]:
-    return {function for sample in data.samples for function in sample.parts}
-
-
-def _without_unjudged(
-    prepared: SitePartition, runner: Runner, data: Dataset, recipe: Recipe
-) -> SitePartition:
-    """Fix the weights that get no gradient, which a search would take to be harmless."""
-    named = [prepared.package.stages[0].functions[name] for name in _called(data)]
-    functions = named or [executor.function for executor in runner.executors]
-    judged = {op for function in functions for op in differentiable_ops(function)}
-    unseen = [site for site in prepared.free if judged.isdisjoint(use.op for use in site.uses)]
-    if not unseen:
-        return prepared
-    reason = "are in functions with no data, or reach a float output only through integers"
-    if len(unseen) == len(prepared.free):
-        raise InputError(
-            f"the search cannot judge any weight, as all {reason}; remove `search` and choose "
-            "one `quantize.scheme`."
-        )
-    scheme = parse_scheme(recipe.quantize.scheme)
-    warn(
-        f"the search cannot judge the {len(unseen)} weight(s) that {reason}, so they take "
-        f"`quantize.scheme`, {scheme.name}."
-    )
-    return replace(
-        prepared,
-        fixed={**dict.fromkeys(unseen, scheme), **prepared.fixed},
-        free=tuple(site for site in prepared.free if site not in unseen),
-    )
+def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe:
+    """The recipe with the values that the model and the data decided."""
+    sections: dict[str, dict[str, Any]] = {"target": {"os": f"ios{model.partition.package.os}"}}
+    for use, dataset in (data.sets if data else {}).items():
+        sections["evaluate" if use == "evaluation" else use] = {"samples": len(dataset.samples)}
+    if recipe.search:
+        sections["search"]["schemes"] = [scheme.name for scheme in model.schemes]
+    update = {key: getattr(recipe, key).model_copy(update=own) for key, own in sections.items()}
+    task = data.task.name if data else recipe.task
+    return recipe.model_copy(update=update | {"convert": model.convert, "task": task})

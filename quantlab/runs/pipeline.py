@@ -1,22 +1,31 @@
-"""The order of one run: check the recipe, claim its folder, choose the variants, write them."""
+"""The stages of one run, in order. Each takes values and returns a complete value."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quantlab.mil.parts import file_names
 from quantlab.runs import folder
-from quantlab.runs.experiment import set_up
-from quantlab.runs.outputs import write_products
+from quantlab.runs.experiment import Experiment, checked_experiment
+from quantlab.runs.outputs import (
+    RunOutputs,
+    staged_outputs,
+    write_details,
+    write_packages,
+    write_results,
+)
+from quantlab.runs.plans import choose_plans
 from quantlab.runs.recipe import RecipeFile
-from quantlab.runs.search import searched
-from quantlab.runs.variants import Builder, Variant, baselines, planned
-from quantlab.runs.written import RunOutputs, write_once
+from quantlab.runs.reports.report import write_report
+from quantlab.runs.scoring import score_packages
+from quantlab.runs.search import run_search
+from quantlab.runs.variants import fit_variants, make_fitter
+from quantlab.runs.writer import announce, writer_turn
 from quantlab.runtime.coreml import require_coreml
-from quantlab.support import cache
 from quantlab.support.errors import recorded_warnings, writing
-from quantlab.support.trust import trusting
+from quantlab.support.files import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -33,34 +42,40 @@ class Result:
     samples: Sequence[Mapping[str, Any]] = ()
 
 
-def run_loaded(loaded: RecipeFile, out: Path, force: bool) -> Result:
+def run_recipe(file: RecipeFile, out: Path, force: bool) -> Result:
     """Running into the same folder again resumes; `force` replaces another recipe's run."""
-    recipe, source = loaded.recipe, loaded.document.path
-    with (
-        recorded_warnings() as warnings,
-        cache.session(),
-        trusting(recipe.trust_remote_code),
-        writing(out),
-    ):
-        folder.check_folder(out, recipe, source, force)
-        if recipe.backend == "coreml":
+    with recorded_warnings() as warnings, writing(out), ExitStack() as held:
+        # 1. Open the model and the data, check the recipe against them, and claim the folder.
+        if file.recipe.backend == "coreml":
             require_coreml()
-        experiment = set_up(loaded)
-        if recipe.backend == "coreml":
-            require_coreml(experiment.prepared.package, recipe.function)
-        packages = file_names(experiment.source)
-        folder.check_folder(out, recipe, source, force, packages)
-        with folder.claimed(out, experiment.recipe, experiment.digests, force, packages):
-            builder = Builder(experiment) if experiment.calibration else None
+        experiment = held.enter_context(checked_experiment(file, out, force))
+        if file.recipe.backend == "coreml":
+            require_coreml(experiment.partition.package, file.recipe.function)
+        names = file_names(experiment.model.source)
+        held.enter_context(folder.claimed(out, experiment.recipe, experiment.digests, force, names))
 
-            def finish(variants: dict[str, Variant]) -> RunOutputs:
-                variants |= baselines(experiment, builder, variants["quantized"].plan)
-                return write_products(experiment, variants, out, warnings)
+        # 2. Search, if the recipe asks. Of a shared study's workers, only one goes on.
+        fitter = make_fitter(experiment)
+        search = held.enter_context(run_search(experiment, fitter, out))
+        if theirs := held.enter_context(writer_turn(experiment, search, force)):
+            return _result(experiment, theirs, warnings)
 
-            if experiment.goal and builder:
-                with searched(experiment, builder, out) as search:
-                    written = write_once(search, experiment, out, finish, force)
-            else:
-                written = finish({"quantized": planned(experiment, builder)})
-    package = folder.model_path(written.folder, experiment.source)
-    return Result(written.folder, package, written.rows, tuple(warnings), written.samples)
+        # 3. Choose a scheme for each site, then the codes.
+        plans = choose_plans(experiment, search, out)
+        variants = fit_variants(experiment, fitter, plans)
+
+        # 4. Write the packages, score them as they were written, and report.
+        with staged_outputs(out) as draft, scratch_folder() as scratch:
+            packages = write_packages(experiment, variants, draft, scratch)
+            write_details(experiment, variants, packages["quantized"], draft)
+            scores = score_packages(experiment, packages)
+            rows = write_results(experiment, variants, packages, scores, warnings, draft)
+        write_report(out)
+        outputs = RunOutputs(out, rows, scores.samples)
+        announce(experiment, search, outputs)
+        return _result(experiment, outputs, warnings)
+
+
+def _result(experiment: Experiment, outputs: RunOutputs, warnings: Sequence[str]) -> Result:
+    package = folder.model_path(outputs.folder, experiment.model.source)
+    return Result(outputs.folder, package, outputs.rows, tuple(warnings), outputs.samples)

@@ -1,9 +1,12 @@
-"""Scoring a run's packages, as they were written, on its evaluation data."""
+"""Score a run's packages, as they were written, on its evaluation samples."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from quantlab.mil.package import Package
+from quantlab.runs.data import RunData, load_model
 from quantlab.runs.experiment import Experiment
+from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports import tables
 from quantlab.runtime.coreml import CoreMLModel
 from quantlab.search.goal import Limit
@@ -16,18 +19,24 @@ from quantlab.tasks.task import Measures, Metrics
 _AGAINST_THE_WINNER = ("allocation", "uniform")
 
 
-def score_packages(
-    experiment: Experiment, packages: Mapping[str, Package]
-) -> tuple[dict[str, Metrics], list[tables.Row]]:
+@dataclass(frozen=True)
+class Scores:
     """Each variant's metrics, and the rows of `samples.csv`."""
-    recipe, task, reference = experiment.recipe, experiment.task, experiment.reference
-    data = experiment.evaluation or experiment.calibration
-    if task is None or reference is None or data is None:
-        return {}, []
-    if recipe.precision == "fp32" or experiment.evaluation is None:
-        warn_if_half_breaks(experiment.runner(packages["quantized"], "fp16"), data.samples[0])
-    if experiment.evaluation is None:
-        return {}, []
+
+    metrics: Mapping[str, Metrics] = field(default_factory=dict)
+    samples: Sequence[tables.Row] = ()
+
+
+def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> Scores:
+    recipe, data, search = experiment.recipe, experiment.data, experiment.search
+    if data is None or (inputs := data.evaluation or data.calibration) is None:
+        return Scores()
+    task = data.task
+    if recipe.precision == "fp32" or data.evaluation is None:
+        chosen = packages["quantized"]
+        warn_if_half_breaks(task.runner(load_model(chosen, recipe, "fp16")), inputs.samples[0])
+    if data.evaluation is None:
+        return Scores()
     samples: list[tables.Row] = []
     losses: dict[str, list[float]] = {name: [] for name in packages}
 
@@ -35,39 +44,35 @@ def score_packages(
         samples.append(tables.sample_row(name, sample, measures))
         losses[name].append(task.loss(measures))
 
-    scores = score(task, _runners(experiment, packages), reference, experiment.evaluation, keep)
-    for name in scores.keys() & _AGAINST_THE_WINNER if experiment.goal else ():
-        scores[name] |= tables.paired_columns(task.objective, losses[name], losses["winner"])
-    if experiment.goal and experiment.goal.limit:
-        _warn_if_past(experiment.goal.limit, scores["quantized"])
-    return scores, samples
+    metrics = score(task, _runners(recipe, data, packages), data.reference, data.evaluation, keep)
+    for name in metrics.keys() & _AGAINST_THE_WINNER if search else ():
+        metrics[name] |= tables.paired_columns(task.objective, losses[name], losses["winner"])
+    if search and search.goal.limit:
+        _warn_if_past(search.goal.limit, metrics["quantized"])
+    return Scores(metrics, samples)
 
 
-def _runners(experiment: Experiment, packages: Mapping[str, Package]) -> dict[str, Runner]:
+def _runners(recipe: Recipe, data: RunData, packages: Mapping[str, Package]) -> dict[str, Runner]:
     """Variants that are one package share a runner, and so are scored once."""
-    recipe, known = experiment.recipe, dict[int, Runner]()
-    if experiment.reference and (recipe.backend, recipe.precision) == ("torch", "fp32"):
-        known[id(packages["float"])] = experiment.reference
+    known: dict[int, Runner] = {}
+    if (recipe.backend, recipe.precision) == ("torch", "fp32"):
+        known[id(packages["float"])] = data.reference
     for package in packages.values():
         if id(package) not in known:
-            known[id(package)] = _runner(experiment, package)
+            unit = recipe.target.compute or "all"
+            known[id(package)] = data.task.runner(
+                load_model(package, recipe)
+                if recipe.backend == "torch"
+                else CoreMLModel(package, recipe.function, unit, recipe.device)
+            )
     return {name: known[id(package)] for name, package in packages.items()}
-
-
-def _runner(experiment: Experiment, package: Package) -> Runner:
-    recipe = experiment.recipe
-    if recipe.backend == "torch":
-        return experiment.runner(package)
-    assert experiment.task
-    unit = recipe.target.compute or "all"
-    return experiment.task.runner(CoreMLModel(package, recipe.function, unit, recipe.device))
 
 
 def _warn_if_past(limit: Limit, metrics: Metrics) -> None:
     figure = metrics[limit.metric]
     if isinstance(figure, float) and figure > limit.most:
         warn(
-            f"the package keeps {limit.metric} within {limit.most:g} on the search's samples, but "
+            f"the package keeps {limit.metric} within {limit.most:g} on the search samples, but "
             f"has {figure:.4g} on the evaluation data, which the search never sees; calibrate on "
             "data more like it, or raise `search.samples`."
         )

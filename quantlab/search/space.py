@@ -24,7 +24,7 @@ class Space:
     `nearest` is [sites, schemes] too: the scheme itself, or the closest that a rule allows.
     """
 
-    prepared: SitePartition
+    partition: SitePartition
     schemes: Sequence[Scheme]
     groups: Sequence[Sequence[int]]
     nearest: np.ndarray
@@ -33,7 +33,7 @@ class Space:
 
     @property
     def sites(self) -> Sequence[Site]:
-        return self.prepared.free
+        return self.partition.free
 
     @property
     def smallest_bytes(self) -> int:
@@ -44,17 +44,17 @@ class Space:
         return self.other_bytes + int(self._by_group(self.sizes).max(axis=1).sum())
 
     def bits(self, size: int) -> float:
-        return 8 * size / self.prepared.survey.weight_count
+        return 8 * size / self.partition.survey.weight_count
 
     def bytes_at(self, bits_per_weight: float) -> int:
-        return int(bits_per_weight * self.prepared.survey.weight_count / 8)
+        return int(bits_per_weight * self.partition.survey.weight_count / 8)
 
     def allowed(self, site: int) -> list[int]:
         return np.unique(self.nearest[site]).tolist()
 
     def plan(self, choices: Choices) -> Plan:
         chosen = {site: self.schemes[i] for site, i in zip(self.sites, choices, strict=True)}
-        return {**chosen, **self.prepared.fixed}
+        return {**chosen, **self.partition.fixed}
 
     def names(self, choices: Choices) -> list[str]:
         return [self.schemes[index].name for index in choices]
@@ -94,7 +94,7 @@ class Space:
             for index in self.allowed(number)
         ]
         wanted: dict[Site, list[Scheme]] = {}
-        for site, scheme in (*pairs, *self.prepared.fixed.items()):
+        for site, scheme in (*pairs, *self.partition.fixed.items()):
             for fitted in changes({site: scheme}).values():
                 if fitted not in wanted.setdefault(site, []):
                     wanted[site].append(fitted)
@@ -106,19 +106,19 @@ class Space:
         return np.stack([legal[list(group)].sum(axis=0) for group in self.groups])
 
 
-def make_space(prepared: SitePartition, schemes: Sequence[Scheme]) -> Space:
+def make_space(partition: SitePartition, schemes: Sequence[Scheme]) -> Space:
     """`schemes` are for the sites whose rules list none."""
-    sites = prepared.free
+    sites = partition.free
     if not sites:
         raise InputError(
             "the rules fix every weight, so there is nothing to search; remove `search`."
         )
-    options = [prepared.options(site, schemes) for site in sites]
+    options = [partition.options(site, schemes) for site in sites]
     every = list(dict.fromkeys([*schemes, *(scheme for own in options for scheme in own)]))
     sizes = np.array([[site_bytes(site, scheme) for scheme in every] for site in sites])
     tied: dict[object, list[int]] = {}
     for index, site in enumerate(sites):
-        rule = prepared.limits.get(site)
+        rule = partition.limits.get(site)
         tied.setdefault(rule if rule and rule.tie else site, []).append(index)
     nearest = np.empty_like(sizes)
     for group in tied.values():
@@ -127,6 +127,6 @@ def make_space(prepared: SitePartition, schemes: Sequence[Scheme]) -> Space:
         closest = allowed[np.abs(total[:, None] - total[allowed]).argmin(axis=1)]
         closest[allowed] = allowed
         nearest[group] = closest
-    other = prepared.unplanned_bytes
-    other += sum(site_bytes(site, scheme) for site, scheme in prepared.fixed.items())
-    return Space(prepared, every, list(tied.values()), nearest, sizes, other)
+    other = partition.unplanned_bytes
+    other += sum(site_bytes(site, scheme) for site, scheme in partition.fixed.items())
+    return Space(partition, every, list(tied.values()), nearest, sizes, other)

@@ -8,7 +8,7 @@ import pytest
 from run_files import load_study, read_csv, weight_file
 
 import quantlab
-from quantlab.runs.variants import Builder, Variant
+from quantlab.runs.variants import Fitter, Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 
@@ -49,10 +49,11 @@ def test_a_package_that_fails_its_limit_gives_way_to_a_larger_one(recipe, tmp_pa
     overrides = {"search.budget": {"kl": 0.01}, "search.trials": 8}
     overrides["quantize.method"] = ["upstream", "gptq"]
 
-    def rounded_instead(builder, plan):
-        return replace(builder.from_candidates(plan), codes=Variant.codes)
+    def rounded_instead(fitter, plan, method, fit=Fitter.fit):
+        variant = fit(fitter, plan, None)
+        return replace(variant, source=Rounding()) if method else variant
 
-    monkeypatch.setattr(Builder, "by_own_method", rounded_instead)
+    monkeypatch.setattr(Fitter, "fit", rounded_instead)
     result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
     trials = read_csv(result.folder / "trials.csv")
     passed = min(float(t["bits_per_weight"]) for t in trials if float(t["judged_kl"]) <= 0.01)

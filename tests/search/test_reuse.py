@@ -13,7 +13,7 @@ import quantlab
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.runs.experiment import set_up
 from quantlab.runs.recipe import load_recipe
-from quantlab.runs.variants import Builder
+from quantlab.runs.variants import make_fitter
 from quantlab.runtime.executor import Execution
 from quantlab.search import sensitivity
 from quantlab.search.measure import PlanScorer
@@ -69,15 +69,10 @@ def test_a_new_budget_or_target_computes_nothing_again(recipe, tmp_path, monkeyp
 
 def test_skipping_an_unchanged_prefix_changes_no_loss(recipe, tmp_path, monkeypatch):
     experiment = set_up(load_recipe(recipe, {"quantize.method": "rtn"}))
-    space, candidates, runner = (
-        experiment.space,
-        Builder(experiment).candidates,
-        experiment.reference,
-    )
+    problem, candidates = experiment.search, make_fitter(experiment).candidates
+    space, runner = problem.goal.space, problem.reference
     candidates.build(space.candidates())
-    scorer = WeightScorer(
-        runner, runner, experiment.task, experiment.search_samples.samples[:2], tmp_path
-    )
+    scorer = WeightScorer(runner, runner, problem.task, problem.samples.samples[:2], tmp_path)
     steps, run = [], Execution._run
     monkeypatch.setattr(Execution, "_run", lambda *given: steps.append(None) or run(*given))
 
@@ -105,7 +100,8 @@ def test_an_allocation_under_rules_is_the_best_of_all_plans(recipe):
         {"name": "*layers_1_mlp*", "schemes": ["lut2", "int8"]},
     ]
     overrides = {"quantize.rules": rules, "search.schemes": ["int4", "lut6", "fp16"]}
-    space = set_up(load_recipe(recipe, overrides | {"search.budget.bits_per_weight": 9})).space
+    overrides["search.budget.bits_per_weight"] = 9
+    space = set_up(load_recipe(recipe, overrides)).search.goal.space
     legal = [(t, t, t, *rest) for t in range(3) for rest in itertools.product((3, 4), repeat=3)]
     generator = np.random.default_rng(0)
     for size in np.linspace(space.smallest_bytes, space.largest_bytes, 20).astype(int):
@@ -120,7 +116,8 @@ def test_pruning_is_a_paired_t_test():
     for count in generator.integers(3, 8, 200):
         rival = generator.lognormal(size=8)
         losses = rival[:count] + generator.normal(0.005, 0.01, count)
-        paired = stats.ttest_rel(losses, rival[:count], alternative="greater")
+        gaps = losses - rival[:count]
+        t = gaps.mean() / gaps.std(ddof=1) * count**0.5
         verdicts.append(is_behind(losses, rival))
-        assert verdicts[-1] == (paired.pvalue < 0.1)
+        assert verdicts[-1] == (t > stats.t.ppf(0.9, count - 1))
     assert 40 < sum(verdicts) < 160

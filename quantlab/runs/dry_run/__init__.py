@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.runs.dry_run.costs import forward_seconds, stages
-from quantlab.runs.experiment import Experiment
+from quantlab.runs.experiment import Experiment, checked_experiment
 from quantlab.runs.recipe.grid import Grid, load_grid
 from quantlab.runs.reports.tables import size_columns
 from quantlab.runs.sweep import checked_folder, records
-from quantlab.runs.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
+from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
 from quantlab.support.amounts import counted, size_text
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.runner import Runner
 from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises
 from quantlab.weights.schemes import parse_scheme
 
@@ -35,10 +36,10 @@ class _Clock:
     done: set[Hashable] = field(default_factory=set)
 
     def lines(self, experiment: Experiment) -> Lines:
-        def passing(data: Dataset) -> float:
-            key = experiment.source.digest, experiment.recipe.device, data.digest
+        def passing(runner: Runner, data: Dataset) -> float:
+            key = experiment.model.source.digest, experiment.recipe.device, data.digest
             if key not in self.forward:
-                self.forward[key] = forward_seconds(experiment, data)
+                self.forward[key] = forward_seconds(runner, data)
             return self.forward[key] * len(data.samples)
 
         texts = []
@@ -62,7 +63,7 @@ def preview(
         if grid.values:
             yield from _cells(grid, out, force, clock)
         else:
-            with checked_experiment(grid.cells[0].loaded, out, force) as experiment:
+            with checked_experiment(grid.cells[0].file, out, force) as experiment:
                 yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
     yield f"In all, {duration(clock.total)}. {_CAVEAT}\nNothing was written to {out}."
 
@@ -71,7 +72,7 @@ def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
     errors = {}
     for name, cell in zip(records.cell_names(out, grid), grid.cells, strict=True):
         try:
-            with checked_experiment(with_own_study(cell.loaded, name), out / name, force) as ready:
+            with checked_experiment(with_own_study(cell.file, name), out / name, force) as ready:
                 is_finished = records.finished_rows(out / name, identity_of(ready))
                 work = [("stages", "already finished")] if is_finished else clock.lines(ready)
                 yield _paragraph(str(out / name), [*_plan(ready), *work])
@@ -82,39 +83,34 @@ def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
 
 
 def _plan(experiment: Experiment) -> Lines:
-    recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
-    count = prepared.survey.weight_count
+    recipe, partition = experiment.recipe, experiment.partition
+    count = partition.survey.weight_count
 
     def size(stored: int) -> str:
         return f"{size_text(stored)} ({8 * stored / count:.2f} bits per weight)"
 
-    given = size_columns(experiment.source, count)["weight_bytes"]
+    given = size_columns(experiment.model.source, count)["weight_bytes"]
     lines = [
         ("model", f"{' + '.join(recipe.model_paths)}, {count:,} weights in {size(given)}"),
         ("target", ", ".join(filter(None, (recipe.target.os, recipe.target.compute)))),
     ]
-    if space:
-        assert experiment.goal
+    if experiment.search:
+        goal, space = experiment.search.goal, experiment.search.goal.space
         choices = ", ".join(scheme.name for scheme in space.schemes)
         searched = f"{counted(len(space.sites), 'site')} to search among {choices}"
-        lines += _under("plan", [searched, *_schemes(prepared.fixed)])
+        lines += _under("plan", [searched, *_schemes(partition.fixed)])
         lines.append(("size", f"from {size(space.smallest_bytes)} to {size(space.largest_bytes)}"))
-        lines.append(("goal", experiment.goal.describe()))
+        lines.append(("goal", goal.describe()))
     else:
-        plan = prepared.uniform(parse_scheme(recipe.quantize.scheme))
+        plan = experiment.uniform_plan
         warn_of_surprises(plan, recipe.target.compute)
         planned = sum(site_bytes(site, scheme) for site, scheme in plan.items())
         lines += _under("plan", _schemes(plan))
-        lines.append(("size", f"at most {size(planned + prepared.unplanned_bytes)}"))
-    uses = {
-        "calibrate": experiment.calibration,
-        "search": experiment.search_samples,
-        "score": experiment.evaluation,
-    }
+        lines.append(("size", f"at most {size(planned + partition.unplanned_bytes)}"))
+    verbs = {"calibration": "calibrate", "search": "search", "evaluation": "score"}
     data = [
-        f"{counted(len(data.samples), 'sample')} of {data.name} to {use} on"
-        for use, data in uses.items()
-        if data
+        f"{counted(len(data.samples), 'sample')} of {data.name} to {verbs[use]} on"
+        for use, data in experiment.sets.items()
     ]
     return lines + _under("data", data or ["none"])
 

@@ -1,19 +1,18 @@
 """The stages of a run, and their rough times from a forward pass that is timed here."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from quantlab.fitting.chain.steps import Step, candidate_step, is_single_pass
+from quantlab.fitting.chain.steps import candidate_step, is_single_pass
 from quantlab.runs.experiment import Experiment
 from quantlab.search import sensitivity
 from quantlab.tasks.data.samples import Dataset
-from quantlab.tasks.runner import Rows
+from quantlab.tasks.runner import Rows, Runner
 from quantlab.weights.plan import Plan, changes
-from quantlab.weights.schemes import parse_scheme
 from quantlab.weights.write import rounded
 
 # In forward passes over the samples concerned, as measured on language models.
@@ -24,9 +23,6 @@ _SENSITIVITY = 5
 _PROBES = 4
 _TRIAL = 0.8
 _SCORING = 1.1
-_METHODS = {"rtn": 0, "gptq": 2, "fisher": _GRADIENTS, "distill": 1.5}
-_OTHER_METHOD = 1 / 3
-"""With the table above, this makes the 6.5 of `best`."""
 
 _SEARCH_VARIANTS = 3
 _TIMED_ELEMENTS = 2**18
@@ -42,10 +38,9 @@ class Stage:
     work: Hashable | None = None
 
 
-def forward_seconds(experiment: Experiment, data: Dataset) -> float:
+def forward_seconds(runner: Runner, data: Dataset) -> float:
     """Of the middle sample. The first pass also decodes the weights, so the second is timed."""
-    runner, sample = experiment.reference, data.samples[len(data.samples) // 2]
-    assert runner
+    sample = data.samples[len(data.samples) // 2]
 
     def forward() -> None:
         for output in runner.run(sample).values():
@@ -60,43 +55,42 @@ def forward_seconds(experiment: Experiment, data: Dataset) -> float:
         return _seconds(forward)
 
 
-def stages(experiment: Experiment, passing: Callable[[Dataset], float]) -> Iterator[Stage]:
+def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) -> Iterator[Stage]:
     """`passing` gives the seconds of one forward pass over all of a data set."""
-    recipe, prepared, space = experiment.recipe, experiment.prepared, experiment.space
-    calibration, search_samples = experiment.calibration, experiment.search_samples
-    chains, plan = dict(experiment.chains), prepared.uniform(parse_scheme(recipe.quantize.scheme))
-    variants = 1 + len(chains) + len(experiment.rounded)
-    if recipe.search and space and calibration and search_samples:
+    model, data, search = experiment.model, experiment.data, experiment.search
+    chains = dict(model.chains)
+    variants = 1 + len(chains) + len(model.baselines)
+    if search:
         method, steps = next(iter(chains.items()))
-        step, count, whole = candidate_step(steps), len(space.schemes), passing(calibration)
-        work = prepared.package.digest, calibration.digest, method, recipe.seed, *space.schemes
+        config, space, samples = search.config, search.goal.space, search.calibration
+        step, count = candidate_step(steps), len(space.schemes)
+        whole, partition = passing(search.reference, samples), space.partition
+        seed = experiment.recipe.seed
+        work = partition.package.digest, samples.digest, method, seed, *space.schemes
         passes = _STATISTICS + _EACH_SCHEME * count + _GRADIENTS * ("weighted inputs" in step.needs)
         seconds = passes * whole
-        if step.name == "rtn":
-            seconds = sum(_rounding_seconds(prepared.uniform(scheme)) for scheme in space.schemes)
+        if not step.needs_data:
+            seconds = sum(_rounding_seconds(partition.uniform(scheme)) for scheme in space.schemes)
         yield Stage(f"fit {count} schemes with {step.name}", seconds, ("candidates", work))
-        share = min(1, sensitivity.SAMPLES / len(calibration.samples))
-        passes = _SENSITIVITY + _PROBES * recipe.search.probes
+        share = min(1, sensitivity.SAMPLES / len(samples.samples))
+        passes = _SENSITIVITY + _PROBES * config.probes
         yield Stage("estimate sensitivity", passes * share * whole, ("sensitivity", work))
-        trials = recipe.search.trials
-        yield Stage(f"run {trials} trial(s)", _TRIAL * trials * passing(search_samples))
+        seconds = _TRIAL * config.trials * passing(search.reference, search.samples)
+        yield Stage(f"run {config.trials} trial(s)", seconds)
         variants += _SEARCH_VARIANTS
         if is_single_pass(steps):
             del chains[method]
     for method, steps in chains.items():
-        if calibration and method != "rtn":
-            yield Stage(f"quantize with {method}", _passes(steps) * passing(calibration))
+        if data and data.calibration and any(step.needs_data for step in steps):
+            seconds = sum(step.cost for step in steps) * passing(data.reference, data.calibration)
+            yield Stage(f"quantize with {method}", seconds)
         else:
-            yield Stage("round the weights", _rounding_seconds(plan))
-    for scheme, own in experiment.rounded.items():
+            yield Stage("round the weights", _rounding_seconds(experiment.uniform_plan))
+    for scheme, own in model.baselines.items():
         yield Stage(f"round to {scheme.name}", _rounding_seconds(own.uniform(scheme)))
-    if experiment.evaluation:
-        seconds = _SCORING * variants * passing(experiment.evaluation)
+    if data and data.evaluation:
+        seconds = _SCORING * variants * passing(data.reference, data.evaluation)
         yield Stage(f"score {variants} variants", seconds)
-
-
-def _passes(steps: Sequence[Step]) -> float:
-    return sum(_METHODS.get(m.name, _OTHER_METHOD) for step in steps for m in step.methods)
 
 
 def _rounding_seconds(plan: Plan) -> float:

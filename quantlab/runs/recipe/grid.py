@@ -28,7 +28,7 @@ _ONE_STORAGE = "a sweep's studies share one `search.storage`, so it cannot be sw
 class Cell:
     """`values` are those of the swept keys, by dotted key, spelt as a resolved recipe has them."""
 
-    loaded: RecipeFile
+    file: RecipeFile
     values: Mapping[str, Any]
 
 
@@ -41,11 +41,11 @@ class Grid:
 
     @property
     def source(self) -> Path:
-        return self.cells[0].loaded.document.path
+        return self.cells[0].file.document.path
 
     def dump(self) -> str:
         """A recipe for the same grid, with overrides applied and paths made absolute."""
-        data = _given(self.cells[0].loaded.recipe)
+        data = _given(self.cells[0].file.recipe)
         for key in map(parse_key, self.values):
             if isinstance(section := _at(data, key[:-1]), dict):
                 section.pop(key[-1], None)
@@ -84,9 +84,9 @@ def load_grid(
     values: dict[Key, dict[int, Any]] = {key: {} for key in swept}
     for indices in itertools.product(*(range(len(axis.values)) for axis in axes.values())):
         chosen = dict(zip(axes, indices, strict=True))
-        loaded = check(_document_of(document, axes, chosen, settings), methods)
-        given = _given(loaded.recipe)
-        cells.append(Cell(loaded, {show(key): _at(given, key) for key in swept}))
+        file = check(_document_of(document, axes, chosen, settings), methods)
+        given = _given(file.recipe)
+        cells.append(Cell(file, {show(key): _at(given, key) for key in swept}))
         for key in swept:
             values[key].setdefault(chosen[key], _at(given, key))
     for key, by_index in values.items():
@@ -96,8 +96,8 @@ def load_grid(
                 _origin(document, key, axes[key]),
                 f"value {again[0] + 1} gives the same recipe as an earlier one; keep one of them.",
             )
-    if len({_at(cell.loaded.document.data, _STORAGE) for cell in cells} - {None}) > 1:
-        raise fault(cells[-1].loaded.document.origin(_STORAGE), _ONE_STORAGE)
+    if len({_at(cell.file.document.data, _STORAGE) for cell in cells} - {None}) > 1:
+        raise fault(cells[-1].file.document.origin(_STORAGE), _ONE_STORAGE)
     return Grid(cells, {show(key): list(by_index.values()) for key, by_index in values.items()})
 
 

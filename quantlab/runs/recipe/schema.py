@@ -247,10 +247,15 @@ class Recipe(Section):
     )
 
     @property
+    def methods(self) -> list[str | list[str]]:
+        """The recipe's own method, then those of its baselines."""
+        return [self.quantize.method, *(b.method for b in self.baselines if b.method)]
+
+    @property
     def calibrated_method(self) -> str | None:
         """The first method, if any, that needs `calibration`."""
-        methods = [self.quantize.method, *(b.method for b in self.baselines if b.method)]
-        return next((label(method) for method in methods if method != "rtn"), None)
+        free = [name for name, method in METHODS.items() if not method.needs_data]
+        return next((label(method) for method in self.methods if method not in free), None)
 
     @property
     def model_paths(self) -> list[str]:

@@ -12,11 +12,10 @@ from pydantic import (
 )
 
 from quantlab.runs.recipe.fields import Amount, Count, SchemeName, Section, Text, not_a_flag, one_of
-from quantlab.search.goal import LIMITS, Goal, Limit, front_between, within_limit, within_size
-from quantlab.search.space import Space
+from quantlab.search.goal import LIMITS, Limit
 from quantlab.search.study.address import Address, parse_address
 from quantlab.search.study.parameters import SPACES
-from quantlab.search.study.worker import SAMPLERS
+from quantlab.search.study.samplers import SAMPLERS
 
 Storage = Annotated[
     Address,
@@ -98,17 +97,6 @@ class SearchConfig(Section):
     @property
     def limit(self) -> Limit | None:
         return self.budget.limit if self.budget else None
-
-    def goal(self, space: Space) -> Goal:
-        if self.limit:
-            return within_limit(space, self.limit)
-        if self.budget:
-            bits, megabytes = self.budget.bits_per_weight, self.budget.megabytes or 0
-            return within_size(space, space.bytes_at(bits) if bits else int(megabytes * 1e6))
-        assert self.pareto
-        sizes = [space.bytes_at(bits) for bits in self.pareto.bits_per_weight or ()]
-        sizes += [int(megabytes * 1e6) for megabytes in self.pareto.megabytes or ()]
-        return front_between(space, *(sizes or (0, space.largest_bytes)))
 
     @model_validator(mode="after")
     def _has_one_goal(self) -> Self:

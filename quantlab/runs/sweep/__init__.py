@@ -7,15 +7,14 @@ from typing import Any
 
 from quantlab.fitting.chain.steps import OwnMethods
 from quantlab.mil.parts import file_names
-from quantlab.runs import pipeline
-from quantlab.runs.experiment import Experiment
-from quantlab.runs.pipeline import Result
+from quantlab.runs.experiment import Experiment, checked_experiment
+from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.grid import Grid, load_grid
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.sweep import records
-from quantlab.runs.sweep.cells import checked_experiment, failed_cells, identity_of, with_own_study
+from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
 from quantlab.runs.sweep.names import columns
 from quantlab.runtime.coreml import require_coreml
 from quantlab.support import filenames, progress
@@ -29,7 +28,7 @@ class _Job:
     holds them once it has run here, as the worker that wrote them may have another folder."""
 
     out: Path
-    loaded: RecipeFile
+    file: RecipeFile
     values: Mapping[str, Any]
     identity: str = ""
     packages: Sequence[str] = ()
@@ -66,7 +65,7 @@ def run(
     grid = load_grid(recipe, overrides, methods)
     out = checked_folder(grid, out, force)
     if not grid.values:
-        return pipeline.run_loaded(grid.cells[0].loaded, out, force)
+        return run_recipe(grid.cells[0].file, out, force)
     return _sweep(grid, out, force)
 
 
@@ -84,7 +83,9 @@ def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
 
 def _has_own_method(experiment: Experiment) -> bool:
     """Its code may have changed under its name, so a cell that uses one is always run."""
-    return any(step.identity is None for chain in experiment.chains.values() for step in chain)
+    return any(
+        step.identity is None for chain in experiment.model.chains.values() for step in chain
+    )
 
 
 def _sweep(grid: Grid, out: Path, force: bool) -> Result:
@@ -92,7 +93,7 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
     studies = None if force else _shared_studies(grid)
     with records.claimed(out, grid, studies) as names, recorded_warnings() as issued:
         jobs = [
-            _Job(out / name, with_own_study(cell.loaded, name), cell.values)
+            _Job(out / name, with_own_study(cell.file, name), cell.values)
             for name, cell in zip(names, grid.cells, strict=True)
         ]
         for job in progress.track(jobs, "Checking the sweep's cells"):
@@ -122,7 +123,7 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
 
 def _shared_studies(grid: Grid) -> object:
     """What workers must agree on to share the folder; nothing, unless every cell has a storage."""
-    searches = [cell.loaded.recipe.search for cell in grid.cells]
+    searches = [cell.file.recipe.search for cell in grid.cells]
     studies = [search.study for search in searches if search and search.storage]
     if len(studies) < len(searches):
         return None
@@ -133,10 +134,10 @@ def _shared_studies(grid: Grid) -> object:
 def _check(job: _Job, force: bool) -> None:
     """The experiment is dropped again, as a grid's models may not fit in memory together."""
     try:
-        if job.loaded.recipe.backend == "coreml":
+        if job.file.recipe.backend == "coreml":
             require_coreml()
-        with checked_experiment(job.loaded, job.out, force) as experiment:
-            job.packages = file_names(experiment.source)
+        with checked_experiment(job.file, job.out, force) as experiment:
+            job.packages = file_names(experiment.model.source)
             job.identity, job.is_due = identity_of(experiment), _has_own_method(experiment)
     except InputError as error:
         job.error = str(error)
@@ -145,7 +146,7 @@ def _check(job: _Job, force: bool) -> None:
 def _carry_out(job: _Job, force: bool) -> Sequence[str]:
     """Returns the run's warnings."""
     try:
-        result = pipeline.run_loaded(job.loaded, job.out, force)
+        result = run_recipe(job.file, job.out, force)
     except InputError as error:
         job.error = str(error)
         warn(f"the cell {job.out.name} failed: {job.error}")

@@ -1,20 +1,14 @@
 """What running a cell and previewing one have in common."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from quantlab.mil.parts import file_names
-from quantlab.runs import folder
-from quantlab.runs.experiment import Experiment, set_up
+from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.reports import tables
-from quantlab.support import cache
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
-from quantlab.support.trust import trusting
 
 # Models and data count by their content, so that files may move.
 _PATHS: Any = {
@@ -26,20 +20,9 @@ _PATHS: Any = {
 }
 
 
-@contextmanager
-def checked_experiment(loaded: RecipeFile, out: Path, force: bool) -> Iterator[Experiment]:
-    """All that a run into `out` needs, opened and checked. Nothing is written there."""
-    recipe, source = loaded.recipe, loaded.document.path
-    with trusting(recipe.trust_remote_code), cache.session():
-        folder.check_folder(out, recipe, source, force)
-        experiment = set_up(loaded)
-        folder.check_folder(out, recipe, source, force, file_names(experiment.source))
-        yield experiment
-
-
 def identity_of(experiment: Experiment) -> str:
     """Of a cell's recipe, its inputs' content, and the libraries that run it."""
-    data = (experiment.calibration, experiment.search_samples, experiment.evaluation)
+    data = [experiment.sets.get(use) for use in ("calibration", "search", "evaluation")]
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
         experiment.digests,
@@ -48,13 +31,13 @@ def identity_of(experiment: Experiment) -> str:
     )
 
 
-def with_own_study(loaded: RecipeFile, name: str) -> RecipeFile:
+def with_own_study(file: RecipeFile, name: str) -> RecipeFile:
     """Cells that keep their studies in one database need a name each."""
-    search = loaded.recipe.search
+    search = file.recipe.search
     if search is None or search.storage is None:
-        return loaded
+        return file
     search = search.model_copy(update={"study": f"{search.study}/{name}"})
-    return replace(loaded, recipe=loaded.recipe.model_copy(update={"search": search}))
+    return replace(file, recipe=file.recipe.model_copy(update={"search": search}))
 
 
 def failed_cells(errors: Mapping[str, str], total: int, rest: str = "") -> InputError:

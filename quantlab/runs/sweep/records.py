@@ -46,7 +46,7 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
         raise InputError(f"{out} is a file; choose a folder for the sweep.")
     if (out / filenames.RECORD).exists():
         raise InputError(f"{out} holds a single run; choose another folder for the sweep.")
-    recipes = [cell.loaded.recipe for cell in grid.cells]
+    recipes = [cell.file.recipe for cell in grid.cells]
     written = [out / name for name in (*_PRODUCTS, *cell_names(out, grid))]
     folder.check_inputs_outside(recipes, written)
     # A cell's check also refuses a sweep's folder that lies in a package.

@@ -3,25 +3,26 @@
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
-
-from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
+from typing import TYPE_CHECKING
 
 from quantlab.support.errors import InputError
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
 
 _SECRET_OPTION = re.compile(r"passw|pwd|secret|token", re.IGNORECASE)
 
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    given: URL
+    given: "URL"
 
     @property
     def is_postgres(self) -> bool:
         return self.given.get_backend_name() in ("postgresql", "postgres")
 
     @property
-    def url(self) -> URL:
+    def url(self) -> "URL":
         """What to connect to. SQLAlchemy's versions differ in their driver for PostgreSQL."""
         if not self.is_postgres or "+" in self.given.drivername:
             return self.given
@@ -46,6 +47,9 @@ class Address:
 
 def parse_address(text: str) -> Address:
     """No message quotes the text, which may hold a password."""
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
     if text.count("@") > 1:
         raise InputError("the URL has more than one @; write one in a name or password as %40.")
     try:

@@ -2,13 +2,14 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import optuna
 from optuna.trial import TrialState
-from scipy.special import stdtrit
+from scipy.stats import ttest_rel
 
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.search.goal import Goal
@@ -21,7 +22,7 @@ PLAN_FAULTS = (HalfPrecisionError, NonFiniteOutputError)
 """These fail one trial, and not the search."""
 
 _FEWEST_TO_PRUNE = 3
-_CONFIDENCE = 0.9
+_SIGNIFICANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,11 @@ class Objective:
 def is_behind(losses: Sequence[float], rival: Sequence[float]) -> bool:
     """A one-sided paired t-test. Samples differ far more than good plans do, and pairing cancels
     that. Optuna's Wilcoxon pruner also compares unpaired means, which easy first samples defeat."""
-    gaps = np.subtract(losses, rival[: len(losses)])
-    if len(gaps) < _FEWEST_TO_PRUNE:
+    if len(losses) < _FEWEST_TO_PRUNE:
         return False
-    error = gaps.std(ddof=1) / math.sqrt(len(gaps))
-    return bool(gaps.mean() > stdtrit(len(gaps) - 1, _CONFIDENCE) * error)
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns if all differences are equal.
+        test = ttest_rel(losses, rival[: len(losses)], alternative="greater")
+    return bool(test.pvalue < _SIGNIFICANCE)
 
 
 def _stands_in(twin: TrialRecord, number: int) -> bool:

@@ -1,7 +1,6 @@
-"""From a finished study to the plan to write, and the uniform plan to hold against it."""
+"""Choose the plan to write from a finished study, and the uniform plan to compare it with."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,14 +12,6 @@ from quantlab.support.errors import InputError
 
 _GROWTH = 1.05
 """The first step in size after a written package fails its limit. Each further one is doubled."""
-
-
-@dataclass(frozen=True)
-class Confirmation:
-    """A written package's figure that the limit applies to, and its loss."""
-
-    judged: float
-    loss: float
 
 
 def winner(goal: Goal, trials: Sequence[TrialRecord], point: int | None) -> TrialRecord:
@@ -37,41 +28,11 @@ def winner(goal: Goal, trials: Sequence[TrialRecord], point: int | None) -> Tria
     raise InputError(f"the study has no point {point}; set `search.point` to one of {points}.")
 
 
-def smallest_confirmed(
-    goal: Goal,
-    limit: Limit,
-    losses: np.ndarray,
-    trials: Sequence[TrialRecord],
-    confirm: Callable[[Choices], Confirmation],
-) -> tuple[Choices, Confirmation]:
-    """The smallest plan found whose written package keeps the limit."""
-    space = goal.space
-    passing = min((t for t in trials if passes(t, limit)), key=lambda t: t.bytes, default=None)
-    for choices in dict.fromkeys(_ladder(goal, losses, trials, passing)):
-        if (found := confirm(choices)).judged <= limit.most:
-            break
-    else:
-        raise InputError(
-            f"no plan keeps {limit.metric} within {limit.most:g}: the largest, of "
-            f"{space.bits(space.total_bytes(choices)):.2f} bits per weight, gives "
-            f"{found.judged:.4g} on the search's samples; loosen the limit, or allow larger "
-            "schemes."
-        )
-    if passing and passing.plan == space.names(choices) and found.loss < 0.99 * passing.loss:
-        # The full method beats the candidates. Try the smallest plan that a like gain would save.
-        gain = found.loss / passing.loss
-        hopeful = next(t for t in pareto_front(trials) if t.loss * gain <= passing.loss)
-        if hopeful.bytes < passing.bytes:
-            smaller = space.named(hopeful.plan or ())
-            if (again := confirm(smaller)).judged <= limit.most:
-                return smaller, again
-    return choices, found
-
-
-def _ladder(
-    goal: Goal, losses: np.ndarray, trials: Sequence[TrialRecord], passing: TrialRecord | None
+def plans_to_confirm(
+    goal: Goal, limit: Limit, losses: np.ndarray, trials: Sequence[TrialRecord]
 ) -> Iterator[Choices]:
-    if passing:
+    """The smallest plan that passed the limit in a trial, then ever larger allocations."""
+    if passing := _smallest_passing(trials, limit):
         yield goal.space.named(passing.plan or ())
     size = passing.bytes if passing else max((t.target or 0 for t in trials), default=0)
     size, growth = max(size, goal.low), _GROWTH
@@ -79,6 +40,23 @@ def _ladder(
         yield goal.space.allocation(losses, size)
         growth *= growth
     yield goal.space.allocation(losses, goal.high)
+
+
+def smaller_plan(
+    goal: Goal, limit: Limit, trials: Sequence[TrialRecord], confirmed: Choices, loss: float
+) -> Choices | None:
+    """If the full method's `loss` is below the trial's, the smallest plan that would pass with the
+    same gain."""
+    passing = _smallest_passing(trials, limit)
+    if not passing or passing.plan != goal.space.names(confirmed) or loss >= 0.99 * passing.loss:
+        return None
+    gain = loss / passing.loss
+    smaller = next(t for t in pareto_front(trials) if t.loss * gain <= passing.loss)
+    return goal.space.named(smaller.plan or ()) if smaller.bytes < passing.bytes else None
+
+
+def _smallest_passing(trials: Sequence[TrialRecord], limit: Limit) -> TrialRecord | None:
+    return min((t for t in trials if passes(t, limit)), key=lambda t: t.bytes, default=None)
 
 
 def nearest_uniform(goal: Goal, trials: Sequence[TrialRecord], size: int) -> Choices | None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import optuna
 
 from quantlab.search.goal import Goal
 from quantlab.search.space import Choices
 from quantlab.search.study.knobs import find_knobs, scaled
+
+if TYPE_CHECKING:
+    from optuna import Trial
 
 ALLOCATION = "allocation"
 SAMPLED = "sampled"
@@ -37,7 +39,7 @@ class Parameters(Protocol):
     def fixed_by(self, proposal: Proposal) -> Mapping[str, Any]:
         """The parameters that the sampler must not choose."""
 
-    def choose(self, trial: optuna.Trial) -> Choices: ...
+    def choose(self, trial: "Trial") -> Choices: ...
 
 
 class Knobs:
@@ -60,7 +62,7 @@ class Knobs:
             )
         return fixed
 
-    def choose(self, trial: optuna.Trial) -> Choices:
+    def choose(self, trial: "Trial") -> Choices:
         # A uniform trial has the knobs too, as samplers learn only from what all trials share.
         kind = trial.suggest_categorical("plan", [ALLOCATION, *self._uniform])
         factors = [trial.suggest_float(k.name, 1 / k.reach, k.reach, log=True) for k in self._knobs]
@@ -86,7 +88,7 @@ class PerSite:
         names = self._space.names(proposal.choices)
         return {name: names[site] for name, site in self._first.items()}
 
-    def choose(self, trial: optuna.Trial) -> Choices:
+    def choose(self, trial: "Trial") -> Choices:
         space = self._space
         names = [
             trial.suggest_categorical(name, space.names(tuple(space.allowed(site))))

@@ -1,31 +1,22 @@
 """Bringing a study to its number of trials, alone or beside other workers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import optuna
-from optuna import samplers
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from quantlab.search.study.objective import PLAN_FAULTS, Objective
 from quantlab.search.study.proposals import propose
+from quantlab.search.study.samplers import make_sampler
 from quantlab.search.study.storage import Store
 from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
-
-_RANDOM_TRIALS = 8
-
-SAMPLERS: dict[str, Callable[[int], samplers.BaseSampler]] = {
-    "tpe": lambda seed: samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
-    "gp": lambda seed: samplers.GPSampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
-    "nsga2": lambda seed: samplers.NSGAIISampler(seed=seed, population_size=_RANDOM_TRIALS),
-    "random": lambda seed: samplers.RandomSampler(seed=seed),
-}
 
 _MAX_FAILURES = 5
 """So many failures in a row mean that the fault is not in the plans."""
@@ -90,7 +81,7 @@ class Worker:
                 self._enqueue(trials, live)
             # Seeded by its place, a trial is the same whether or not the study was resumed.
             seed = np.random.SeedSequence([self.seed, len(live)]).generate_state(1)[0]
-            study.sampler = SAMPLERS[self.sampler](int(seed))
+            study.sampler = make_sampler(self.sampler, int(seed))
 
             def run(trial: optuna.Trial) -> float | tuple[float, float]:
                 self.objective.choose(trial)

@@ -119,7 +119,7 @@ def test_a_rerun_that_fails_while_scoring_leaves_the_earlier_run(run, monkeypatc
         return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
     before, recipe = files(), shutil.copy(run / "recipe.yaml", run.parent)
-    monkeypatch.setattr("quantlab.runs.outputs.score_packages", lambda *_: 1 / 0)
+    monkeypatch.setattr("quantlab.runs.pipeline.score_packages", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         quantlab.run(recipe, run, overrides={"evaluate.samples": 2})
     assert files() == before

@@ -1,15 +1,62 @@
-"""The three sets of samples that a recipe asks for, kept apart from one another."""
+"""The second stage of a run: choose the task, and read three separate sets of samples."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from quantlab.mil.package import Package
+from quantlab.runs.goals import check_limit
 from quantlab.runs.recipe.schema import Data, Recipe
+from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
+from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
 
-def read_data(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
-    """The samples to calibrate on, to score trials on, and to score the result on."""
+@dataclass(frozen=True)
+class RunData:
+    """`reference` runs the float model in fp32. A set is None if the recipe does not use it."""
+
+    task: Task
+    reference: Runner
+    calibration: Dataset | None
+    search: Dataset | None
+    evaluation: Dataset | None
+
+    @property
+    def sets(self) -> dict[str, Dataset]:
+        named = {
+            "calibration": self.calibration,
+            "search": self.search,
+            "evaluation": self.evaluation,
+        }
+        return {purpose: data for purpose, data in named.items() if data}
+
+
+def open_data(recipe: Recipe, package: Package) -> RunData | None:
+    """None if the recipe reads no data."""
+    data = recipe.calibration or recipe.evaluate
+    if data is None:
+        if recipe.function:
+            warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
+        return None
+    name = recipe.task or infer_task(data.source, package)
+    model = load_model(package, recipe, "fp32")
+    names = recipe.interface.names if recipe.interface else None
+    task = TASKS[name](model, recipe.tokenizer, names, recipe.language)
+    reference = task.runner(model)
+    if recipe.search and recipe.search.limit:
+        check_limit(recipe.search.limit, task)
+    return RunData(task, reference, *_read(task, recipe))
+
+
+def load_model(package: Package, recipe: Recipe, precision: str | None = None) -> Model:
+    """At the recipe's precision, unless another is given."""
+    precision = precision or recipe.precision
+    return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
+
+
+def _read(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     calibration = search_samples = evaluation = None
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
         calibration, search_samples = _calibration_data(task, recipe, recipe.calibration)

@@ -1,0 +1,89 @@
+"""The first stage of a run: open the float model, and apply the recipe's rules to its weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from quantlab.fitting.chain.steps import Step, label, resolve
+from quantlab.mil.dtypes import DTYPES
+from quantlab.mil.package import Package
+from quantlab.models.convert import CONVERTERS, is_hugging_face, open_model
+from quantlab.runs.goals import make_goal
+from quantlab.runs.recipe import RecipeFile
+from quantlab.runs.recipe.schema import Convert, Recipe
+from quantlab.search.goal import BudgetError
+from quantlab.search.space import make_space
+from quantlab.support.errors import warn
+from quantlab.tasks import implied_task
+from quantlab.weights.prepare import SitePartition, divide, prepare
+from quantlab.weights.schemes import Scheme, parse_scheme
+from quantlab.weights.schemes.palette import Palette
+from quantlab.weights.schemes.targets import search_schemes
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    """`source` is the package as it was given, or as the options in `convert` made it.
+
+    The free sites of `partition` may take `schemes`. `chains` holds the steps of each method, the
+    recipe's own first, and `baselines` the partition for each baseline scheme.
+    """
+
+    source: Package
+    convert: Convert | None
+    partition: SitePartition
+    schemes: Sequence[Scheme]
+    chains: Mapping[str, Sequence[Step]]
+    baselines: Mapping[Scheme, SitePartition]
+
+
+def open_float_model(file: RecipeFile) -> FloatModel:
+    recipe, os = file.recipe, file.recipe.target.os_number
+    source, convert = _open(recipe)
+    file.check_parts(source.parts)
+    schemes = _schemes(file, source)
+    partition = prepare(source, schemes, file.rules, os)
+    narrowed = (scheme for rule in partition.limits.values() for scheme in rule.schemes)
+    used = [*schemes, *narrowed, *partition.fixed.values()]
+    chains = {label(method): resolve(method, used, file.methods) for method in recipe.methods}
+    baselines = {
+        scheme: prepare(source, [scheme], [], os)
+        for scheme in (parse_scheme(b.scheme) for b in recipe.baselines if b.scheme)
+    }
+    return FloatModel(source, convert, partition, schemes, chains, baselines)
+
+
+def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
+    if not is_hugging_face(recipe.model):
+        if recipe.convert is not None:
+            warn("`convert` is ignored, as it applies only to Hugging Face models.")
+        return open_model(recipe.model, os=recipe.target.os_number), None
+    data = recipe.calibration or recipe.evaluate
+    task = recipe.task or (implied_task(data.source) if data else None)
+    given = (recipe.convert or Convert()).model_dump(exclude_none=True)
+    source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
+    converter = CONVERTERS.get(source.metadata.get("quantlab.task", ""))
+    defaults = {k: v for k, v in converter.options.items() if v is not None} if converter else {}
+    return source, Convert(**defaults | given) if defaults else recipe.convert
+
+
+def _schemes(file: RecipeFile, source: Package) -> list[Scheme]:
+    recipe, search = file.recipe, file.recipe.search
+    own = parse_scheme(recipe.quantize.scheme)
+    if search is None:
+        return [own]
+    if search.schemes is not None:
+        return [parse_scheme(name) for name in dict.fromkeys(search.schemes)]
+
+    def suiting(os: int | None) -> list[Scheme]:
+        return list(dict.fromkeys([*search_schemes(os, recipe.target.compute), own]))
+
+    asked = [own, *(s for rule in file.rules for s in (rule.scheme, *rule.schemes) if s)]
+    os = max(source.os, *(scheme.min_os(DTYPES["fp16"]) for scheme in asked))
+    if recipe.target.os is None and os < 18:
+        # The package keeps its OS unless the budget would force one table on a whole weight.
+        with suppress(BudgetError):
+            affine = [s for s in suiting(os) if s == own or not isinstance(s, Palette)]
+            make_goal(search, make_space(divide(source, file.rules), affine))
+            return suiting(os)
+    return suiting(recipe.target.os_number)

@@ -1,0 +1,108 @@
+"""Choose the plans to write: one uniform plan, or a search's winner and its comparisons."""
+
+from pathlib import Path
+
+from quantlab.runs import folder
+from quantlab.runs.data import load_model
+from quantlab.runs.experiment import Experiment
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.search import FinishedSearch, write_study
+from quantlab.runs.variants import ChosenPlan
+from quantlab.search.goal import Limit
+from quantlab.search.space import Choices
+from quantlab.search.study.outcome import nearest_uniform, plans_to_confirm, smaller_plan, winner
+from quantlab.support import progress
+from quantlab.support.errors import InputError, warn
+from quantlab.support.files import scratch_folder
+from quantlab.tasks.runner import release_constants
+from quantlab.tasks.score import score
+from quantlab.weights.plan import warn_of_surprises
+
+_FROM_CANDIDATES = {"built": "from cached candidates"}
+_BY_THE_METHOD = {"built": "by the full method"}
+
+
+def choose_plans(
+    experiment: Experiment, search: FinishedSearch | None, out: Path
+) -> dict[str, ChosenPlan]:
+    """By variant. The plan `quantized` becomes the run's package."""
+    method = next(iter(experiment.model.chains))
+    plans = (
+        _searched(experiment.recipe, search, out)
+        if search
+        else {"quantized": ChosenPlan(experiment.uniform_plan, method)}
+    )
+    warn_of_surprises(plans["quantized"].plan, experiment.recipe.target.compute)
+    return plans
+
+
+def _searched(recipe: Recipe, search: FinishedSearch, out: Path) -> dict[str, ChosenPlan]:
+    goal, space, fitter = search.problem.goal, search.problem.goal.space, search.fitter
+    columns: dict[str, object] = {
+        **(_FROM_CANDIDATES if fitter.is_single_pass else _BY_THE_METHOD),
+        "goal": goal.describe(),
+    }
+    if goal.limit:
+        choices, columns["confirmed"] = _smallest_confirmed(recipe, search, goal.limit)
+    else:
+        choices = _best_trial(search)
+    write_study(search, choices, out)
+    size = goal.high if goal.is_budget else space.total_bytes(choices)
+    compared = {
+        "winner": choices,
+        "allocation": space.allocation(search.losses, size),
+        "uniform": nearest_uniform(goal, search.trials, size),
+    }
+    return {"quantized": ChosenPlan(space.plan(choices), fitter.method, columns)} | {
+        name: ChosenPlan(space.plan(own), None, _FROM_CANDIDATES)
+        for name, own in compared.items()
+        if own is not None
+    }
+
+
+def _best_trial(search: FinishedSearch) -> Choices:
+    goal = search.problem.goal
+    best = winner(goal, search.trials, search.problem.config.point)
+    if goal.is_front:
+        progress.say(f"Writing point {best.number} of the front; `search.point` picks another.")
+    elif best.origin.startswith("uniform") and len(goal.space.schemes) > 1:
+        warn(f"no trial beat the plan {best.origin}, so that is the one written.")
+    return goal.space.named(best.plan or ())
+
+
+def _smallest_confirmed(
+    recipe: Recipe, search: FinishedSearch, limit: Limit
+) -> tuple[Choices, float]:
+    """The smallest plan found whose written package keeps the limit, and its figure."""
+    goal, space, trials = search.problem.goal, search.problem.goal.space, search.trials
+    for choices in dict.fromkeys(plans_to_confirm(goal, limit, search.losses, trials)):
+        figure, loss = _confirm(recipe, search, limit, choices)
+        if figure <= limit.most:
+            break
+    else:
+        raise InputError(
+            f"no plan keeps {limit.metric} within {limit.most:g}: the largest, of "
+            f"{space.bits(space.total_bytes(choices)):.2f} bits per weight, gives {figure:.4g} on "
+            "the search samples; loosen the limit, or allow larger schemes."
+        )
+    if smaller := smaller_plan(goal, limit, trials, choices, loss):
+        again, _ = _confirm(recipe, search, limit, smaller)
+        if again <= limit.most:
+            return smaller, again
+    return choices, figure
+
+
+def _confirm(
+    recipe: Recipe, search: FinishedSearch, limit: Limit, choices: Choices
+) -> tuple[float, float]:
+    """Fit, write and score a plan on the search samples. Returns the limit's figure and the KL."""
+    problem, space = search.problem, search.problem.goal.space
+    variant = search.fitter.fit(space.plan(choices), search.fitter.method)
+    with scratch_folder() as scratch:
+        package = variant.write(folder.model_path(scratch / "confirm", variant.package))
+        runners = {"": problem.task.runner(load_model(package, recipe))}
+        metrics = score(problem.task, runners, problem.reference, problem.samples)[""]
+        release_constants(problem.reference)
+    figure, bits = limit.judged(metrics), space.bits(space.total_bytes(choices))
+    progress.say(f"Written at {bits:.3f} bits per weight: {limit.metric} {figure:.4g}")
+    return figure, float(metrics["kl"] or 0)
