@@ -17,7 +17,6 @@ from quantlab.support.errors import warn
 from quantlab.tasks import implied_task
 from quantlab.weights.prepare import SitePartition, divide, prepare
 from quantlab.weights.schemes import Scheme, parse_scheme
-from quantlab.weights.schemes.palette import Palette
 from quantlab.weights.schemes.targets import search_schemes
 
 
@@ -64,7 +63,7 @@ def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
     source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
     converter = CONVERTERS.get(source.metadata.get("quantlab.task", ""))
     defaults = {k: v for k, v in converter.options.items() if v is not None} if converter else {}
-    return source, Convert(**defaults | given) if defaults else recipe.convert
+    return source, Convert.model_validate(defaults | given) if defaults else recipe.convert
 
 
 def _schemes(file: RecipeFile, source: Package) -> list[Scheme]:
@@ -83,7 +82,7 @@ def _schemes(file: RecipeFile, source: Package) -> list[Scheme]:
     if recipe.target.os is None and os < 18:
         # The package keeps its OS unless the budget would force one table on a whole weight.
         with suppress(BudgetError):
-            affine = [s for s in suiting(os) if s == own or not isinstance(s, Palette)]
+            affine = [s for s in suiting(os) if s == own or not s.uses_tables]
             make_goal(search, make_space(divide(source, file.rules), affine))
             return suiting(os)
     return suiting(recipe.target.os_number)

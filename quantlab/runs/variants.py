@@ -9,7 +9,7 @@ from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import ChainResult, fit_plan, split_off
 from quantlab.fitting.chain.state import Record
-from quantlab.fitting.chain.steps import candidate_step, is_single_pass
+from quantlab.fitting.chain.steps import ROUNDING, candidate_step, is_single_pass
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement
 from quantlab.runs.data import RunData
@@ -20,7 +20,6 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
 
-ROUNDING = "rtn"
 
 
 class CodeSource(Protocol):
@@ -37,7 +36,7 @@ class Rounding:
         return rounded(site, scheme)
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
-        return ROUNDING
+        return ROUNDING.name
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Variant:
 
     package: Package
     plan: Plan
-    method: str = ROUNDING
+    method: str = ROUNDING.name
     source: CodeSource = field(default_factory=Rounding)
     calibration: Dataset | None = None
     extra: Sequence[Replacement] = ()
@@ -97,7 +96,7 @@ class Fitter:
         if method is None or (method == self.method and self.is_single_pass):
             return self._from_candidates(plan)
         steps, key = self._chains[method], (method, frozenset(plan.items()))
-        if len(steps) == 1 and not steps[0].needs_data:
+        if steps == [ROUNDING]:
             return Variant(self._package, plan)
         if key not in self._results:
             self._results[key] = fit_plan(self._calibration, self._validation_samples, steps, plan)

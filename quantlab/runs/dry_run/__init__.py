@@ -16,7 +16,6 @@ from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises
-from quantlab.weights.schemes import parse_scheme
 
 Lines = list[tuple[str, str]]
 """A heading, and the text beside it."""

@@ -23,8 +23,8 @@ from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.names import DEVICES, PRECISIONS
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.step_interface import Names
-from quantlab.tasks.step_masks import MASKS
+from quantlab.tasks.names import Names
+from quantlab.tasks.names import MASK_KINDS
 from quantlab.weights.sites.roles import ROLES
 
 
@@ -75,7 +75,7 @@ class InterfaceConfig(Section):
     lengths: list[Text] = Field(
         default_factory=list, description="The inputs that count the tokens from 1."
     )
-    masks: dict[Text, Annotated[str, one_of("kind of mask", MASKS)]] = Field(
+    masks: dict[Text, Annotated[str, one_of("kind of mask", MASK_KINDS)]] = Field(
         default_factory=dict, description="The kind of each mask, by its input's name."
     )
     caches: dict[Text, Text] = Field(
