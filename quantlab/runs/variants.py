@@ -21,7 +21,6 @@ from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
 
 
-
 class CodeSource(Protocol):
     """Plain rounding, cached candidates, or the result of a chain of methods."""
 

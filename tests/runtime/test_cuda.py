@@ -10,7 +10,6 @@ from run_files import weight_file, write_recipe
 import quantlab
 from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.weights.schemes import parse_scheme
-from quantlab.weights.schemes.rounding import round_matrix
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device"),
@@ -63,7 +62,7 @@ def test_a_run_scores_as_on_the_cpu_and_repeats_to_the_byte(run, name):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_codes_decode_to_the_very_same_values(scheme, dtype):
     groups = 4 if "-" in scheme else 1
-    codes = round_matrix(weight_of(64, 64).astype(dtype), parse_scheme(scheme), groups)
+    codes = parse_scheme(scheme).encode(weight_of(64, 64).astype(dtype), groups)
     assert np.array_equal(decoded_matrix(codes, torch.device("cuda")).cpu().numpy(), codes.decode())
 
 

@@ -23,8 +23,7 @@ from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.names import DEVICES, PRECISIONS
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.names import Names
-from quantlab.tasks.names import MASK_KINDS
+from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.weights.sites.roles import ROLES
 
 
