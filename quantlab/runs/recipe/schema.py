@@ -117,7 +117,7 @@ class Data(Section):
     streaming: bool = Field(default=False, description="Stream a Hugging Face data set.")
     rows: Count | None = Field(default=None, description="Read only this many rows.")
     columns: dict[Text, Column] | None = Field(
-        default=None, description="The column for each role, as in {audio: path}."
+        default=None, description="The column for each field, as in {audio: path}."
     )
 
     @property
