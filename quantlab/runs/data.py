@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from quantlab.mil.package import Package
-from quantlab.runs.goals import check_limit
 from quantlab.runs.recipe.schema import Data, Recipe
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
@@ -46,7 +45,7 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     task = TASKS[name](model, recipe.tokenizer, names, recipe.language)
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
-        check_limit(recipe.search.limit, task)
+        recipe.search.limit.check(task)
     return RunData(task, reference, *_read(task, recipe))
 
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.graph import differentiable_ops
-from quantlab.search.goal import LIMITS, Goal, Limit, front_between, within_limit, within_size
+from quantlab.search.goal import Goal, front_between, within_limit, within_size
 from quantlab.search.space import Space
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
-from quantlab.tasks.task import Task
 from quantlab.weights.prepare import SitePartition
 from quantlab.weights.schemes import Scheme
 
@@ -24,19 +23,6 @@ def make_goal(config: SearchConfig, space: Space) -> Goal:
     sizes = [space.bytes_at(bits) for bits in config.pareto.bits_per_weight or ()]
     sizes += [int(megabytes * 1e6) for megabytes in config.pareto.megabytes or ()]
     return front_between(space, *(sizes or (0, space.largest_bytes)))
-
-
-def check_limit(limit: Limit, task: Task) -> None:
-    offered = [name for name, own in LIMITS.items() if own in (None, task.name)]
-    if task.objective != "kl":
-        raise InputError(
-            f"the {task.name} task has no {limit.metric} to limit; give a budget of size, or set "
-            "`search.pareto: true` and choose a point."
-        )
-    if limit.metric not in offered:
-        raise InputError(
-            f"the {task.name} task has no {limit.metric}; limit one of {', '.join(offered)}."
-        )
 
 
 def fix_unjudged(

@@ -12,14 +12,8 @@ from quantlab.tasks import TASKS, FromTasks
 if TYPE_CHECKING:
     from quantlab.tasks.task import Task
 
-_KINDS = FromTasks(lambda entry: entry.limits)
-LIMITS = FromTasks(
-    lambda entry: {
-        metric: None if metric == "kl" else next(n for n, e in TASKS.items() if e is entry)
-        for metric in entry.limits
-    }
-)
-"""The metrics that a search may limit, with the task that has each. Several tasks have KL."""
+LIMITS = FromTasks(lambda entry: entry.limits)
+"""The metrics that a search may limit."""
 
 
 class BudgetError(InputError):
@@ -33,7 +27,7 @@ class Limit:
 
     @property
     def needs_transcripts(self) -> bool:
-        return _KINDS[self.metric].needs_transcripts
+        return LIMITS[self.metric].needs_transcripts
 
     def check(self, task: "Task") -> None:
         """Raise unless the task reports this metric. Limits need KL as the objective."""
@@ -54,7 +48,7 @@ class Limit:
         Picking the smallest passing plan overfits the search samples, so a paired metric is judged
         by the top of its interval. An unpaired interval mostly shows how the samples differ.
         """
-        high = metrics.get(f"{self.metric}_high") if _KINDS[self.metric].is_paired else None
+        high = metrics.get(f"{self.metric}_high") if LIMITS[self.metric].is_paired else None
         figure = metrics[self.metric] if high is None else high
         assert isinstance(figure, float | int)
         return figure

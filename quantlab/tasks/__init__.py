@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quantlab.tasks.task import Task
 
 _T = TypeVar("_T")
+_KL_LIMIT = LimitKind("The most KL from the float model.")
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,11 @@ TASKS = {
             "top1": TOP1,
         },
         limits={
-            "kl": LimitKind(),
-            "perplexity": LimitKind(is_paired=False),
-            "perplexity_ratio": LimitKind(),
+            "kl": _KL_LIMIT,
+            "perplexity": LimitKind("The most perplexity.", is_paired=False),
+            "perplexity_ratio": LimitKind(
+                "The most perplexity over the float model's: 1.02 is 2% worse.", above=1
+            ),
         },
         converters=("causal-lm",),
     ),
@@ -93,9 +96,11 @@ TASKS = {
             "kl": KL,
         },
         limits={
-            "kl": LimitKind(),
-            "wer": LimitKind(is_paired=False, needs_transcripts=True),
-            "wer_change": LimitKind(needs_transcripts=True),
+            "kl": _KL_LIMIT,
+            "wer": LimitKind(
+                "The most word error rate, in percent.", is_paired=False, needs_transcripts=True
+            ),
+            "wer_change": LimitKind("The most points of WER to lose.", needs_transcripts=True),
         },
         converters=("whisper", "ctc"),
         takes_parts=True,
@@ -122,7 +127,7 @@ TASKS = {
             "top1": TOP1,
             "cosine": COSINE,
         },
-        limits={"kl": LimitKind()},
+        limits={"kl": _KL_LIMIT},
         converters=("image",),
     ),
 }

@@ -51,6 +51,8 @@ class LimitKind:
     `needs_transcripts` is measured by decoding the samples with a written package.
     """
 
+    description: str
+    above: float = 0
     is_paired: bool = True
     needs_transcripts: bool = False
 

@@ -13,7 +13,7 @@ from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, upstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.calls import signature
-from quantlab.tasks.names import Names as Names
+from quantlab.tasks.names import Names
 from quantlab.tasks.step_masks import Mask, Order, input_shape, mask_kind, zero_inputs
 
 

@@ -16,8 +16,6 @@ from quantlab.runtime.state import StateCell
 from quantlab.support.errors import InputError
 from quantlab.tasks.names import MASK_KINDS
 
-MASKS = MASK_KINDS
-
 _MASKING = ("add", "mul", "select", "scaled_dot_product_attention")
 
 Order = Literal["slots", "shifted", "appended"]

@@ -41,7 +41,7 @@ ENTRY = TaskEntry(
     f"{__name__}:Margin",
     reads=("tensors",),
     metrics={"lead": Metric("Top logit lead", ".3f", is_loss=False), "kl": KL},
-    limits={"kl": LimitKind(), "lead": LimitKind(is_paired=False)},
+    limits={"kl": LimitKind("The most KL."), "lead": LimitKind("The lead.", is_paired=False)},
 )
 
 

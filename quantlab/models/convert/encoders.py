@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from transformers import masking_utils
 
 from quantlab.models.convert.export import conversion_errors
-from quantlab.tasks.step_masks import MASKS
+from quantlab.tasks.names import MASK_KINDS
 
 Inputs = Mapping[str, Tensor]
 
@@ -83,4 +83,4 @@ def _finite_mask(
         queries, keys = torch.arange(q_length)[:, None], torch.arange(kv_length)[None]
         pattern = mask_function(0, 0, queries, keys)[None, None].float()
         visible = pattern if visible is None else pattern * visible
-    return None if visible is None else (1 - visible) * MASKS["additive"][1]
+    return None if visible is None else (1 - visible) * MASK_KINDS["additive"][1]

@@ -1,6 +1,6 @@
 """What a recipe may say about its search."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
@@ -8,6 +8,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     WithJsonSchema,
+    create_model,
     model_validator,
 )
 
@@ -26,17 +27,19 @@ Storage = Annotated[
 Range = Annotated[list[Amount], Field(min_length=2, max_length=2)]
 
 
-class Budget(Section):
+class _Sizes(Section):
     bits_per_weight: Amount | None = Field(None, description="The most stored bits per weight.")
     megabytes: Amount | None = Field(None, description="The most stored weights, in 10^6 bytes.")
-    kl: Amount | None = Field(None, description="The most KL from the float model.")
-    perplexity: Amount | None = Field(None, description="The most perplexity.")
-    perplexity_ratio: Annotated[Amount, Field(gt=1)] | None = Field(
-        None, description="The most perplexity over the float model's: 1.02 is 2% worse."
-    )
-    wer: Amount | None = Field(None, description="The most word error rate, in percent.")
-    wer_change: Amount | None = Field(None, description="The most points of WER to lose.")
 
+
+_LIMIT_FIELDS: dict[str, Any] = {
+    name: (Annotated[Amount, Field(gt=own.above)] | None, Field(None, description=own.description))
+    for name, own in LIMITS.items()
+}
+_SizesAndLimits: Any = create_model("SizesAndLimits", __base__=_Sizes, **_LIMIT_FIELDS)
+
+
+class Budget(_SizesAndLimits):
     @property
     def limit(self) -> Limit | None:
         given = self.model_dump(exclude_none=True)

@@ -1,7 +1,6 @@
 """A database's URL, which shows itself only without its password."""
 
 import re
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -13,9 +12,9 @@ if TYPE_CHECKING:
 _SECRET_OPTION = re.compile(r"passw|pwd|secret|token", re.IGNORECASE)
 
 
-@dataclass(frozen=True, repr=False)
 class Address:
-    given: "URL"
+    def __init__(self, given: "URL") -> None:
+        self.given = given
 
     @property
     def is_postgres(self) -> bool:

@@ -103,9 +103,6 @@ def manifest_fields(root: Path) -> Fields:
     return Fields(usual, ["audio"], guess)
 
 
-manifest_roles = manifest_fields
-
-
 def _is_recording(cell: object, root: Path) -> bool:
     if isinstance(cell, Mapping):
         return "bytes" in cell

@@ -110,9 +110,6 @@ class Fields:
         ]
 
 
-Roles = Fields
-
-
 def option_for(field: str) -> str:
     return "`column`" if field == "text" else f"`columns.{field}`"
 

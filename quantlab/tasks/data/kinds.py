@@ -12,8 +12,8 @@ from typing import Literal
 from PIL import Image
 
 from quantlab.support.errors import InputError
-from quantlab.tasks.data.audio import find_recording, manifest_roles
-from quantlab.tasks.data.columns import Roles, Row
+from quantlab.tasks.data.audio import find_recording, manifest_fields
+from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.delimited import opening_cells
 from quantlab.tasks.data.folders import walk
 from quantlab.tasks.data.hub import open_split
@@ -32,7 +32,7 @@ _BY_SUFFIX: dict[str, Kind] = {
     **dict.fromkeys(AUDIO_SUFFIXES, "audio"),
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
 }
-_BY_ROLE: dict[str, Kind] = {"audio": "audio", "image": "images", "first": "pairs"}
+_BY_FIELD: dict[str, Kind] = {"audio": "audio", "image": "images", "first": "pairs"}
 _BY_FEATURE: dict[str, Kind] = {"Audio": "audio", "Image": "images"}
 
 
@@ -42,9 +42,9 @@ def holds(source: DataSource) -> Kind:
         return definition_of(source.data)["holds"]
     if npz_files(source):
         return "tensors"
-    for role in source.columns or {}:
-        if role in _BY_ROLE:
-            return _BY_ROLE[role]
+    for field in source.columns or {}:
+        if field in _BY_FIELD:
+            return _BY_FIELD[field]
     if manifest := find_manifest(source):
         kind = _of_table(partial(read_table, source, path=manifest), manifest.parent)
         return "audio" if kind == "text" and _lists_recordings(manifest) else kind
@@ -74,10 +74,10 @@ def _of_repository(source: DataSource) -> Kind:
     return _of_table(split.rows, source.path)
 
 
-def _of_table(rows: Callable[[Roles], Iterator[Row]], root: Path) -> Kind:
-    for roles in (manifest_roles(root), IMAGES):
+def _of_table(rows: Callable[[Fields], Iterator[Row]], root: Path) -> Kind:
+    for fields in (manifest_fields(root), IMAGES):
         with suppress(InputError, StopIteration):
-            if kind := _of_cell(next(rows(roles)).cells[roles.required[0]], root):
+            if kind := _of_cell(next(rows(fields)).cells[fields.required[0]], root):
                 return kind
     with suppress(InputError, StopIteration):
         next(rows(PAIRS))

@@ -8,9 +8,7 @@ from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tensors import read_tensors
 from quantlab.tasks.names import Names
-from quantlab.tasks.objectives import MAX_SQNR_DB as MAX_SQNR_DB
 from quantlab.tasks.objectives import SquaredError
-from quantlab.tasks.objectives import decibels as decibels
 from quantlab.tasks.runner import OneCall, Runner, prepare_sample
 from quantlab.tasks.task import Task
 from quantlab.tasks.tensors.functions import EachFunction, bundled, by_function, function_names

@@ -33,7 +33,7 @@ def test_the_grid_is_every_combination(load):
         "seed: [0, 1]\nsearch: {budget: {bits_per_weight: [4, 55e-1]}}\n"
         "sweep: {quantize.method: [GPTQ, [fisher, gptq]]}"
     )
-    recipes = [cell.loaded.recipe for cell in grid.cells]
+    recipes = [cell.file.recipe for cell in grid.cells]
     assert [(r.seed, r.search.budget.bits_per_weight, r.quantize.method) for r in recipes] == [
         (seed, bits, method)
         for seed in (0, 1)
@@ -85,7 +85,7 @@ def test_what_is_swept_and_that_the_written_recipe_repeats_it(text, settings, va
     grid = load(text, *settings)
     assert grid.values == values
     again = load(grid.dump())
-    assert [c.loaded.recipe for c in again.cells] == [c.loaded.recipe for c in grid.cells]
+    assert [c.file.recipe for c in again.cells] == [c.file.recipe for c in grid.cells]
     assert not values or names(again) == names(grid)
 
 
@@ -98,14 +98,14 @@ def test_a_pareto_range_is_no_sweep_but_ranges_can_be_swept(load):
 @pytest.mark.parametrize("where", ["search.storage={}", "search=[{{pareto: true, storage: '{}'}}]"])
 def test_a_sweep_keeps_no_password(where, load):
     grid = load("search: {pareto: true}\nseed: [0, 1]", where.format("mysql://me:hunter2@db/a"))
-    assert grid.cells[1].loaded.recipe.search.storage.url.password == "hunter2"
+    assert grid.cells[1].file.recipe.search.storage.url.password == "hunter2"
     assert "mysql://me@db/a" in grid.dump()
     assert "hunter2" not in f"{grid.dump()} {names(grid)} {[c.values for c in grid.cells]}"
 
 
 def test_a_key_within_a_swept_section_is_set_after_it(load):
     grid = load("sweep: {target.os: [17, 18], target: [{compute: gpu}, {compute: ane}]}")
-    targets = {(c.loaded.recipe.target.os, c.loaded.recipe.target.compute) for c in grid.cells}
+    targets = {(c.file.recipe.target.os, c.file.recipe.target.compute) for c in grid.cells}
     assert targets == {(os, unit) for os in ("ios17", "ios18") for unit in ("gpu", "ane")}
 
 

@@ -49,7 +49,7 @@ def test_shipped_recipes_load_and_survive_being_written(name, load, tmp_path):
     settings = {"model": "an/id", "calibration.data": str(tmp_path)}
     overrides = {key: value for key, value in settings.items() if f"--set {key}=" in text}
     for cell in load_grid(name, overrides).cells:
-        assert load(dump_recipe(cell.loaded.recipe)) == cell.loaded.recipe
+        assert load(dump_recipe(cell.file.recipe)) == cell.file.recipe
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

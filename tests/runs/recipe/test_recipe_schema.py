@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,3 +80,9 @@ def test_the_pattern_takes_the_schemes_that_the_parser_does(name):
         is_scheme = False
     pattern = SCHEMA["$defs"]["Quantize"]["properties"]["scheme"]["anyOf"][0]["anyOf"][0]["pattern"]
     assert bool(re.search(pattern, name)) == is_scheme
+
+
+def test_reading_a_recipe_imports_no_engine():
+    code = "import sys, quantlab.runs.recipe.grid; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"torch", "optuna", "sqlalchemy", "transformers"}.isdisjoint(imported)
