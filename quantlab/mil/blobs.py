@@ -9,7 +9,7 @@ import numpy as np
 
 from quantlab.mil.dtypes import DType, unpack
 from quantlab.support.errors import InputError
-from quantlab.support.files import is_lfs_pointer
+from quantlab.support.text_file import is_lfs_pointer
 
 ALIGNMENT = 64
 MODEL_PATH = "@model_path/"

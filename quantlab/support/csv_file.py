@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from quantlab.support.errors import InputError
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 
 _OPENING_ROWS = 20
 """The header must be among this many rows that are not blank."""

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from quantlab.mil.blobs import refuse_lfs_pointer
 from quantlab.support.errors import InputError
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 
 Kind = Literal["mil", "torch"]
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from quantlab.support import progress
 from quantlab.support.cache import file_digest, fingerprint
 from quantlab.support.errors import InputError, first_line
-from quantlab.support.files import read_json, user_path
+from quantlab.support.files import user_path
 from quantlab.support.quiet import silenced
+from quantlab.support.text_file import read_json
 from quantlab.support.trust import is_trusted
 from quantlab.tasks import TASKS
 

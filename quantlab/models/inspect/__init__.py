@@ -10,7 +10,8 @@ from quantlab.models.inspect.programs import inspect_package, inspect_text
 from quantlab.models.inspect.report import Report
 from quantlab.models.inspect.torch_graphs import inspect_graph
 from quantlab.support.errors import InputError
-from quantlab.support.files import is_lfs_pointer, user_path
+from quantlab.support.files import user_path
+from quantlab.support.text_file import is_lfs_pointer
 
 
 def inspect_model(path: str | Path) -> Report:

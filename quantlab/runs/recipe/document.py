@@ -9,7 +9,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from quantlab.support.errors import InputError, first_line
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 
 Key = tuple[str | int, ...]
 

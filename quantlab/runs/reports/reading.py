@@ -23,7 +23,7 @@ from quantlab.support.filenames import (
     STEPS,
     TRIALS,
 )
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 
 TABLES = {
     RESULTS: "variant",

@@ -13,7 +13,7 @@ import numpy as np
 
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, warn
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data.columns import Fields, Row, as_number
 from quantlab.tasks.data.folders import files_under, in_order
 from quantlab.tasks.data.hub import open_split

@@ -14,7 +14,8 @@ from unicodedata import normalize
 
 from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line
-from quantlab.support.files import is_lfs_pointer, user_path
+from quantlab.support.files import user_path
+from quantlab.support.text_file import is_lfs_pointer
 from quantlab.tasks.data.columns import Row, option_for
 from quantlab.tasks.data.folders import walk
 from quantlab.tasks.data.source import DataSource

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.support.errors import InputError, first_line
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data.columns import Fields, Row, keyed_rows
 from quantlab.tasks.data.delimited import read_delimited
 from quantlab.tasks.data.source import DataSource

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantlab.support.errors import InputError
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.named import from_hub, local_copy, open_named

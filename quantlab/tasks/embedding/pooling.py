@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantlab.support.errors import InputError, first_line, unknown, warn
-from quantlab.support.files import read_text_file, user_path
+from quantlab.support.files import user_path
 from quantlab.support.quiet import silenced
+from quantlab.support.text_file import read_text_file
 
 _SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _STAGE_FILES = ["*/config.json", "*/model.safetensors"]

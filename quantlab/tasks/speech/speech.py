@@ -8,7 +8,8 @@ from torch import Tensor
 from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, warn
-from quantlab.support.files import read_json, user_path
+from quantlab.support.files import user_path
+from quantlab.support.text_file import read_json
 from quantlab.tasks.data.audio import Utterance, read_utterances
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantlab.support.errors import InputError, QuantlabWarning
-from quantlab.support.files import read_text_file
+from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data import hub, text
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.data.source import DataSource
