@@ -23,8 +23,8 @@ def main(name: str = "facebook/dinov2-small") -> None:
     peer = (AutoModelForImageClassification if is_classifier else AutoModel).from_pretrained(name)
     processor = AutoImageProcessor.from_pretrained(name, backend="pil")
     cosines: dict[tuple[str, str], list[float]] = {}
-    for picture in read_images(DataSource("skimage-photos"), "evaluation").pictures:
-        pixels = processor(picture.load(), return_tensors="pt")["pixel_values"]
+    for picture in read_images(DataSource("skimage-photos"), "evaluation").samples:
+        pixels = processor(picture.load()["image"], return_tensors="pt")["pixel_values"]
         expected = peer(pixel_values=pixels)
         for precision, model in models.items():
             for output, ours in model.predict({"pixel_values": pixels}).items():

@@ -4,72 +4,52 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
-from quantlab.cli.options import (
-    JsonOption,
-    ModelArgument,
-    TaskOption,
-    TrustOption,
-    any_case,
-    not_empty,
-)
+from quantlab.cli import options
+from quantlab.cli.options import any_case, not_empty
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.support.trust import trusting
 
 
 def eval_command(
-    model: ModelArgument,
+    model: options.ModelArgument,
     data: Annotated[
-        str,
-        typer.Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty),
+        str, Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty)
     ],
-    tokenizer: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub id or a folder.")] = None,
     reference: Annotated[
-        str | None, typer.Option(help="The float model to compare with.", callback=not_empty)
+        str | None, Option(help="The float model to compare with.", callback=not_empty)
     ] = None,
-    samples: Annotated[
-        int | None, typer.Option(min=1, help="How many samples; all by default.")
-    ] = None,
-    context: Annotated[
-        int | None, typer.Option(min=2, help="A window shorter than the model's.")
-    ] = None,
-    as_json: JsonOption = False,
-    task: TaskOption = None,
-    function: Annotated[str | None, typer.Option(help="A function or a pipeline's stage.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="How many samples; all by default.")] = None,
+    context: Annotated[int | None, Option(min=2, help="A window shorter than the model's.")] = None,
+    as_json: options.JsonOption = False,
+    task: options.TaskOption = None,
+    function: Annotated[str | None, Option(help="A function or a pipeline's stage.")] = None,
     precision: Annotated[
-        str, typer.Option(help="fp32, or fp16 to round as a device would.", callback=any_case)
+        str, Option(help="fp32, or fp16 to round as a device would.", callback=any_case)
     ] = "fp32",
-    device: Annotated[
-        str, typer.Option(help="auto, cpu, cuda or mps.", callback=any_case)
-    ] = "auto",
+    device: Annotated[str, Option(help="auto, cpu, cuda or mps.", callback=any_case)] = "auto",
     backend: Annotated[
-        str,
-        typer.Option(help="torch, or coreml to score through Core ML on macOS.", callback=any_case),
+        str, Option(help="torch, or coreml to score through Core ML on macOS.", callback=any_case)
     ] = "torch",
     compute: Annotated[
         str | None,
-        typer.Option(
-            help="With --backend coreml: cpu, gpu or ane; all by default.", callback=any_case
-        ),
+        Option(help="With --backend coreml: cpu, gpu or ane; all by default.", callback=any_case),
     ] = None,
-    split: Annotated[str | None, typer.Option(help="A Hugging Face data set's split.")] = None,
-    config: Annotated[
-        str | None, typer.Option(help="A Hugging Face data set's configuration.")
-    ] = None,
-    column: Annotated[
-        str | None, typer.Option(help="The text's column: a name, or a position.")
-    ] = None,
+    split: Annotated[str | None, Option(help="A Hugging Face data set's split.")] = None,
+    config: Annotated[str | None, Option(help="A Hugging Face data set's configuration.")] = None,
+    column: Annotated[str | None, Option(help="The text's column: a name, or a position.")] = None,
     columns: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD=COLUMN", help="The column for a field, such as audio=path."),
+        Option(metavar="FIELD=COLUMN", help="The column for a field, such as audio=path."),
     ] = None,
     language: Annotated[
-        str | None, typer.Option(help="The language that is spoken; English by default.")
+        str | None, Option(help="The language that is spoken; English by default.")
     ] = None,
-    streaming: Annotated[bool, typer.Option("--streaming", help="Stream the data set.")] = False,
-    rows: Annotated[int | None, typer.Option(min=1, help="Read only the first rows.")] = None,
-    trust_remote_code: TrustOption = False,
+    streaming: Annotated[bool, Option("--streaming", help="Stream the data set.")] = False,
+    rows: Annotated[int | None, Option(min=1, help="Read only the first rows.")] = None,
+    trust_remote_code: options.TrustOption = False,
 ) -> None:
     """Score a package by running it on data."""
     from quantlab.runs.evaluate import evaluate

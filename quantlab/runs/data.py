@@ -42,7 +42,7 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     name = recipe.task or infer_task(data.source, package)
     model = load_model(package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
-    task = TASKS[name](model, recipe.tokenizer, names, recipe.language)
+    task = TASKS[name](model, recipe.tokenizer, names, language=recipe.language)
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)

@@ -1,4 +1,4 @@
-"""Scoring one package, alone or against a reference."""
+"""Score one package, alone or against a reference."""
 
 from quantlab.mil.provenance import source_of
 from quantlab.models.convert import is_hugging_face, open_model
@@ -6,6 +6,7 @@ from quantlab.models.convert.source import find_source
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
 from quantlab.runtime.model import Model
+from quantlab.support import progress
 from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.source import DataSource
@@ -22,17 +23,18 @@ def evaluate(
     context: int | None = None,
     task: str | None = None,
     tokenizer: str | None = None,
-    language: str | None = None,
     function: str | None = None,
     precision: str = "fp32",
     device: str = "auto",
     backend: str = "torch",
     compute: str | None = None,
     report: Report | None = None,
+    **options: str | None,
 ) -> Row:
     """A row of results for a package, a folder of them, a model folder or a hub id.
 
     The backend runs only the model: the reference is always run by the executor, in fp32.
+    `options` are the task's own, such as `language`.
     """
     _check_backend(backend, compute, precision)
     if task is not None and task not in TASKS:
@@ -40,9 +42,7 @@ def evaluate(
     is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
     purpose = task or (implied_task(source) if is_converted else None)
 
-    def opened(
-        name: str, precision: str, like: Model | None = None, backend: str = "torch"
-    ) -> Model:
+    def opened(name: str, precision: str, like: Model | None = None, by: str = "torch") -> Model:
         """A model that has yet to be converted takes the length of `like`, if its task has one."""
         length = None
         if like and is_hugging_face(name):
@@ -52,11 +52,10 @@ def evaluate(
         package = open_model(name, length=length, task=purpose)
         # A reference with one function is compared with whichever function is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
-        if backend == "coreml":
+        if by == "coreml":
             return CoreMLModel(package, function, compute or "all", device)
-        return Model(
-            package, None if is_plain else function, precision, device, leading_programs=True
-        )
+        chosen = None if is_plain else function
+        return Model(package, chosen, precision, device, leading_programs=True)
 
     against = None if reference is None or is_hugging_face(reference) else opened(reference, "fp32")
     scored = opened(model, precision, against, backend)
@@ -66,13 +65,15 @@ def evaluate(
         if TASKS[task].load().uses_tokenizer:
             tokenizer = tokenizer or source_of(against.package)
 
-    chosen = TASKS[task](scored, tokenizer, language=language)
+    chosen = TASKS[task](scored, tokenizer, None, **options)
     if against is not None:
         chosen.check_reference(against)
     elif chosen.needs_reference:
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
     data = chosen.read(source, "evaluation", context).take(samples)
     chosen.check(data)
+    column = f" (column {data.column})" if data.column else ""
+    progress.say(f"First sample of {data.name}{column}: {chosen.preview(data.samples[0])!r}")
     sizes = size_columns(scored.package, survey_parts(scored.package).weight_count)
     float_runner = None if against is None else chosen.runner(against)
     scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)

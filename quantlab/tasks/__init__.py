@@ -27,7 +27,7 @@ class TaskEntry:
 
     `place` is its class, as `module:name`. `reads` lists the kinds of data that it takes, its
     usual kind first. `limits` are the metrics that a search may limit, and `converters` the kinds
-    of Hugging Face model that are converted for it.
+    of Hugging Face model that are converted for it. `options` are its class's own keywords.
     """
 
     place: str
@@ -36,27 +36,24 @@ class TaskEntry:
     limits: Mapping[str, LimitKind] = field(default_factory=dict)
     converters: tuple[str, ...] = ()
     takes_parts: bool = False
-    takes_language: bool = False
+    options: tuple[str, ...] = ()
 
     def load(self) -> type[Task]:
         return resolve_name(self.place)
 
     def __call__(
-        self,
-        model: Model,
-        tokenizer: str | None,
-        names: Names | None = None,
-        language: str | None = None,
+        self, model: Model, tokenizer: str | None, names: Names | None = None, **options: str | None
     ) -> Task:
         if model.parts and not self.takes_parts:
             raise InputError(
                 f"the model has several packages ({', '.join(model.parts)}), which only the speech "
                 "task runs together; give audio as the data, or one package as the model."
             )
-        if language is not None and not self.takes_language:
-            raise InputError("`language` applies only to the speech task; remove it.")
-        options = {"language": language} if self.takes_language else {}
-        return resolve_name(self.place)(model, tokenizer, names, **options)
+        given = {key: value for key, value in options.items() if value is not None}
+        for key in given.keys() - self.options:
+            owner = next(name for name, entry in TASKS.items() if key in entry.options)
+            raise InputError(f"`{key}` applies only to the {owner} task; remove it.")
+        return self.load()(model, tokenizer, names, **given)
 
 
 TASKS = {
@@ -104,7 +101,7 @@ TASKS = {
         },
         converters=("whisper", "ctc"),
         takes_parts=True,
-        takes_language=True,
+        options=("language",),
     ),
     "embedding": TaskEntry(
         "quantlab.tasks.embedding.embedding:Embedding",

@@ -1,37 +1,12 @@
-"""Samples that take several independent calls: the chunks of a recording, or a few sentences."""
-
-from collections.abc import Collection, Iterator, Sequence
+"""Read a model's inputs and outputs, to find out how it is called."""
 
 import numpy as np
 
-from quantlab.mil.program import Op
-from quantlab.runtime.executor import Weights
 from quantlab.runtime.features import Shape, Shapes
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
-from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.runner import OneCall, Outputs, Recorder
 
 _MOVES = ("cast", "dequantize", "expand_dims", "identity", "quantize", "reshape", "squeeze")
-
-
-class SeveralCalls(OneCall):
-    def calls(self, sample: Sample) -> list[Sample]:
-        """The model's inputs for each call."""
-        raise NotImplementedError
-
-    def each(self, calls: Sequence[Sample], weights: Weights | None) -> list[Outputs]:
-        return [OneCall.run(self, call, weights) for call in calls]
-
-    def record_ops(
-        self,
-        samples: Sequence[Sample],
-        ops: Collection[Op],
-        record: Recorder,
-        weights: Weights | None = None,
-    ) -> Iterator[set[Op]]:
-        calls = [call for sample in samples for call in self.calls(sample)]
-        return super().record_ops(calls, ops, record, weights)
 
 
 def longest(shapes: Shapes) -> int | None:

@@ -16,6 +16,10 @@ class NonFiniteOutputError(InputError):
     """A model gave NaN or inf where the score needs a number."""
 
 
+def other_reference(difference: str) -> InputError:
+    return InputError(f"{difference}; give the float model that the model was made from.")
+
+
 @dataclass(frozen=True)
 class Metric:
     """A column of `results.csv`.

@@ -128,19 +128,17 @@ class SquaredError:
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         """`sqnr_db` and `cosine` are those of the worst output. Each output's own follow."""
-        outputs: dict[str, tuple[Metrics, ...]] = {}
+        found: list[tuple[str, Metrics]] = []
+        metrics: Metrics = {}
         for n in _outputs("signal", *measures):
             # A sample need not call every function.
             own = [m for m in measures if f"signal.{n}" in m]
             energies = [[m[f"signal.{n}"], m[f"noise.{n}"]] for m in own]
-            outputs[n] = (
-                with_interval("sqnr_db", energies, lambda mean: decibels(*mean.T)),
-                with_interval("cosine", [m[f"cosine.{n}"] for m in own]),
-            )
-        metrics: Metrics = {}
-        for index, key in enumerate(("sqnr_db", "cosine")):
-            metrics |= min((o[index] for o in outputs.values()), key=lambda o: o[key] or 0.0)
-        found = [(n, sqnr | cosine) for n, (sqnr, cosine) in outputs.items()]
+            sqnr = with_interval("sqnr_db", energies, lambda mean: decibels(*mean.T))
+            cosine = with_interval("cosine", [m[f"cosine.{n}"] for m in own])
+            found.append((n, sqnr | cosine))
+            for key, figures in (("sqnr_db", sqnr), ("cosine", cosine)):
+                metrics |= figures if figures[key] < metrics.get(key, math.inf) else {}
         for n in _outputs("agreement", *measures):
             shares = [m[f"agreement.{n}"] for m in measures if f"agreement.{n}" in m]
             found.append((n, with_interval("agreement", shares)))

@@ -1,38 +1,33 @@
-"""Loading what prepares a model's audio or images."""
+"""Load what prepares a model's audio or images."""
 
+from functools import partial
 from typing import Any
 
-from quantlab.support.files import user_path
-from quantlab.support.quiet import silenced
-from quantlab.support.trust import is_trusted
-from quantlab.tasks.tokenizer import loading
+from quantlab.tasks.tokenizer import load
+
+_FILE = "preprocessor_config.json"
 
 
 def load_feature_extractor(name: str) -> Any:
     from transformers import AutoFeatureExtractor
 
-    return _load(AutoFeatureExtractor, "a feature extractor", name)
+    return load(AutoFeatureExtractor.from_pretrained, "a feature extractor", name, _FILE)
 
 
 def load_image_processor(name: str) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     # The other backend resizes a little differently, and only where torchvision is installed.
-    return _load(AutoImageProcessor, "an image processor", name, backend="pil")
+    loader = partial(AutoImageProcessor.from_pretrained, backend="pil")
+    return load(loader, "an image processor", name, _FILE)
 
 
 def class_names(name: str) -> list[str]:
     """A classifier's labels. Other models have none, and nor has a processor on its own."""
     from transformers import PreTrainedConfig
 
-    with silenced():
-        config, _ = PreTrainedConfig.get_config_dict(str(user_path(name)))
+    config, _ = load(PreTrainedConfig.get_config_dict, "the classes", name, "config.json")
     if "Classification" not in str(config.get("architectures")):
         return []
     labels = config.get("id2label") or {}
     return [str(labels[key]) for key in sorted(labels, key=int)]
-
-
-def _load(auto_class: Any, kind: str, name: str, **options: str) -> Any:
-    with loading(kind, name, "preprocessor_config.json") as place:
-        return auto_class.from_pretrained(place, trust_remote_code=is_trusted(), **options)

@@ -63,21 +63,29 @@ class Runner(Protocol):
 
 
 class OneCall:
-    """A sample is the inputs of one call."""
+    """A sample is the inputs of one call. A subclass may make other `calls` of it, run each
+    through this class's `run`, and join their outputs."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.executors = model.executors
+
+    @property
+    def executors(self) -> Sequence[Executor]:
+        return self.model.executors
+
+    def calls(self, sample: Sample) -> list[Sample]:
+        """The model's inputs for each call."""
+        return [sample]
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""
         scores: dict[str, Tensor] = {}
 
-        def keep(name: str) -> Any:
-            return lambda arguments: scores.update({name: arguments["probabilities"]})
+        def keep(op: Op, arguments: Mapping[str, Any]) -> None:
+            scores[list(op.outputs)[1]] = arguments["probabilities"]
 
         last_ops = (op for executor in self.executors for op in executor.function.block.ops)
-        watchers = {op: keep(list(op.outputs)[1]) for op in last_ops if op.type == "classify"}
+        watchers = {op: partial(keep, op) for op in last_ops if op.type == "classify"}
         outputs = self.model.forward(prepare_sample(self.model, sample), weights, watchers) | scores
         return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
@@ -88,8 +96,9 @@ class OneCall:
         record: Recorder,
         weights: Weights | None = None,
     ) -> Iterator[set[Op]]:
-        values = [prepare_sample(self.model, sample) for sample in samples]
-        return record_together(self.executors, values, samples, ops, record, weights)
+        calls = [call for sample in samples for call in self.calls(sample)]
+        values = [prepare_sample(self.model, call) for call in calls]
+        return record_together(self.executors, values, calls, ops, record, weights)
 
 
 def release_constants(runner: Runner) -> None:

@@ -18,6 +18,9 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import Objective
 from quantlab.tasks.runner import OneCall, Outputs, Runner
 
+PREVIEW_LENGTH = 200
+"""How many characters of text a preview shows."""
+
 
 class Task:
     """Reads samples, runs them and scores the outputs, for one kind of model.
@@ -65,6 +68,15 @@ class Task:
 
     def check(self, data: Dataset) -> None:
         """Raise if the model cannot take one of these samples."""
+
+    def preview(self, sample: Sample) -> str:
+        """The start of a sample as the model gets it, for a person to check."""
+        arrays = (
+            f"{function}{'.' * bool(function)}{name} {list(np.shape(values))}"
+            for function, part in (sample.parts or {"": sample}).items()
+            for name, values in part.load().items()
+        )
+        return f"{sample.name}: {', '.join(arrays)}"
 
     def check_reference(self, reference: Model) -> None:
         """Raise if a reference that the user chose cannot be compared with the model."""

@@ -1,7 +1,6 @@
-"""Finding and loading the tokenizer that goes with a package."""
+"""Find and load the tokenizer that goes with a package."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from quantlab.mil.package import Package
@@ -22,15 +21,14 @@ def tokenizer_name(package: Package, given: str | None) -> str:
     )
 
 
-@contextmanager
-def loading(what: str, name: str, file: str) -> Iterator[str]:
-    """Yield the place for transformers to load from. `file` is what a folder needs for `what`."""
+def load(loader: Callable[..., Any], what: str, name: str, file: str) -> Any:
+    """Call one of transformers' loaders. `file` is what a folder needs for `what`."""
     place = user_path(name)
     if name.startswith((".", "/", "~")) and not place.exists():
         raise InputError(f"cannot load {what} from {name}, which does not exist; check the path.")
     try:
         with silenced():
-            yield str(place)
+            return loader(str(place), trust_remote_code=is_trusted())
     except Exception as error:  # transformers and the hub's client raise many kinds.
         check_for_code(error, name)
         raise InputError(
@@ -39,10 +37,10 @@ def loading(what: str, name: str, file: str) -> Iterator[str]:
 
 
 def load_tokenizer(name: str) -> Any:
-    with loading("a tokenizer", name, "tokenizer.json") as place:
+    with silenced():
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=is_trusted())
+    tokenizer = load(AutoTokenizer.from_pretrained, "a tokenizer", name, "tokenizer.json")
     # For a folder with no tokenizer files, transformers makes one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise InputError(f"{name} has no tokenizer; {_remedy('tokenizer.json')}.")

@@ -1,15 +1,15 @@
 """Comparing embeddings, as [items, features], by their directions alone."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlab.support.errors import InputError
 from quantlab.tasks.intervals import Statistic, bootstrapped, with_interval
-from quantlab.tasks.metrics import Metrics, NonFiniteOutputError
+from quantlab.tasks.metrics import Metrics, NonFiniteOutputError, other_reference
 
 NEIGHBOURS = 10
 
@@ -26,9 +26,8 @@ def directions(vectors: Tensor, name: str) -> np.ndarray:
 
 def mean_cosine(ours: np.ndarray, theirs: np.ndarray) -> float:
     if ours.shape != theirs.shape:
-        raise InputError(
-            f"the reference gives {theirs.shape[-1]} features and the model {ours.shape[-1]}; "
-            "give the float model that the model was made from."
+        raise other_reference(
+            f"the reference gives {theirs.shape[-1]} features and the model {ours.shape[-1]}"
         )
     cosines = np.where((ours == theirs).all(-1), 1.0, (ours * theirs).sum(-1))
     return min(float(cosines.mean()), 1.0)
@@ -80,15 +79,12 @@ def spearman(
         return (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
 
     def found(name: str, columns: Sequence[Sequence[float]], statistic: Statistic) -> Metrics:
-        if any(np.ptp(column) == 0 for column in columns):
+        if any(np.ptp(column) == 0 for column in (scores, ours, *columns)):
             return dict.fromkeys((name, f"{name}_low", f"{name}_high"))
         return bootstrapped(name, len(scores), statistic)
 
-    metrics = found("spearman", [scores, ours], lambda chosen: correlation(ours, chosen))
+    own = partial(correlation, ours)
+    metrics = found("spearman", [], own)
     if theirs is not None:
-        metrics |= found(
-            "spearman_change",
-            [scores, ours, theirs],
-            lambda chosen: correlation(ours, chosen) - correlation(theirs, chosen),
-        )
+        metrics |= found("spearman_change", [theirs], lambda c: own(c) - correlation(theirs, c))
     return metrics

@@ -1,4 +1,4 @@
-"""Running any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
+"""Run any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 from quantlab.fitting.chain.steps import OwnMethods
 from quantlab.mil.parts import file_names
-from quantlab.runs.experiment import Experiment, checked_experiment
+from quantlab.runs.experiment import checked_experiment
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.grid import Grid, load_grid
@@ -24,8 +24,8 @@ from quantlab.support.files import user_path
 
 @dataclass
 class _Job:
-    """A cell's run. `identity` stands for all that decides its results, and `returned`
-    holds them once it has run here, as the worker that wrote them may have another folder."""
+    """A cell's run. `identity` is a digest of all that decides its results. `returned` keeps the
+    results of running it, because another worker may have written them to another folder."""
 
     out: Path
     file: RecipeFile
@@ -81,15 +81,8 @@ def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
     return out
 
 
-def _has_own_method(experiment: Experiment) -> bool:
-    """Its code may have changed under its name, so a cell that uses one is always run."""
-    return any(
-        step.identity is None for chain in experiment.model.chains.values() for step in chain
-    )
-
-
 def _sweep(grid: Grid, out: Path, force: bool) -> Result:
-    # A worker that replaced cells would pull them from under the others.
+    # With `force` a worker replaces cells, so it cannot share the folder.
     studies = None if force else _shared_studies(grid)
     with records.claimed(out, grid, studies) as names, recorded_warnings() as issued:
         jobs = [
@@ -98,11 +91,11 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
         ]
         for job in progress.track(jobs, "Checking the sweep's cells"):
             _check(job, force)
-        if all(job.error for job in jobs):
-            raise failed_cells({job.out.name: job.error for job in jobs if job.error}, len(jobs))
-        for job in jobs:
-            if job.error:
-                warn(f"the cell {job.out.name} is left out: {job.error}")
+        errors = {job.out.name: job.error for job in jobs if job.error}
+        if len(errors) == len(jobs):
+            raise failed_cells(errors, len(jobs))
+        for name, error in errors.items():
+            warn(f"the cell {name} is left out: {error}")
         _publish(out, jobs)
         for number, job in enumerate(jobs, 1):
             heading = f"Cell {number} of {len(jobs)}, {job.out.name}"
@@ -114,9 +107,8 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
                 progress.say(f"{heading}: already finished")
         rows = _publish(out, jobs, with_report=True)
     if errors := {job.out.name: job.error for job in jobs if job.error}:
-        raise failed_cells(
-            errors, len(jobs), f" The others' results are in {out / filenames.RESULTS}."
-        )
+        rest = f" The others' results are in {out / filenames.RESULTS}."
+        raise failed_cells(errors, len(jobs), rest)
     by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
     return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
 
@@ -138,7 +130,9 @@ def _check(job: _Job, force: bool) -> None:
             require_coreml()
         with checked_experiment(job.file, job.out, force) as experiment:
             job.packages = file_names(experiment.model.source)
-            job.identity, job.is_due = identity_of(experiment), _has_own_method(experiment)
+            # The code of a user's own method may have changed, so its cell is always run.
+            steps = (step for chain in experiment.model.chains.values() for step in chain)
+            job.identity, job.is_due = identity_of(experiment), not all(s.identity for s in steps)
     except InputError as error:
         job.error = str(error)
 
@@ -161,7 +155,7 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
     """Write the table from the cells' own, as other workers may have finished some of them."""
     with records.taking_turns(out):
         rows = [row for job in jobs for row in job.rows()]
-        # A report never stands beside a table that it does not describe.
+        # The old report describes the old table.
         (out / filenames.REPORT).unlink(missing_ok=True)
         if rows:
             tables.write_csv(out / filenames.RESULTS, rows)

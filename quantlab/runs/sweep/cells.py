@@ -21,7 +21,7 @@ _PATHS: Any = {
 
 
 def identity_of(experiment: Experiment) -> str:
-    """Of a cell's recipe, its inputs' content, and the libraries that run it."""
+    """A digest of a cell's recipe, its inputs' content, and the libraries that run it."""
     data = [experiment.sets.get(use) for use in ("calibration", "search", "evaluation")]
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),

@@ -105,9 +105,7 @@ def _read(out: Path) -> dict[str, Any]:
     try:
         record = json.loads((out / _RECORD).read_text())
         version, names = record["version"], record["cells"].keys()
-        if version == _VERSION and any(
-            Path(name).name != name or "=" not in name for name in names
-        ):
+        if version == _VERSION and any(Path(n).name != n or "=" not in n for n in names):
             raise ValueError("a cell's name leads out of the folder")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(

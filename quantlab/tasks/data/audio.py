@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,24 +16,19 @@ from quantlab.support.errors import InputError, warn
 from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data.columns import Fields, Row, as_number
 from quantlab.tasks.data.folders import files_under, in_order
-from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.media import (
+    Listing,
     Media,
     MediaError,
-    Spool,
-    beside,
     checked,
-    find_manifest,
-    from_cell,
     from_file,
-    is_repository,
-    refuse_splits,
+    listed_files,
+    open_listing,
     spellings,
 )
 from quantlab.tasks.data.named import local_or_hub, open_named
 from quantlab.tasks.data.sound import AUDIO_SUFFIXES, decode
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.data.tables import read_table
 
 _CLIP_FOLDERS = ("", "clips", "wavs")
 """Where a manifest's files are: beside it, or as Common Voice and LJSpeech keep them."""
@@ -58,6 +53,7 @@ class Utterance:
 class Corpus:
     name: str
     utterances: Sequence[Utterance]
+    column: str | None = None
 
 
 def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
@@ -67,12 +63,8 @@ def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
     fields = manifest_fields(source.path if source.kind == "folder" else source.path.parent)
     if purpose == "evaluation":
         fields = replace(fields, required=["audio", "text"])
-    if manifest := find_manifest(source):
-        rows = read_table(source, fields, manifest)
-        return Corpus(source.name, _from_rows(source, rows, manifest.parent, purpose))
-    if is_repository(source):
-        split = open_split(source, purpose)
-        return Corpus(split.name, _from_rows(source, split.rows(fields), source.path, purpose))
+    if listing := open_listing(source, purpose, fields):
+        return Corpus(listing.name, _from_rows(source, listing, purpose), listing.column)
     return Corpus(source.name, _from_files(source, purpose))
 
 
@@ -106,11 +98,9 @@ def manifest_fields(root: Path) -> Fields:
 def _is_recording(cell: object, root: Path) -> bool:
     if isinstance(cell, Mapping):
         return "bytes" in cell
-    if not isinstance(cell, str):
-        return False
-    return (
-        cell.strip().lower().endswith(AUDIO_SUFFIXES)
-        or find_recording(root, cell.strip()) is not None
+    written = cell.strip() if isinstance(cell, str) else None
+    return written is not None and bool(
+        written.lower().endswith(AUDIO_SUFFIXES) or find_recording(root, written)
     )
 
 
@@ -123,21 +113,11 @@ def find_recording(root: Path, written: str) -> Path | None:
     return None
 
 
-def _from_rows(
-    source: DataSource, rows: Iterable[Row], root: Path, purpose: Purpose
-) -> list[Utterance]:
-    spool = Spool()
+def _from_rows(source: DataSource, listing: Listing, purpose: Purpose) -> list[Utterance]:
     longer: list[str] = []
 
-    def locate(written: str) -> Media:
-        return (
-            from_file(file, root)
-            if (file := find_recording(root, written))
-            else beside(root, written)
-        )
-
     def check(row: Row) -> Utterance:
-        media = from_cell(row, "audio", spool, locate)
+        media = listing.media(row, "audio", find_recording)
         offset = row.number("offset")
         # Without an offset, a duration only describes the file, and often roughly.
         duration = None if offset is None else row.number("duration") or None
@@ -151,7 +131,7 @@ def _from_rows(
             longer.append(media.where)
         return found
 
-    utterances = checked(source, rows, check, "utterances")
+    utterances = checked(source, listing.rows, check, "utterances")
     if longer:
         warn(
             f"{len(longer)} of the recordings, such as {longer[0]}, are longer than their "
@@ -161,13 +141,17 @@ def _from_rows(
 
 
 def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
-    source.refuse_options("split", "config", "streaming", "column", "columns")
-    refuse_splits(source)
+    files, root = listed_files(source, AUDIO_SUFFIXES)
     is_folder = source.kind == "folder"
-    root = source.path if is_folder else source.path.parent
-    files = files_under(root, AUDIO_SUFFIXES) if is_folder else [source.path]
+    # LibriSpeech lists each recording's name, without its suffix, before its transcript.
     listings = files_under(root, (".txt",)) if is_folder else list(root.glob("*.trans.txt"))
-    transcripts = _librispeech_transcripts(f for f in listings if f.name.endswith(".trans.txt"))
+    transcripts = {
+        listing.parent / words[0]: " ".join(words[1:])
+        for listing in listings
+        if listing.name.endswith(".trans.txt")
+        for words in map(str.split, read_text_file(listing).split("\n"))
+        if words
+    }
     if is_folder:
         absent = transcripts.keys() - {file.with_suffix("") for file in files}
         files = in_order([*files, *(stem.with_name(f"{stem.name}.flac") for stem in absent)])
@@ -183,16 +167,6 @@ def _from_files(source: DataSource, purpose: Purpose) -> list[Utterance]:
         return _utterance(media, transcripts.get(file.with_suffix("")), match and match[1], purpose)
 
     return checked(source, files[: source.rows], check, "utterances")
-
-
-def _librispeech_transcripts(listings: Iterable[Path]) -> dict[Path, str]:
-    """Map each recording's path, without its suffix, to its transcript."""
-    return {
-        listing.parent / words[0]: " ".join(words[1:])
-        for listing in listings
-        for words in map(str.split, read_text_file(listing).split("\n"))
-        if words
-    }
 
 
 def _utterance(

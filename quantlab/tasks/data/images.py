@@ -3,11 +3,11 @@
 import hashlib
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -15,23 +15,18 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line, warn
 from quantlab.tasks.data.columns import Fields, Row
-from quantlab.tasks.data.folders import files_under
-from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.media import (
+    Listing,
     Media,
     MediaError,
-    Spool,
-    beside,
     checked,
-    find_manifest,
-    from_cell,
     from_file,
-    is_repository,
-    refuse_splits,
+    listed_files,
+    open_listing,
 )
 from quantlab.tasks.data.named import open_named
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.data.tables import read_table
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
@@ -61,42 +56,24 @@ IMAGES = Fields(
 
 
 @dataclass(frozen=True)
-class Picture:
-    """`load` returns the image upright and in RGB. `digest` is a hash of those pixels."""
+class Picture(Sample):
+    """Loads `image`, upright and in RGB. `digest` is a hash of those pixels."""
 
-    name: str
-    digest: str
-    label: str | None
-    load: Callable[[], Image.Image]
+    label: str | None = None
 
 
-@dataclass(frozen=True)
-class Pictures:
-    name: str
-    pictures: Sequence[Picture]
-
-
-def read_images(source: DataSource, purpose: Purpose) -> Pictures:
+def read_images(source: DataSource, purpose: Purpose) -> Dataset:
     """Every file is decoded once here, so that none fails in the middle of a run."""
     if source.kind == "named":
-        return Pictures(source.name, _from_scikit_image(source))
-    if manifest := find_manifest(source):
-        rows = read_table(source, IMAGES, manifest)
-        return Pictures(source.name, _from_rows(source, rows, manifest.parent, {}))
-    if is_repository(source):
-        split = open_split(source, purpose)
-        return Pictures(
-            split.name, _from_rows(source, split.rows(IMAGES), source.path, split.classes)
-        )
-    source.refuse_options("split", "config", "streaming", "column", "columns")
-    if source.kind == "file":
-        return Pictures(source.name, _from_files(source, [source.path], source.path.parent))
-    refuse_splits(source)
-    files = files_under(source.path, IMAGE_SUFFIXES)[: source.rows]
-    return Pictures(source.name, _from_files(source, files, source.path))
+        return _from_scikit_image(source)
+    if listing := open_listing(source, purpose, IMAGES):
+        pictures = checked(source, listing.rows, partial(_from_row, listing), "images")
+        return Dataset(listing.name, pictures, listing.column)
+    files, root = listed_files(source, IMAGE_SUFFIXES)
+    return _from_files(source, files[: source.rows], root)
 
 
-def _from_files(source: DataSource, files: Sequence[Path], root: Path) -> list[Picture]:
+def _from_files(source: DataSource, files: Sequence[Path], root: Path) -> Dataset:
     """A file's label is the name of the subfolder that holds it."""
     loose = sum(file.parent == root for file in files)
     if 0 < loose < len(files):
@@ -105,26 +82,19 @@ def _from_files(source: DataSource, files: Sequence[Path], root: Path) -> list[P
     def check(file: Path) -> Picture:
         return _picture(from_file(file, root), None if file.parent == root else file.parent.name)
 
-    return checked(source, files, check, "images")
+    return Dataset(source.name, checked(source, files, check, "images"))
 
 
-def _from_rows(
-    source: DataSource, rows: Iterable[Row], root: Path, classes: Mapping[str, Sequence[str]]
-) -> list[Picture]:
-    spool = Spool()
-
-    def check(row: Row) -> Picture:
-        label = row.cells.get("label")
-        if label is not None and (names := classes.get(row.columns.get("label", ""))):
-            # Test splits mark a label that is withheld with -1.
-            label = names[label] if label >= 0 else None
-        media = from_cell(row, "image", spool, partial(beside, root))
-        return _picture(media, None if label in (None, "") else str(label).strip())
-
-    return checked(source, rows, check, "images")
+def _from_row(listing: Listing, row: Row) -> Picture:
+    label = row.cells.get("label")
+    if label is not None and (names := listing.classes.get(row.columns.get("label", ""))):
+        # Test splits mark a label that is withheld with -1.
+        label = names[label] if label >= 0 else None
+    media = listing.media(row, "image")
+    return _picture(media, None if label in (None, "") else str(label).strip())
 
 
-def _from_scikit_image(source: DataSource) -> list[Picture]:
+def _from_scikit_image(source: DataSource) -> Dataset:
     names = open_named(source, "images")["skimage"]
     package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
@@ -138,22 +108,17 @@ def _from_scikit_image(source: DataSource) -> list[Picture]:
 def _picture(media: Media, label: str | None) -> Picture:
     image = _decode(media)
     digest = fingerprint(hashlib.sha256(image.tobytes()).hexdigest(), image.size)
-    return Picture(media.name, digest, label, partial(_decode, media))
-
-
-def _open(stream: IO[bytes]) -> Image.Image:
-    """Refuse PostScript under any file name, because Pillow would run it in Ghostscript."""
-    image = Image.open(stream)
-    if image.format == "EPS":
-        raise ValueError("it is a PostScript program; convert it to PNG")
-    return image
+    return Picture(media.name, digest, lambda: {"image": np.asarray(_decode(media))}, label=label)
 
 
 def _decode(media: Media) -> Image.Image:
     try:
         # Pillow warns of faults in metadata, which do not touch the pixels.
         with media.open() as stream, warnings.catch_warnings(action="ignore"):
-            return _as_rgb(ImageOps.exif_transpose(_open(stream)))
+            image = Image.open(stream)
+            if image.format == "EPS":  # Pillow would run it in Ghostscript, whatever its name.
+                raise ValueError("it is a PostScript program; convert it to PNG")
+            return _as_rgb(ImageOps.exif_transpose(image))
     except MediaError:
         raise
     except UnidentifiedImageError as error:

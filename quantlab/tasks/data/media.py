@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TypeVar
 from unicodedata import normalize
@@ -16,13 +16,15 @@ from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import user_path
 from quantlab.support.text_file import is_lfs_pointer
-from quantlab.tasks.data.columns import Row, option_for
-from quantlab.tasks.data.folders import walk
-from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.data.tables import is_table
+from quantlab.tasks.data.columns import Fields, Row, option_for
+from quantlab.tasks.data.folders import files_under, walk
+from quantlab.tasks.data.hub import open_split
+from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.data.tables import is_table, read_table
 
 Entry = TypeVar("Entry")
 Item = TypeVar("Item")
+Finder = Callable[[Path, str], Path | None]
 
 _FAULTS_SHOWN = 20
 _METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
@@ -60,8 +62,35 @@ class Media:
             yield stream
 
 
-class Spool:
-    """Holds the bytes that come inside rows in a temporary file, for as long as any is in use."""
+class Listing:
+    """The rows of a manifest or a repository. Bytes that come inside them are kept in a temporary
+    file for as long as any is in use. `classes` names the numbers in each column of classes."""
+
+    def __init__(
+        self, name: str, rows: Iterator[Row], root: Path, classes: Mapping[str, Sequence[str]]
+    ) -> None:
+        self.name, self.rows, self.root, self.classes = name, rows, root, classes
+        self.column: str | None = None
+
+    def media(self, row: Row, field: str, find: Finder | None = None) -> Media:
+        """A cell holds a path, bytes, or both as `datasets` stores them."""
+        cell, self.column = row.cells[field], row.columns.get(field)
+        if isinstance(cell, Mapping):
+            path, content = cell.get("path"), cell.get("bytes")
+        else:
+            path, content = (None, cell) if isinstance(cell, bytes) else (cell, None)
+        if isinstance(content, bytes):
+            name = Path(path).name if path else row.where.rpartition(", ")[2]
+            return Media(name, f"{row.where} ({name})" if path else row.where, self._keep(content))
+        if not isinstance(path, str) or not path.strip():
+            raise MediaError(f"{row.where} has no {field} file (check {option_for(field)})")
+        if "://" in path:
+            return Media(Path(path).name, f"{path} ({row.where})", self._keep(_fetch(path, row)))
+        files = [self.root / user_path(name) for name in spellings(path.strip())]
+        # Unlike Path.exists, this takes an overlong name.
+        file = next(filter(os.path.exists, files), files[0])
+        media = from_file((find and find(self.root, path.strip())) or file, self.root)
+        return Media(media.name, f"{media.where} ({row.where})", media.stream)
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -69,7 +98,7 @@ class Spool:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, content: bytes) -> Callable[[], IO[bytes]]:
+    def _keep(self, content: bytes) -> Callable[[], IO[bytes]]:
         try:
             offset = self._file.tell()
             self._file.write(content)
@@ -79,10 +108,8 @@ class Spool:
                 f"cannot keep the data in a temporary file ({error.strerror}); set `rows` to "
                 "read less, or TMPDIR to a larger disk."
             ) from error
-        return partial(self._read, offset, len(content))
-
-    def _read(self, offset: int, size: int) -> IO[bytes]:
-        return io.BytesIO(os.pread(self._file.fileno(), size, offset))
+        size = len(content)
+        return lambda: io.BytesIO(os.pread(self._file.fileno(), size, offset))
 
 
 def is_repository(source: DataSource) -> bool:
@@ -103,45 +130,35 @@ def find_manifest(source: DataSource) -> Path | None:
     return next((source.path / name for name in _METADATA if (source.path / name).is_file()), None)
 
 
-def refuse_splits(source: DataSource) -> None:
-    """Refuse a folder of splits. Reading them as one would score the calibration samples."""
+def open_listing(source: DataSource, purpose: Purpose, fields: Fields) -> Listing | None:
+    """None if the source is plain files."""
+    if manifest := find_manifest(source):
+        return Listing(source.name, read_table(source, fields, manifest), manifest.parent, {})
+    if is_repository(source):
+        split = open_split(source, purpose)
+        return Listing(split.name, split.rows(fields), source.path, split.classes)
+    return None
+
+
+def listed_files(source: DataSource, suffixes: Sequence[str]) -> tuple[list[Path], Path]:
+    """The files of a source that has no table, and the folder that their names start from."""
+    source.refuse_options("split", "config", "streaming", "column", "columns")
+    if source.kind == "file":
+        return [source.path], source.path.parent
+    # Reading several splits as one would score the calibration samples.
     splits = [name for name in _SPLIT_FOLDERS if (source.path / name).is_dir()]
     if len(splits) > 1:
         raise InputError(
             f"the data {source.data} holds the splits {', '.join(splits)}; give one of them, "
             f"such as {source.path / splits[-1]}."
         )
+    return files_under(source.path, suffixes), source.path
 
 
 def from_file(file: Path, root: Path) -> Media:
     name = file.relative_to(root).as_posix() if file.is_relative_to(root) else file.name
     absolute = file.absolute()
     return Media(name, str(file), lambda: absolute.open("rb"))
-
-
-def from_cell(row: Row, field: str, spool: Spool, locate: Callable[[str], Media]) -> Media:
-    """A cell holds a path, bytes, or both as `datasets` stores them."""
-    cell = row.cells[field]
-    if isinstance(cell, Mapping):
-        path, content = cell.get("path"), cell.get("bytes")
-    else:
-        path, content = (None, cell) if isinstance(cell, bytes) else (cell, None)
-    if isinstance(content, bytes):
-        name = Path(path).name if path else row.where.rpartition(", ")[2]
-        return Media(name, f"{row.where} ({name})" if path else row.where, spool.keep(content))
-    if not isinstance(path, str) or not path.strip():
-        raise MediaError(f"{row.where} has no {field} file (check {option_for(field)})")
-    if "://" in path:
-        return Media(Path(path).name, f"{path} ({row.where})", spool.keep(_fetch(path, row)))
-    media = locate(path.strip())
-    return Media(media.name, f"{media.where} ({row.where})", media.stream)
-
-
-def beside(root: Path, written: str) -> Media:
-    """Find the file that a table in the folder `root` names."""
-    files = [root / user_path(name) for name in spellings(written)]
-    # Unlike Path.exists, this takes an overlong name.
-    return from_file(next(filter(os.path.exists, files), files[0]), root)
 
 
 def spellings(path: str) -> list[str]:

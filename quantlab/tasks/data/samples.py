@@ -33,10 +33,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`name` tells a reader where the samples came from, and holds no folder's path."""
+    """`name` and a table's `column` tell a reader where the samples came from, with no path."""
 
     name: str
     samples: Sequence[Sample]
+    column: str | None = None
 
     @property
     def digest(self) -> str:

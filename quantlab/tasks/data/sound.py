@@ -51,7 +51,7 @@ def decode(media: Media, offset: float = 0.0, duration: float | None = None) -> 
 
     try:
         with media.open() as stream:
-            size, is_length_guessed = _size(stream), _lacks_mp3_length(stream)
+            size, is_length_guessed = stream.seek(0, os.SEEK_END), _lacks_mp3_length(stream)
             with soundfile.SoundFile(stream) as file:
                 if _says_cut_off(file.extra_info):
                     raise MediaError(f"{media.where} is cut off")
@@ -92,14 +92,9 @@ def _read(file: Any, offset: float, duration: float | None, where: str) -> tuple
     return np.concatenate(blocks), left
 
 
-def _size(stream: IO[bytes]) -> int:
-    size = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
-    return size
-
-
 def _lacks_mp3_length(stream: IO[bytes]) -> bool:
     """Look for a Xing or Info frame after the ID3 tag, whose size is stored in 7 bits a byte."""
+    stream.seek(0)
     tag = stream.read(10)
     size = 10 + sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
     stream.seek(size if tag.startswith(b"ID3") else 0)

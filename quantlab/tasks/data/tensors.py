@@ -1,4 +1,4 @@
-"""Samples from `.npz` files, one sample a file, with an array per input."""
+"""Read samples from `.npz` files. Each file is one sample, with an array for each input."""
 
 from collections.abc import Collection, Iterable
 from functools import partial
@@ -35,10 +35,8 @@ def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Datase
     if source.kind == "folder" and files[0].parent == root:
         files += [file for file in _in_subfolders(root) if file.parent.name in subfolders]
     try:
-        samples = [
-            Sample(file.relative_to(root).as_posix(), file_digest(file), partial(_load, file))
-            for file in files
-        ]
+        names = {file: file.relative_to(root).as_posix() for file in files}
+        samples = [Sample(names[f], file_digest(f), partial(_load, f)) for f in files]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
     return Dataset(source.path.resolve().name, samples)

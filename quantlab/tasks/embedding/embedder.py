@@ -1,4 +1,4 @@
-"""Working out how a sentence embedder's package is fed, and running sentences through it."""
+"""Work out how a sentence embedder's package is fed, and run sentences through it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import torch
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, first_line, warn
-from quantlab.tasks.calls import SeveralCalls, fitting_shape, last_op, longest, needed_inputs, unfit
+from quantlab.tasks.calls import fitting_shape, last_op, longest, needed_inputs, unfit
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.embedding.pooling import Pooling
 from quantlab.tasks.names import MASK_KINDS, Names
-from quantlab.tasks.runner import Outputs, whole
+from quantlab.tasks.runner import OneCall, Outputs, whole
 from quantlab.tasks.step_interface import table_rows
 
 _WANTED = "tokens [1, length] and a mask to a vector, or to a vector for each token"
@@ -56,10 +56,8 @@ def find_interface(model: Model, names: Names | None = None) -> EmbedderInputs:
     if not is_looked_up or ranks not in ({1}, {2}) or is_ambiguous or model.states:
         raise unfit(model, "embedding", _WANTED)
     output = names.logits or _choose_output(model)
-    length = longest(model.input_shapes(tokens))
-    return EmbedderInputs(
-        tokens, others, output, _is_pooled(model, output), length, rows[tokens] or None
-    )
+    length, is_pooled = longest(model.input_shapes(tokens)), _is_pooled(model, output)
+    return EmbedderInputs(tokens, others, output, is_pooled, length, rows[tokens] or None)
 
 
 def _is_pooled(model: Model, output: str) -> bool:
@@ -68,10 +66,8 @@ def _is_pooled(model: Model, output: str) -> bool:
 
 def _choose_output(model: Model) -> str:
     floats = [n for n, t in model.outputs.items() if t.kind == "tensor" and t.dtype.is_float]
-    states = [
-        n for n in floats if len(model.outputs[n].shape or ()) == 3 and not _is_pooled(model, n)
-    ]
     pooled = [name for name in floats if _is_pooled(model, name)]
+    states = [n for n in floats if len(model.outputs[n].shape or ()) == 3 and n not in pooled]
     # BERT's pooler ends in tanh. It was trained to tell which sentence is next, not to embed.
     poolers = [name for name in pooled if "pooler" in name or last_op(model, name) == "tanh"]
     for choices in (
@@ -96,50 +92,40 @@ def _choose_output(model: Model) -> str:
     raise unfit(model, "embedding", _WANTED)
 
 
-class Embedder(SeveralCalls):
+@dataclass(eq=False)
+class Embedder(OneCall):
     """Takes a sample's `sentences` one a call, and gives `embedding` as [sentences, features].
 
     `pooling` is for a package that returns token states.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        interface: EmbedderInputs,
-        tokenize: Callable[[str], list[int]],
-        padding_token: int,
-        pooling: Pooling | None,
-    ) -> None:
-        super().__init__(model)
-        self._interface = interface
-        self._tokenize = tokenize
-        self._padding_token = padding_token
-        self._pooling = None if pooling is None else pooling.to(model.device)
+    model: Model
+    interface: EmbedderInputs
+    tokenize: Callable[[str], list[int]]
+    padding_token: int
+    pooling: Pooling | None
 
     def calls(self, sample: Sample) -> list[Sample]:
-        return [self._call(sample, self._tokenize(text)) for text in sample.load()["sentences"]]
+        return [self._call(sample, self.tokenize(text)) for text in sample.load()["sentences"]]
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        calls, vectors = self.calls(sample), []
-        for call, outputs in zip(calls, self.each(calls, weights), strict=True):
-            output = whole(outputs[self._interface.output])
-            if self._pooling is not None:
-                output = self._pooled(output[:1, : call.padding.real if call.padding else None])
+        vectors = []
+        for call in self.calls(sample):
+            output = whole(super().run(call, weights)[self.interface.output])
+            if self.pooling is not None:
+                states = output[:1, : call.padding.real if call.padding else None]
+                try:
+                    output = self.pooling(states, states.new_ones(states.shape[:2]))
+                except RuntimeError as error:
+                    raise InputError(
+                        f"the stages do not fit the output '{self.interface.output}' "
+                        f"({first_line(error)}); set `tokenizer` to the package's source model."
+                    ) from error
             vectors.append(output.reshape(-1, output.shape[-1])[0])
         return {"embedding": torch.stack(vectors)}
 
-    def _pooled(self, states: torch.Tensor) -> torch.Tensor:
-        assert self._pooling is not None
-        try:
-            return self._pooling(states, states.new_ones(states.shape[:2]))
-        except RuntimeError as error:
-            raise InputError(
-                f"the named model's stages do not fit the output '{self._interface.output}' "
-                f"({first_line(error)}); set `tokenizer` to the model that the package came from."
-            ) from error
-
     def _call(self, sample: Sample, tokens: list[int]) -> Sample:
-        interface, real = self._interface, len(tokens)
+        interface, real = self.interface, len(tokens)
         if real > (interface.length or real):
             raise InputError(
                 f"{self.model.package.path.name} takes {interface.length} tokens, fewer than the "
@@ -147,7 +133,7 @@ class Embedder(SeveralCalls):
             )
         shape = fitting_shape(self.model.input_shapes(interface.tokens), real)
         positions = np.arange(shape[-1])
-        rows = {interface.tokens: np.array(tokens + [self._padding_token] * (shape[-1] - real))}
+        rows = {interface.tokens: np.array(tokens + [self.padding_token] * (shape[-1] - real))}
         for name, kind in interface.others.items():
             if kind in MASK_KINDS:
                 rows[name] = np.where(positions < real, *MASK_KINDS[kind])

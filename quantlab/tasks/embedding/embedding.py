@@ -18,7 +18,7 @@ from quantlab.tasks.embedding.pooling import model_folder, read_pooling, read_se
 from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.objectives import CosineDistance
 from quantlab.tasks.runner import Outputs, Runner, whole
-from quantlab.tasks.task import Measures, Metrics, Task
+from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _GROUP = 16
@@ -54,6 +54,7 @@ class Embedding(Task):
         pooling = None
         if not interface.is_pooled:
             pooling = read_pooling(model_folder(self._name, with_stages=True), self._name)
+            pooling.to(model.device)
         padding_token = self._tokenizer.pad_token_id or 0
         return Embedder(model, interface, self._tokenize, padding_token, pooling)
 
@@ -87,6 +88,10 @@ class Embedding(Task):
                 f"{cut} of the {len(encoded)} sentences taken from {data.name} are longer than the "
                 f"model's {self._length} tokens, and are cut to that."
             )
+
+    def preview(self, sample: Sample) -> str:
+        texts = (self._tokenizer.decode(self._tokenize(text)) for text in _sentences([sample]))
+        return " | ".join(texts)[:PREVIEW_LENGTH]
 
     def overlap(self, seen: Sequence[Sample], scored: Sequence[Sample]) -> float:
         """A pair is scored as a whole, so it counts when both of its sentences were seen."""

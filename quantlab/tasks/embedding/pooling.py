@@ -214,7 +214,7 @@ def _json(path: Path, absent: Any) -> Any:
     try:
         content = json.loads(read_text_file(path)) if path.is_file() else absent
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON; mend it.") from error
+        raise InputError(f"{path} is not JSON: {first_line(error)}.") from error
     if type(content) is not type(absent):
         raise InputError(f"{path} is not as sentence-transformers writes it; save it again.")
     return content

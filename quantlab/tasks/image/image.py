@@ -1,7 +1,7 @@
 """Vision encoders and image classifiers: similarity to the float model, and accuracy on labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,11 @@ from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.distributions import mean_kl
 from quantlab.tasks.image.model import ImageModel
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import CosineDistance, KlDivergence
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
-
-
-@dataclass(frozen=True)
-class _Labelled(Sample):
-    label: str | None = None
 
 
 class _ClassKl(KlDivergence):
@@ -44,23 +40,25 @@ class Image(Task):
         super().__init__(model, tokenizer, names)
         self._source = tokenizer or source_of(model.package)
         self._own = ImageModel(model, self._source, names)
-        self._has_labels = False
-        self._classes = self._own.classes
+        self._classes, self._has_labels = self._own.classes, False
         self.criterion = CosineDistance() if self._classes is None else _ClassKl()
 
     def runner(self, model: Model) -> Runner:
         runner = ImageModel(model, self._source, self._names_for(model))
         if len(runner.classes or ()) != len(self._classes or ()):
-            raise InputError(
-                "the reference does not have the model's classes; give the float model that the "
-                "model was made from."
-            )
+            raise other_reference("the reference does not have the model's classes")
         return runner
 
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         found = read_images(source, purpose)
-        is_scored = purpose == "evaluation"
-        return Dataset(found.name, [_sample(picture, is_scored) for picture in found.pictures])
+        if purpose == "evaluation":
+            return found
+        return replace(found, samples=[Sample(s.name, s.digest, s.load) for s in found.samples])
+
+    def preview(self, sample: Sample) -> str:
+        height, width, _ = sample.load()["image"].shape
+        labelled = f", labelled {label}" if (label := _label(sample)) else ""
+        return f"{sample.name}, {width} x {height} pixels{labelled}"
 
     def check(self, data: Dataset) -> None:
         self._own.calls(data.samples[0])
@@ -108,7 +106,7 @@ class Image(Task):
             if key in measures[0]:
                 metrics |= with_interval(key, [m[key] for m in measures])
         labelled = [m for m in measures if "label" in m]
-        if correct := self._correct(labelled):
+        if labelled and (correct := self._correct(labelled)):
             metrics |= with_interval("accuracy", correct[0])
             if len(correct) > 1:
                 changes = np.subtract(correct[0], correct[1]).tolist()
@@ -119,8 +117,6 @@ class Image(Task):
 
     def _correct(self, labelled: Sequence[Measures]) -> list[list[float]]:
         """Whether each image is classed correctly, by the model and then by any reference."""
-        if not labelled:
-            return []
         if self._classes is not None:
             keys = [key for key in ("correct", "float_correct") if key in labelled[0]]
             return [[m[key] for m in labelled] for key in keys]
@@ -128,19 +124,12 @@ class Image(Task):
         if not 1 < len(set(labels)) < len(labels):
             warn("there is no `accuracy`, which needs several labels and several images of one.")
             return []
-        by_model = np.stack([m["vectors"] for m in labelled], axis=1)
-        return [
-            (labels[vectors.nearest_others(v)] == labels).astype(float).tolist() for v in by_model
-        ]
-
-
-def _sample(picture: Picture, keeps_label: bool) -> Sample:
-    name, digest, label = picture.name, picture.digest, picture.label if keeps_label else None
-    return _Labelled(name, digest, lambda: {"image": np.asarray(picture.load())}, label=label)
+        found = map(vectors.nearest_others, np.stack([m["vectors"] for m in labelled], axis=1))
+        return [(labels[others] == labels).astype(float).tolist() for others in found]
 
 
 def _label(sample: Sample) -> str | None:
-    return sample.label if isinstance(sample, _Labelled) else None
+    return sample.label if isinstance(sample, Picture) else None
 
 
 def _classes_named(label: str, classes: Sequence[str]) -> list[int]:

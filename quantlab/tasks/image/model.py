@@ -1,4 +1,4 @@
-"""Finds an image model's input and outputs, and runs pictures through it."""
+"""Find an image model's input and outputs, and run pictures through it."""
 
 from typing import Any
 
@@ -12,16 +12,16 @@ from quantlab.runtime.executor import Weights
 from quantlab.runtime.features import PIL_MODES
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
-from quantlab.tasks.calls import SeveralCalls, last_op, needed_inputs, unfit
+from quantlab.tasks.calls import last_op, needed_inputs, unfit
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.names import Names
 from quantlab.tasks.preprocessors import class_names, load_image_processor
-from quantlab.tasks.runner import Outputs, whole
+from quantlab.tasks.runner import OneCall, Outputs, whole
 
 _EMBEDDINGS = ("embedding", "image_embeds", "pooler_output")
 
 
-class ImageModel(SeveralCalls):
+class ImageModel(OneCall):
     """Takes a sample's `image`, and gives `logits` if it has `classes`, else `embedding`.
 
     `source` names the model whose processor prepares the pixels and whose classes these are.
@@ -31,11 +31,11 @@ class ImageModel(SeveralCalls):
         super().__init__(model)
         names = names or Names()
         names.check(model)
-        inputs = needed_inputs(model)
+        inputs, function = needed_inputs(model), model.executors[-1].function
         floats = [n for n, t in model.outputs.items() if t.kind == "tensor" and t.dtype.is_float]
-        labelled = _class_labels(model)
+        classify = next((op for op in function.block.ops if op.type == "classify"), None)
         is_image = len(inputs) == 1 and len(model.inputs[inputs[0]].shape or ()) == 4
-        if not is_image or not (floats or labelled) or model.states:
+        if not is_image or not (floats or classify) or model.states:
             raise unfit(model, "image", "one image to float outputs or class labels")
         self._input = model.input_features[inputs[0]]
         if source is None and self._input.color_space is None:
@@ -46,16 +46,17 @@ class ImageModel(SeveralCalls):
         self._source = source
         self._processor = None if source is None else load_image_processor(source)
 
-        chosen = (
-            [names.logits] if names.logits else [n for n in ("logits", *_EMBEDDINGS) if n in floats]
-        )
-        self._outputs = chosen[:1] or floats
+        usual = [name for name in ("logits", *_EMBEDDINGS) if name in floats]
+        self._outputs = [names.logits] if names.logits else usual[:1] or floats
         self._is_softmax = last_op(model, self._outputs[0]) == "softmax" if floats else False
         self.classes: list[str] | None = None
-        if labelled:
-            output, self.classes = labelled
-            self._outputs = [output]
-            self._is_softmax = _holds_probabilities(model)
+        if classify:
+            labels = constant_value(function, classify.argument("classes"))
+            assert labels is not None
+            self._outputs, self.classes = list(classify.outputs)[1:2], [*map(str, labels.flat)]
+            # Core ML calls a classifier's scores probabilities, but many packages put logits there.
+            producer = last_op(model, str(classify.argument("probabilities")))
+            self._is_softmax = producer in ("softmax", "sigmoid")
         elif len(self._outputs) == 1:
             self.classes = self._unlabelled_classes()
 
@@ -64,7 +65,7 @@ class ImageModel(SeveralCalls):
         return [Sample(sample.name, sample.digest, inputs.copy)]
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        outputs = self.each(self.calls(sample), weights)[0]
+        outputs = super().run(self.calls(sample)[0], weights)
         rows = [whole(outputs[name]).reshape(1, -1) for name in self._outputs]
         if self.classes is not None:
             smallest = torch.finfo(rows[0].dtype).tiny
@@ -109,22 +110,3 @@ class ImageModel(SeveralCalls):
     def _processed(self, image: Image.Image, **options: bool) -> np.ndarray:
         assert self._processor is not None
         return self._processor(image, return_tensors="np", **options)["pixel_values"]
-
-
-def _classify(model: Model) -> Any:
-    function = model.executors[-1].function
-    return next((op for op in function.block.ops if op.type == "classify"), None)
-
-
-def _class_labels(model: Model) -> tuple[str, list[str]] | None:
-    """The output that holds a Core ML classifier's scores, and its labels."""
-    if (op := _classify(model)) is None:
-        return None
-    labels = constant_value(model.executors[-1].function, op.argument("classes"))
-    assert labels is not None
-    return list(op.outputs)[1], [str(label) for label in labels.reshape(-1).tolist()]
-
-
-def _holds_probabilities(model: Model) -> bool:
-    """Core ML calls a classifier's scores probabilities, but many packages put logits there."""
-    return last_op(model, _classify(model).argument("probabilities")) in ("softmax", "sigmoid")

@@ -15,7 +15,6 @@ from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.support.quiet import silenced
-from quantlab.tasks.calls import SeveralCalls
 from quantlab.tasks.data.samples import Dataset, Padding, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.text import read_text
@@ -24,7 +23,7 @@ from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
-from quantlab.tasks.runner import Outputs, Rows, Runner, whole
+from quantlab.tasks.runner import OneCall, Outputs, Rows, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -38,7 +37,7 @@ _SHARED_RUN = (8, 50)
 """Text overlaps where it shares half a window of tokens in a row, within these bounds."""
 
 
-class _Window(SeveralCalls):
+class _Window(OneCall):
     """Runs a whole window in one call. Its one output is named `logits`."""
 
     def __init__(self, model: Model, interface: LanguageInputs, tokens_of: TokensOf) -> None:
@@ -47,7 +46,7 @@ class _Window(SeveralCalls):
         self._tokens_of = tokens_of
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        output = whole(self.each(self.calls(sample), weights)[0][self._interface.logits])
+        output = whole(super().run(self.calls(sample)[0], weights)[self._interface.logits])
         if self._interface.is_softmax:
             output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
         return {"logits": output}

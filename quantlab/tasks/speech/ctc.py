@@ -1,7 +1,8 @@
-"""Running and decoding a speech model that labels each frame of a waveform."""
+"""Run and decode a speech model that labels each frame of a waveform."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,18 +14,11 @@ from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.calls import (
-    SeveralCalls,
-    fitting_shape,
-    is_flexible,
-    longest,
-    needed_inputs,
-    unfit,
-)
+from quantlab.tasks.calls import fitting_shape, is_flexible, longest, needed_inputs, unfit
 from quantlab.tasks.data.audio import Utterance
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.preprocessors import load_feature_extractor
-from quantlab.tasks.runner import Outputs, Recorder, Runner, whole
+from quantlab.tasks.runner import OneCall, Outputs, Recorder, Runner, whole
 from quantlab.tasks.task import NonFiniteOutputError
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -37,22 +31,15 @@ _MARGIN = 1 / 6
 _FEWEST_FRAMES = 4
 
 
-@dataclass(frozen=True)
-class _Interface:
-    audio: str
-    mask: str | None
-    logits: str
-
-
-class _Chunks(SeveralCalls):
+class _Chunks(OneCall):
     """`hop` is the number of samples from one frame to the next."""
 
     def __init__(self, model: Model, extractor: Any, hop: int, classes: int) -> None:
         super().__init__(model)
-        self._interface = _find_interface(model, classes)
+        self._audio, self._mask, self._logits = _find_interface(model, classes)
         self._extractor = extractor
         self._hop = hop
-        self._shapes = model.input_shapes(self._interface.audio)
+        self._shapes = model.input_shapes(self._audio)
         self._length = longest(self._shapes) or _UNLIMITED_SECONDS * extractor.sampling_rate
         if self._length < _FEWEST_FRAMES * hop:
             raise unfit(model, "speech", f"{_FEWEST_FRAMES * hop} or more samples of audio")
@@ -61,12 +48,9 @@ class _Chunks(SeveralCalls):
         return list(self._chunks(sample).values())
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        chunks = self._chunks(sample)
-        pieces = []
-        for chunk, outputs in zip(
-            chunks.values(), self.each([*chunks.values()], weights), strict=True
-        ):
-            logits = whole(outputs[self._interface.logits])
+        chunks, pieces = self._chunks(sample), []
+        for chunk in chunks.values():
+            logits = whole(super().run(chunk, weights)[self._logits])
             logits = logits.reshape(-1, *logits.shape[-2:])[0]
             padded = chunk.padding.length - chunk.padding.real if chunk.padding else 0
             pieces.append(logits[: max(1, len(logits) - round(padded / self._hop))])
@@ -115,14 +99,16 @@ class _Chunks(SeveralCalls):
         if real:
             rate = self._extractor.sampling_rate
             values[..., :real] = self._extractor(audio, sampling_rate=rate)["input_values"][0]
-        inputs = {self._interface.audio: values}
-        if self._interface.mask:
-            inputs[self._interface.mask] = np.broadcast_to(np.arange(shape[-1]) < real, shape)
+        inputs = {self._audio: values}
+        if self._mask:
+            inputs[self._mask] = np.broadcast_to(np.arange(shape[-1]) < real, shape)
         padding = Padding(real, shape[-1]) if real < shape[-1] else None
         return Sample(sample.name, sample.digest, inputs.copy, padding)
 
 
 class Ctc:
+    decoding = "greedy CTC"
+
     def __init__(self, model: Model, tokenizer: str | None) -> None:
         name = tokenizer_name(model.package, tokenizer)
         self._tokenizer = load_tokenizer(name)
@@ -132,19 +118,17 @@ class Ctc:
                 f"{name} prepares spectrograms, but a CTC model must take a waveform; set "
                 "`tokenizer` to the model's own, or use the tensors task."
             )
-        self.rate: int = self._extractor.sampling_rate
         self._hop = _hop(model)
-        interface = _find_interface(model, len(self._tokenizer))
-        if interface.mask is None and not is_flexible(model.input_shapes(interface.audio)):
+        audio, mask, _ = _find_interface(model, len(self._tokenizer))
+        if mask is None and not is_flexible(model.input_shapes(audio)):
             warn(
                 "the model has a fixed length and no mask, so it reads the padding after short "
                 "audio, which can raise the WER; a flexible length avoids that."
             )
 
     def sample(self, utterance: Utterance) -> Sample:
-        return Sample(
-            utterance.name, utterance.digest, lambda: {"audio": utterance.load(self.rate)}
-        )
+        rate = self._extractor.sampling_rate
+        return Sample(utterance.name, utterance.digest, lambda: {"audio": utterance.load(rate)})
 
     def runner(self, model: Model) -> Runner:
         """Its output is `logits`, as [frames, classes], with no frames of padding."""
@@ -157,7 +141,8 @@ class Ctc:
         return self._tokenizer.decode(logits.argmax(-1).tolist())
 
 
-def _find_interface(model: Model, classes: int) -> _Interface:
+def _find_interface(model: Model, classes: int) -> tuple[str, str | None, str]:
+    """The names of the waveform, of its mask if there is one, and of the logits."""
     masks = [name for name in model.inputs if "mask" in name.lower()]
     audio = [name for name in needed_inputs(model) if name not in masks]
     framed = {n: t.shape for n, t in model.outputs.items() if t.shape and len(t.shape) > 1}
@@ -174,7 +159,7 @@ def _find_interface(model: Model, classes: int) -> _Interface:
             f"the model has {found} classes, but the tokenizer has {classes}; set `tokenizer` or "
             "--tokenizer to the model's own."
         )
-    return _Interface(audio[0], masks[0] if masks else None, logits[0])
+    return audio[0], masks[0] if masks else None, logits[0]
 
 
 def _is_near(size: int | None, classes: int) -> bool:
@@ -183,10 +168,6 @@ def _is_near(size: int | None, classes: int) -> bool:
 
 def _hop(model: Model) -> int:
     """The product of the convolutions' strides."""
-    hop = 1
-    for executor in model.executors:
-        for op in executor.function.ops:
-            if op.type == "conv":
-                strides = constant_value(executor.function, op.argument("strides"))
-                hop *= 1 if strides is None else int(strides.prod())
-    return hop
+    ops = ((e.function, op) for e in model.executors for op in e.function.ops)
+    found = (constant_value(f, op.argument("strides")) for f, op in ops if op.type == "conv")
+    return math.prod(int(strides.prod()) for strides in found if strides is not None)

@@ -67,10 +67,8 @@ class EncoderDecoder:
         samples = [replace(s, load=partial(dict, tokens=tokens)) for s, _, tokens in chunks]
         values = [self._prepared(features) for _, features, _ in chunks]
         later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)
-        stages = self._encoder.executors
-        yield from record_together(
-            stages, values, samples, ops, record, weights, finish=bool(later)
-        )
+        stages, finish = self._encoder.executors, bool(later)
+        yield from record_together(stages, values, samples, ops, record, weights, finish=finish)
         self._encoder.release_constants()
         if later:
             given = [self._linked(outputs) for outputs in values]

@@ -13,13 +13,14 @@ from quantlab.support.text_file import read_json
 from quantlab.tasks.data.audio import Utterance, read_utterances
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
 from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.speech.ctc import Ctc
 from quantlab.tasks.speech.wer import Normalizer, count_errors, normalizer, summarize_errors
 from quantlab.tasks.speech.whisper import UtteranceOutputs, Whisper
-from quantlab.tasks.task import Measures, Metrics, Task
+from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
 from quantlab.tasks.tokenizer import tokenizer_name
 
 
@@ -48,10 +49,10 @@ class Speech(Task):
     ) -> None:
         super().__init__(model, tokenizer, names)
         _refuse_lone_part(model)
+        self._source = name = tokenizer_name(model.package, tokenizer)
         self._recognizer = (
-            Whisper(model, tokenizer, names, language) if model.parts else Ctc(model, tokenizer)
+            Whisper(model, name, names, language) if model.parts else Ctc(model, name)
         )
-        self._source = tokenizer_name(model.package, tokenizer)
         self._language = language
         self._normalizer: Normalizer | None = None
         if model.parts:
@@ -60,10 +61,7 @@ class Speech(Task):
 
     def runner(self, model: Model) -> Runner:
         if bool(model.parts) != isinstance(self._recognizer, Whisper):
-            raise InputError(
-                "the reference and the model have different numbers of packages; give the float "
-                "model that the model was made from."
-            )
+            raise other_reference("the reference and the model have different numbers of packages")
         return self._recognizer.runner(model)
 
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
@@ -71,15 +69,21 @@ class Speech(Task):
         if is_scored:
             own = user_path(self._source) / "normalizer.json"
             self._normalizer = normalizer(self._language, read_json(own) if own.is_file() else None)
-        return Dataset(corpus.name, [self._sample(each, is_scored) for each in corpus.utterances])
+        samples = [self._sample(each, is_scored) for each in corpus.utterances]
+        return Dataset(corpus.name, samples, corpus.column)
+
+    def preview(self, sample: Sample) -> str:
+        assert isinstance(sample, _Spoken)
+        said = (sample.utterance.transcript or "(no transcript)")[:PREVIEW_LENGTH]
+        return f"{sample.name}, {sample.utterance.seconds:.1f} s: {said}"
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         if not (isinstance(sample, _Spoken) and sample.is_scored):
             return super().measure(sample, outputs, reference)
-        truth = sample.utterance.transcript
+        truth, decode = sample.utterance.transcript, self._recognizer.decode
         assert truth is not None and self._normalizer is not None
-        float_text = None if reference is None else self._text(reference)
-        measures = count_errors(truth, self._text(outputs), float_text, self._normalizer)
+        float_text = None if reference is None else decode(reference)
+        measures = count_errors(truth, decode(outputs), float_text, self._normalizer)
         measures["seconds"] = sample.utterance.seconds
         if isinstance(outputs, UtteranceOutputs):
             measures["unended"] = int(outputs.is_unended)
@@ -93,9 +97,7 @@ class Speech(Task):
         metrics = summarize_errors(measures)
         if "kl" in measures[0]:
             metrics |= self.criterion.summarize(measures)
-        decoding = "greedy CTC"
-        if isinstance(self._recognizer, Whisper):
-            decoding = self._recognizer.decoding
+        if "unended" in measures[0]:
             metrics["unended"] = sum(m["unended"] for m in measures)
         if metrics.get("unended"):
             warn(
@@ -106,7 +108,7 @@ class Speech(Task):
             "audio_seconds": sum(m["seconds"] for m in measures),
             "unit": "word",
             "normalizer": self._normalizer.name,
-            "decoding": decoding,
+            "decoding": self._recognizer.decoding,
         }
 
     def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Tensor, Tensor]:
@@ -116,9 +118,9 @@ class Speech(Task):
             return ours[: len(theirs)], theirs[: len(ours)]
         ours, theirs = super()._pair(sample, outputs, reference)
         if ours.shape != theirs.shape:
-            raise InputError(
+            raise other_reference(
                 f"on {sample.name}, the model's logits are {list(ours.shape)} and the reference's "
-                f"{list(theirs.shape)}; give the float model that the model was made from."
+                f"{list(theirs.shape)}"
             )
         return ours, theirs
 
@@ -130,12 +132,6 @@ class Speech(Task):
         if is_scored:
             sample = replace(sample, digest=fingerprint(sample.digest, utterance.transcript))
         return _Spoken(**vars(sample), utterance=utterance, is_scored=is_scored)
-
-    def _text(self, outputs: Outputs) -> str:
-        if isinstance(self._recognizer, Ctc):
-            return self._recognizer.decode(outputs)
-        assert isinstance(outputs, UtteranceOutputs)
-        return outputs.text
 
 
 def _refuse_lone_part(model: Model) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from quantlab.support.errors import InputError, first_line, warn
 from quantlab.support.quiet import silenced
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.metrics import Measures, Metrics
 
 SPELLINGS_SOURCE = "openai/whisper-tiny"
 """Its `normalizer.json` is the British-to-American table of the standard normalization."""
@@ -57,9 +58,8 @@ def count_errors(
     reference: str, hypothesis: str, float_hypothesis: str | None, normalize: Callable[[str], str]
 ) -> dict[str, Any]:
     """One utterance's measures. Where the reference has no words, `wer` counts as if it had one."""
-    truth, heard = (" ".join(normalize(text).split()) for text in (reference, hypothesis))
-    words = jiwer.process_words(truth, heard)
-    count = len(truth.split())
+    truth, heard = normalize(reference), normalize(hypothesis)
+    words, count = jiwer.process_words(truth, heard), len(truth.split())
     measures = {
         "reference": reference,
         "transcript": hypothesis,
@@ -72,12 +72,12 @@ def count_errors(
         "character_errors": _errors(jiwer.process_characters(truth, heard)),
     }
     if float_hypothesis is not None:
-        before = _errors(jiwer.process_words(truth, " ".join(normalize(float_hypothesis).split())))
-        measures["extra_errors"] = _errors(words) - before
+        before = jiwer.process_words(truth, normalize(float_hypothesis))
+        measures["extra_errors"] = _errors(words) - _errors(before)
     return measures
 
 
-def summarize_errors(measures: Sequence[Mapping[str, Any]]) -> dict[str, float | int | str | None]:
+def summarize_errors(measures: Sequence[Measures]) -> Metrics:
     """Corpus rates in percent: all the errors over all the words, not a mean of utterances."""
 
     def column(name: str) -> np.ndarray:
@@ -90,7 +90,7 @@ def summarize_errors(measures: Sequence[Mapping[str, Any]]) -> dict[str, float |
             "the transcripts have no words after normalization, so there is no error rate; "
             "score on data with speech in it."
         )
-    metrics: dict[str, float | int | str | None] = {
+    metrics: Metrics = {
         **_rate("wer", np.sum(list(counts.values()), axis=0), words),
         **_rate("cer", column("character_errors"), column("characters")),
         **{name: int(count.sum()) for name, count in counts.items()},
@@ -109,13 +109,10 @@ def _errors(output: jiwer.WordOutput | jiwer.CharacterOutput) -> int:
     return output.substitutions + output.deletions + output.insertions
 
 
-def _rate(name: str, errors: np.ndarray, units: np.ndarray) -> dict[str, float | None]:
+def _rate(name: str, errors: np.ndarray, units: np.ndarray) -> Metrics:
     # A resample may draw only empty references; it then counts as one word.
-    interval = with_interval(
-        name,
-        np.stack([errors, units], axis=1).tolist(),
-        lambda mean: 100 * mean[..., 0] / np.maximum(mean[..., 1], 1 / len(units)),
-    )
+    least, rows = 1 / len(units), np.stack([errors, units], axis=1).tolist()
+    interval = with_interval(name, rows, lambda m: 100 * m[..., 0] / np.maximum(m[..., 1], least))
     return interval | {name: float(100 * errors.sum() / units.sum())}
 
 

@@ -25,13 +25,13 @@ from quantlab.support.errors import InputError
 from quantlab.tasks.data.audio import Utterance
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.decoding.decoder import Given
+from quantlab.tasks.metrics import NonFiniteOutputError, other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.preprocessors import load_feature_extractor
 from quantlab.tasks.runner import Outputs, Recorder
 from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
 from quantlab.tasks.speech.whisper_prompt import load_prompt
-from quantlab.tasks.task import NonFiniteOutputError
-from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
+from quantlab.tasks.tokenizer import load_tokenizer
 
 _VERSION = 1
 """Part of the cache key: raise it when the same model and audio would give other tokens."""
@@ -46,18 +46,13 @@ Transcript = list[list[int]]
 class Whisper:
     """Wraps the float model. Calibration and the search use that model's transcripts."""
 
-    def __init__(
-        self, model: Model, tokenizer: str | None, names: Names | None, language: str | None
-    ) -> None:
-        self._names = names
+    def __init__(self, model: Model, name: str, names: Names | None, language: str | None) -> None:
+        self._name, self._names = name, names
         network = EncoderDecoder(model, names)
-        self._name = tokenizer_name(model.package, tokenizer)
         self._tokenizer = load_tokenizer(self._name)
         self.prompt = load_prompt(self._name, self._tokenizer, language)
         self._extractor = load_feature_extractor(self._name)
-        self.rate: int = self._extractor.sampling_rate
         self.teacher = Listener(self, model, self._checked(network))
-        self._vocabulary = network.vocabulary
         settings = astuple(self.prompt), self._extractor.to_json_string(), repr(names)
         self._key = fingerprint(_VERSION, settings)
         self.decoding = (
@@ -67,10 +62,11 @@ class Whisper:
 
     def sample(self, utterance: Utterance) -> Sample:
         """A sample that loads `features`, as [chunks, mels, frames]."""
+        rate = self._extractor.sampling_rate
 
         def load() -> dict[str, np.ndarray]:
-            chunks = split_at_pauses(utterance.load(self.rate), self._extractor.n_samples)
-            return {"features": self._extractor(chunks, sampling_rate=self.rate)["input_features"]}
+            chunks = split_at_pauses(utterance.load(rate), self._extractor.n_samples)
+            return {"features": self._extractor(chunks, sampling_rate=rate)["input_features"]}
 
         return Sample(utterance.name, fingerprint(utterance.digest, self._key), load)
 
@@ -78,12 +74,15 @@ class Whisper:
         if model is self.teacher.model:
             return self.teacher
         network = self._checked(EncoderDecoder(model, self._names))
-        if network.vocabulary != self._vocabulary:
-            raise InputError(
-                f"the reference's vocabulary, of {network.vocabulary}, differs from the model's, "
-                f"of {self._vocabulary}; give the float model that the model was made from."
+        if (theirs := network.vocabulary) != (ours := self.teacher.network.vocabulary):
+            raise other_reference(
+                f"the reference's vocabulary, of {theirs}, differs from the model's, of {ours}"
             )
         return Listener(self, model, network)
+
+    def decode(self, outputs: Outputs) -> str:
+        assert isinstance(outputs, UtteranceOutputs)
+        return self.text(outputs.transcript)
 
     def text(self, transcript: Transcript) -> str:
         pieces = (self._tokenizer.decode(t, skip_special_tokens=True).strip() for t in transcript)
@@ -141,9 +140,8 @@ class Listener:
 
     def fed(self, tokens: Sequence[int]) -> np.ndarray:
         """What the decoder is given to predict these tokens."""
-        return np.array(
-            [*self.whisper.prompt.tokens, *tokens[:-1]][: self.network.length], np.int32
-        )
+        fed = [*self.whisper.prompt.tokens, *tokens[:-1]]
+        return np.array(fed[: self.network.length], np.int32)
 
 
 class UtteranceOutputs(Mapping[str, Tensor]):
@@ -186,10 +184,6 @@ class UtteranceOutputs(Mapping[str, Tensor]):
         key = fingerprint(model.package.digest, (version("quantlab"), model.precision, place))
         with reading(cached(f"transcripts/{key}/{self._sample.digest}.json", write)) as entry:
             return json.loads(entry.read_text())
-
-    @property
-    def text(self) -> str:
-        return self._whisper.text(self.transcript)
 
     @property
     def is_unended(self) -> bool:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantlab.support.errors import InputError, unknown
-from quantlab.support.trust import is_trusted
-from quantlab.tasks.tokenizer import loading
+from quantlab.tasks.tokenizer import load
 
 _MULTILINGUAL_VOCABULARY = 51865
 
@@ -27,7 +26,8 @@ def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
 
     asked = (language or "en").strip("<|>").lower()
     code = TO_LANGUAGE_CODE.get(asked, asked)
-    vocabulary, config = tokenizer.get_added_vocab(), _generation_config(name)
+    vocabulary = tokenizer.get_added_vocab()
+    config = load(_generation_config, "Whisper's decoding settings", name, "generation_config.json")
 
     def token(text: str) -> int:
         if (number := vocabulary.get(f"<|{text}|>")) is None:
@@ -54,12 +54,11 @@ def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
     )
 
 
-def _generation_config(name: str) -> Any:
+def _generation_config(place: str, trust_remote_code: bool, **options: str) -> Any:
     from transformers import AutoConfig, GenerationConfig
 
-    with loading("Whisper's decoding settings", name, "generation_config.json") as place:
-        try:
-            return GenerationConfig.from_pretrained(place)
-        except OSError:  # Older checkpoints keep these settings in config.json.
-            config = AutoConfig.from_pretrained(place, trust_remote_code=is_trusted())
-            return GenerationConfig.from_model_config(config)
+    try:
+        return GenerationConfig.from_pretrained(place, **options)
+    except OSError:  # Older checkpoints keep these settings in config.json.
+        config = AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code, **options)
+        return GenerationConfig.from_model_config(config)

@@ -7,6 +7,7 @@ from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tensors import read_tensors
+from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import SquaredError
 from quantlab.tasks.runner import OneCall, Runner, prepare_sample
@@ -66,7 +67,6 @@ class Tensors(Task):
                 for m in (self._model, reference)
             )
             if ours != theirs:
-                raise InputError(
-                    f"the reference's {kind}, {theirs}, differ from the model's, {ours}; give the "
-                    "float package that the model was made from."
+                raise other_reference(
+                    f"the reference's {kind}, {theirs}, differ from the model's, {ours}"
                 )

@@ -15,7 +15,7 @@ GREY = PIXELS[..., 0]
 
 
 def read(path, **options):
-    return read_images(DataSource(str(path), **options), "evaluation").pictures
+    return read_images(DataSource(str(path), **options), "evaluation").samples
 
 
 def save(path, pixels=PIXELS, **options):
@@ -26,9 +26,9 @@ def save(path, pixels=PIXELS, **options):
 
 def loaded(path):
     (picture,) = read(path)
-    image = picture.load()
-    assert image.mode == "RGB"
-    return np.asarray(image)
+    image = picture.load()["image"]
+    assert (image.shape[2:], image.dtype) == ((3,), np.uint8)
+    return image
 
 
 def test_subfolders_give_labels_and_other_files_are_skipped(tmp_path):
@@ -118,7 +118,7 @@ def test_a_hugging_face_repository(streaming, tmp_path, monkeypatch):
     )
     found = read(repository, streaming=streaming)
     assert [picture.label for picture in found] == ["dog", None]
-    assert np.array_equal(found[1].load(), PIXELS)
+    assert np.array_equal(found[1].load()["image"], PIXELS)
     for source in (repository, next(repository.rglob("*.parquet"))):
         assert holds(DataSource(str(source))) == "images"
 
@@ -143,4 +143,4 @@ def test_postscript_is_refused_whatever_it_is_called(tmp_path):
 def test_a_listed_file_is_found_however_its_accents_are_stored(tmp_path, names):
     save(tmp_path / names[0])
     (tmp_path / "list.csv").write_text(f"file_name\n{names[1]}\n", "utf-8")
-    assert np.array_equal(read(tmp_path / "list.csv")[0].load(), PIXELS)
+    assert np.array_equal(read(tmp_path / "list.csv")[0].load()["image"], PIXELS)

@@ -146,7 +146,7 @@ def test_a_fixed_length_with_no_mask_is_warned_of(folder, tmp_path):
         return mb.reshape(x=x, shape=[1, -1, len(LETTERS)])
 
     path = build(tmp_path / "fixed.mlpackage", body, [((1, 3200), "fp32")])
-    with pytest.warns(quantlab.QuantlabWarning, match="hears the padding"):
+    with pytest.warns(quantlab.QuantlabWarning, match="reads the padding"):
         Ctc(quantlab.load(path), str(folder))
 
 

@@ -121,10 +121,10 @@ def test_gradients_reach_every_weight_of_both_parts(models, whisper, speech):
 
 def test_a_transcript_is_decoded_once_for_all_runs(models, whisper, speech, monkeypatch):
     _, runner, samples = listen(models["own"], whisper, speech)
-    first = runner.run(samples[0]).text
+    first = runner.run(samples[0]).transcript
     monkeypatch.setattr(UtteranceOutputs, "_decode", lambda *_: pytest.fail("decoded again"))
     _, runner, samples = listen(models["own"], whisper, speech)
-    assert runner.run(samples[0]).text == first
+    assert runner.run(samples[0]).transcript == first
 
 
 @given(st.integers(0, 3000), st.integers(1, 900), st.integers(0, 9))
