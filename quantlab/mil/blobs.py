@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from quantlab.mil.dtypes import DType, unpack
+from quantlab.mil.dtypes import DType
 from quantlab.support.errors import InputError
 from quantlab.support.text_file import is_lfs_pointer
 
@@ -49,6 +49,12 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
 
 
+def read_fetched(path: Path) -> bytes:
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
+    return data
+
+
 class BlobFile:
     """One weight file, memory-mapped."""
 
@@ -66,10 +72,6 @@ class BlobFile:
         self.count, version = _HEADER.unpack(header)
         if version != _VERSION:
             raise InputError(f"{path} is not a Core ML weight file: its version is {version}.")
-
-    def read(self, offset: int, dtype: DType, count: int) -> np.ndarray:
-        """The blob whose record is at `offset`, flat and unpacked."""
-        return unpack(self.raw(offset, dtype, count), dtype, count)
 
     def raw(self, offset: int, dtype: DType, count: int) -> np.ndarray:
         """The bytes of the blob whose record is at `offset`, checked against its declared type."""

@@ -1,4 +1,4 @@
-"""A compiled model, an `.mlmodelc` folder, made back into the `Model` message of its package.
+"""Turn a compiled model, an `.mlmodelc` folder, back into the `Model` message of its package.
 
 `model.mil` holds the program, and its blob offsets carry over as they are. `metadata.json`, which
 only Xcode's compiler writes, holds the rest of the description.
@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantlab.mil import compiled_features as features
-from quantlab.mil.blobs import inside, refuse_lfs_pointer
+from quantlab.mil.blobs import inside, read_fetched
 from quantlab.mil.compiled_program import (
     plain_value,
     remove_compiler_versions,
     restore_classify,
     restore_ops,
 )
+from quantlab.mil.emit import body_of
 from quantlab.mil.proto import Message, model_pb
 from quantlab.mil.text import read_program
 from quantlab.mil.values import read_type
@@ -27,6 +28,7 @@ from quantlab.support.errors import InputError, first_line
 PROGRAM = "model.mil"
 METADATA = "metadata.json"
 
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _SHAPES = "FlexibleShapeInformation"
 _DEFAULTS = "CoreML_InputDefaultValues"
 _SCHEMAS = {"input": "inputSchema", "output": "outputSchema", "state": "stateSchema"}
@@ -58,9 +60,7 @@ def is_compiled(path: Path) -> bool:
 def read_compiled(path: Path) -> Compiled:
     """Read a folder or a text file. The weights are not opened, and need not be there."""
     root, file = (path, _find_program(path)) if path.is_dir() else (path.parent, path)
-    text = file.read_bytes()
-    refuse_lfs_pointer(file, text)
-    program = read_program(text, str(file))
+    program = read_program(read_fetched(file), str(file))
     metadata = _read_metadata(root) if path.is_dir() or path.name == PROGRAM else None
     return rebuild_model(program, metadata, root)
 
@@ -81,7 +81,7 @@ def rebuild_model(program: Message, metadata: Mapping[str, Any] | None, root: Pa
     remove_compiler_versions(spec.mlProgram)
     for name in names:
         _describe(name, functions[name], described[name])
-        restore_ops(_block_of(functions[name]))
+        restore_ops(body_of(functions[name]))
     caveats = _drop_attributes(spec.mlProgram)
     if metadata is None:
         caveats.append(_unknown_without_metadata(root, spec.description.defaultFunctionName, names))
@@ -120,10 +120,8 @@ def _read_metadata(root: Path) -> Mapping[str, Any] | None:
     file = inside(root, METADATA)
     if not file.is_file():
         return None
-    text = file.read_bytes()
-    refuse_lfs_pointer(file, text)
     with _blaming(f"{file} is damaged"):
-        match json.loads(text):
+        match json.loads(read_fetched(file)):
             case [dict() as metadata]:
                 return metadata
         raise ValueError("it is not an array of one object")
@@ -136,25 +134,14 @@ def _blaming(culprit: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         cause = f"{error} is missing or unknown" if type(error) is KeyError else first_line(error)
         raise InputError(f"{culprit}: {cause}. Copy or compile the model again.") from error
 
 
-def _block_of(function: Message) -> Message:
-    return function.block_specializations[function.opset]
-
-
 def _describe(name: str, function: Message, described: Message) -> None:
     """List a function's features from its text alone."""
-    os, block = os_of_opset(function.opset), _block_of(function)
+    os, block = os_of_opset(function.opset), body_of(function)
     declared = {variable.name: read_type(variable.type) for variable in function.inputs}
     for feature, kind in declared.items():
         listed = described.state if kind.kind == "state" else described.input
@@ -231,7 +218,7 @@ def _apply_metadata(
         raise ValueError(f"it lists the functions {sorted(entries)}, not {sorted(described)}")
     for name, entry in entries.items():
         if entry.get("classLabels"):
-            _restore_classifier(entry, _block_of(spec.mlProgram.functions[name]), described[name])
+            _restore_classifier(entry, body_of(spec.mlProgram.functions[name]), described[name])
         for field, key in _SCHEMAS.items():
             _apply_schemas(entry.get(key, ()), getattr(described[name], field), field)
     return list(entries)

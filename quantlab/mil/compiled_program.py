@@ -1,12 +1,12 @@
-"""Undoing what Core ML's compiler does to a program: it adds attributes and a few parameters,
-and takes out the `classify` op."""
+"""Undo the compiler's changes: it adds attributes and parameters, and removes the `classify` op."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from quantlab.mil.dtypes import DTYPES
+from quantlab.mil.emit import blocks_in, set_name
 from quantlab.mil.proto import Message, mil_pb
 from quantlab.mil.values import inline_message, read_type, type_message
 from quantlab.support.errors import InputError
@@ -41,7 +41,7 @@ def remove_compiler_versions(program: Message) -> None:
 
 def restore_ops(block: Message) -> None:
     """Name the ops that have no name, as a package must, and remove added parameters."""
-    for op in _walk(block):
+    for op in (op for inner in blocks_in(block) for op in inner.operations):
         if "name" not in op.attributes:
             _name(op)
         if op.type == "resample":
@@ -106,15 +106,8 @@ def _name(op: Message) -> None:
     else:
         read = [bound.name for key in sorted(op.inputs) for bound in op.inputs[key].arguments]
         name = "_".join([*read, op.type])
-    op.attributes["name"].CopyFrom(inline_message(np.array(name), DTYPES["string"]))
+    set_name(op, name)
 
 
 def _strings(value: Message) -> list[str]:
     return list(value.immediateValue.tensor.strings.values)
-
-
-def _walk(block: Message) -> Iterator[Message]:
-    for op in block.operations:
-        yield op
-        for inner in op.blocks:
-            yield from _walk(inner)

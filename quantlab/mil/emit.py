@@ -1,6 +1,6 @@
-"""Building ops in their protobuf form, to put into an existing function."""
+"""Edit a function in its protobuf form, and build ops to put into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,19 @@ from quantlab.mil.values import ValueType, inline_message, type_message
 
 Operand = str | Message
 """A variable's name, or a `Value` message."""
+
+
+def body_of(function: Message) -> Message:
+    """A function's outermost block."""
+    return function.block_specializations[function.opset]
+
+
+def blocks_in(block: Message) -> Iterator[Message]:
+    """A block, and all the blocks inside it."""
+    yield block
+    for operation in block.operations:
+        for inner in operation.blocks:
+            yield from blocks_in(inner)
 
 
 def set_name(operation: Message, name: str) -> None:

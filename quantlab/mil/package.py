@@ -30,9 +30,7 @@ class Stage:
         return self.spec.description.defaultFunctionName or "main"
 
     def description(self, function: str) -> Message:
-        """The message that lists a function's `input`, `output` and `state` features."""
-        described = self.spec.description
-        return next((f for f in described.functions if f.name == function), described)
+        return description_of(self.spec, function)
 
 
 class Package:
@@ -79,6 +77,11 @@ class Package:
         for constant in {c.blob: c for c in self.literals() if c.blob}.values():
             digest.update(constant.raw().data)
         return digest.hexdigest()
+
+
+def description_of(spec: Message, function: str) -> Message:
+    """The message that lists a function's `input`, `output` and `state` features."""
+    return next((f for f in spec.description.functions if f.name == function), spec.description)
 
 
 def pipeline_of(spec: Message) -> Message | None:

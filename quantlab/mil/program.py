@@ -125,10 +125,8 @@ def read_function(name: str, message: Message, blobs: BlobStore) -> Function:
     if message.opset not in message.block_specializations:
         raise InputError(f"function '{name}' has no block for its opset {message.opset}.")
     inputs = _read_variables(message.inputs)
-    block = _read_block(
-        message.block_specializations[message.opset], blobs, dict.fromkeys(inputs), 0
-    )
-    return Function(name, os, inputs, block)
+    body = message.block_specializations[message.opset]
+    return Function(name, os, inputs, _read_block(body, blobs, dict.fromkeys(inputs), 0))
 
 
 def _read_variables(messages: Message) -> dict[str, ValueType]:

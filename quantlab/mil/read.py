@@ -1,11 +1,12 @@
 """Opening a model on disk."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from quantlab.mil.blobs import BlobStore, inside, refuse_lfs_pointer
+from quantlab.mil.blobs import BlobStore, inside, read_fetched
 from quantlab.mil.compiled import is_compiled, read_compiled
 from quantlab.mil.package import Package
 from quantlab.mil.proto import Message, model_pb
@@ -60,15 +61,12 @@ def read_manifest(path: Path) -> tuple[str, dict[str, dict[str, str]]]:
                 f"{path} is a Hugging Face model, not a package; run `quantlab convert` first."
             )
         raise InputError(f"{path} is not a Core ML package: it has no {MANIFEST}.")
-    text = file.read_bytes()
-    refuse_lfs_pointer(file, text)
-    try:
+    text = read_fetched(file)
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         manifest = json.loads(text)
         root, items = manifest["rootModelIdentifier"], manifest["itemInfoEntries"]
         if root in items and all(isinstance(item["path"], str) for item in items.values()):
             return root, items
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        pass
     raise InputError(f"{file} is damaged: it does not lead to a model. Copy the package again.")
 
 
@@ -81,16 +79,11 @@ def _read_spec(path: Path) -> tuple[Message, Path]:
         file = inside(path, f"Data/{items[root]['path']}")
         if not file.is_file():
             raise InputError(f"the model file {file} is missing; copy the whole package again.")
-    data = file.read_bytes()
-    refuse_lfs_pointer(file, data)
-    damaged = InputError(
+    with suppress(DecodeError):
+        spec = model_pb.Model.FromString(read_fetched(file))
+        if spec.WhichOneof("Type"):
+            return spec, file.parent
+    raise InputError(
         f"{file} is not a Core ML model: it is damaged, cut off, nested past protobuf's limit, "
         "or another kind of file."
     )
-    try:
-        spec = model_pb.Model.FromString(data)
-    except DecodeError as error:
-        raise damaged from error
-    if spec.WhichOneof("Type") is None:
-        raise damaged
-    return spec, file.parent

@@ -181,10 +181,7 @@ class Constant:
         if self.type.kind == "list":
             items = self._message.immediateValue.list.values
             return np.array([Constant(item, self._blobs).array() for item in items])
-        if blob := self.blob:
-            flat = self._blobs.file(blob[0]).read(blob[1], self.type.dtype, self.size)
-        else:
-            flat = self._inline()
+        flat = unpack(self.raw(), self.type.dtype, self.size) if self.blob else self._inline()
         return flat.reshape(self.type.fixed_shape)
 
     def _inline(self) -> np.ndarray:

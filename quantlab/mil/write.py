@@ -9,18 +9,20 @@ import json
 import shutil
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
-from quantlab.mil.dtypes import DTYPES, DType, pack
+from quantlab.mil.dtypes import DType, pack
+from quantlab.mil.emit import bind, body_of, set_name
 from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package, stage_specs
 from quantlab.mil.parts import file_names, joined
 from quantlab.mil.program import Block, Function, Op
-from quantlab.mil.proto import Message, model_pb
+from quantlab.mil.proto import Message
 from quantlab.mil.read import MANIFEST, read_manifest, read_package
 from quantlab.mil.validate import validate
 from quantlab.mil.values import Constant, blob_message, inline_message
@@ -85,8 +87,7 @@ def _write_part(
     replacements: Sequence[Replacement],
     metadata: Mapping[str, str] | None,
 ) -> Package:
-    spec = model_pb.Model()
-    spec.CopyFrom(package.spec)
+    spec = deepcopy(package.spec)
     if metadata:
         spec.description.metadata.userDefined.update(metadata)
     root = out / "Data" / _VENDOR
@@ -150,8 +151,7 @@ class _Patcher:
                 "cannot rewrite; export it for one deployment target."
             )
         dead = superseded(function, set(self._replacements))
-        block = message.block_specializations[message.opset]
-        self._patch_block(function.block, block, function.os, dead)
+        self._patch_block(function.block, body_of(message), function.os, dead)
 
     def _patch_block(self, block: Block, message: Message, os: int, dead: set[Op]) -> None:
         for op, operation in zip(block.ops, message.operations, strict=True):
@@ -180,15 +180,14 @@ class _Patcher:
         for key in set(operation.attributes) - {"name"}:
             del operation.attributes[key]
         if "name" not in operation.attributes:
-            name = np.array(operation.outputs[0].name)
-            operation.attributes["name"].CopyFrom(inline_message(name, DTYPES["string"]))
+            set_name(operation, operation.outputs[0].name)
         defined = definition(operation.type, os)
         assert defined is not None
         for parameter, value in values.items():
             if defined.takes_attributes:
                 operation.attributes[parameter].CopyFrom(value)
             else:
-                operation.inputs[parameter].arguments.add().value.CopyFrom(value)
+                bind(operation, parameter, value)
 
     def _copy(self, constant: Constant) -> int:
         key = constant.key

@@ -14,14 +14,12 @@ from torch import Tensor
 from quantlab.mil.program import Function
 from quantlab.runtime.cache_writes import UnbatchableError, with_rank
 from quantlab.runtime.executor import Instruction
-from quantlab.runtime.ops import activations, elementwise, norms, reductions, shapes
+from quantlab.runtime.ops import activations, elementwise, norms, ops_of, reductions, shapes
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence
 
+_ELEMENTWISE = ops_of(elementwise)
 _MAPPED = {
-    *activations.OPS,
-    *norms.OPS,
-    *reductions.OPS,
-    *shapes.OPS,
+    *ops_of(activations, norms, reductions, shapes),
     *("einsum", "fill_like", "one_hot", "slice_by_index", "slice_by_size"),
 }
 """Ops that `torch.vmap` takes. Any other op without a rule is run position by position."""
@@ -47,7 +45,7 @@ def batched(step: Instruction, function: Function, varying: Collection[str]) -> 
     def aligned(values: Sequence[Tensor]) -> Tensor:
         return with_rank(values[0], max(ranks.values()))
 
-    if op.type in elementwise.OPS:
+    if op.type in _ELEMENTWISE:
         return adapted(aligned, kernel)
     if op.type == "shape":
         return replace(step, function=lambda x: kernel(x[0]))

@@ -46,5 +46,6 @@ def test_weight_files_equal_those_of_apples_writer(name, tmp_path):
     assert offsets == expected
     assert (tmp_path / "ours.bin").read_bytes() == (tmp_path / "theirs.bin").read_bytes()
     for offset, array in zip(offsets, arrays, strict=True):
-        read = BlobFile(tmp_path / "theirs.bin").read(offset, dtype, array.size)
+        stream = BlobFile(tmp_path / "theirs.bin").raw(offset, dtype, array.size)
+        read = unpack(stream, dtype, array.size)
         np.testing.assert_array_equal(read, array, strict=True)

@@ -1,11 +1,12 @@
 """Raising a package to a later opset, and completing what its writer left out."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 
-from quantlab.mil.emit import Emitter, set_name
+from quantlab.mil.emit import Emitter, blocks_in, body_of, set_name
 from quantlab.mil.package import Package, Stage, pipeline_of, stage_specs
 from quantlab.mil.program import Block, Function, Op
-from quantlab.mil.proto import Message, mil_pb, model_pb
+from quantlab.mil.proto import Message
 from quantlab.mil.upgrade.defaults import omitted_by, write_defaults
 from quantlab.mil.upgrade.ops import REWRITES, Edit
 from quantlab.mil.upgrade.repairs import (
@@ -17,7 +18,7 @@ from quantlab.mil.upgrade.repairs import (
 from quantlab.mil.validate import place_of
 from quantlab.mil.validate.description import needed_os
 from quantlab.mil.validate.ops import check_function, keywords
-from quantlab.mil.validate.scope import Fault, reported
+from quantlab.mil.validate.scope import about, reported
 from quantlab.mil.versions import OPSET_NAMES, SPECIFICATION_VERSIONS, parse_os
 from quantlab.support.errors import InputError, warn
 
@@ -53,8 +54,7 @@ def upgrade(package: Package, os: int) -> Package:
 
 def _copy(package: Package) -> tuple[Message, list[Message]]:
     """A copy of the `Model` message, and each stage's message inside it."""
-    spec = model_pb.Model()
-    spec.CopyFrom(package.spec)
+    spec = deepcopy(package.spec)
     return spec, [model for _, model in stage_specs(spec)]
 
 
@@ -96,7 +96,7 @@ def _is_current(stage: Stage, os: int) -> bool:
         and not any(omitted_by(function, op) for op in function.ops)
         and all(
             "name" in operation.attributes
-            for block in _blocks(_body(stage.spec.mlProgram.functions[name]))
+            for block in blocks_in(body_of(stage.spec.mlProgram.functions[name]))
             for operation in block.operations
         )
         for name, function in stage.functions.items()
@@ -122,7 +122,7 @@ def _raise_stage(stage: Stage, model: Message, os: int) -> None:
     model.specificationVersion = SPECIFICATION_VERSIONS[os]
     for name, function in stage.functions.items():
         message = model.mlProgram.functions[name]
-        _name_ops(_body(message))
+        _name_ops(body_of(message))
         if function.os == os:
             continue
         rewrites = {
@@ -134,25 +134,13 @@ def _raise_stage(stage: Stage, model: Message, os: int) -> None:
             _rewrite(function, message, rewrites)
         for word in sorted(keywords(os) & function.types.keys()):
             _rename_keyword(function, message, word, os)
-        message.block_specializations[OPSET_NAMES[os]].CopyFrom(_body(message))
+        message.block_specializations[OPSET_NAMES[os]].CopyFrom(body_of(message))
         del message.block_specializations[message.opset]
         message.opset = OPSET_NAMES[os]
 
 
-def _body(function: Message) -> Message:
-    return function.block_specializations[function.opset]
-
-
-def _blocks(block: Message) -> Iterator[Message]:
-    """A block's message, and those of all the blocks inside it."""
-    yield block
-    for operation in block.operations:
-        for inner in operation.blocks:
-            yield from _blocks(inner)
-
-
 def _name_ops(body: Message) -> None:
-    for block in _blocks(body):
+    for block in blocks_in(body):
         for index, operation in enumerate(block.operations):
             if "name" not in operation.attributes:
                 outputs = operation.outputs
@@ -166,7 +154,7 @@ def _rename_keyword(function: Function, message: Message, word: str, os: int) ->
             "earlier, or rename it first with coremltools.utils.rename_feature."
         )
     name = Emitter(word, set(function.types)).fresh("renamed")
-    for block in _blocks(_body(message)):
+    for block in blocks_in(body_of(message)):
         block.outputs[:] = [name if output == word else output for output in block.outputs]
         mentions = list(block.inputs)
         for operation in block.operations:
@@ -189,21 +177,18 @@ def _rewrite(function: Function, message: Message, rewrites: Mapping[Op, Rewrite
                 rewrite_block(inner, operations[index].blocks[position])
             if op not in rewrites:
                 continue
-            edit = Edit(function, op, mil_pb.Operation(), Emitter(op.output, taken))
-            edit.message.CopyFrom(operations[index])
-            try:
+            edit = Edit(function, op, deepcopy(operations[index]), Emitter(op.output, taken))
+            with about(f"the {op}"):
                 rewrites[op](edit)
-            except Fault as fault:
-                raise Fault(f"the {op} {fault}") from None
             kept = {name for new in edit.emit.operations for name in _reads(new)}
             released.update(set(op.reads()) - kept)
             del operations[index]
             for operation in reversed(edit.emit.operations):
                 operations.insert(index, operation)
 
-    rewrite_block(function.block, _body(message))
+    rewrite_block(function.block, body_of(message))
     if released:
-        _drop_unused_constants(_body(message), released)
+        _drop_unused_constants(body_of(message), released)
 
 
 def _reads(operation: Message) -> Iterator[str]:
@@ -211,7 +196,7 @@ def _reads(operation: Message) -> Iterator[str]:
 
 
 def _drop_unused_constants(body: Message, names: set[str]) -> None:
-    blocks = list(_blocks(body))
+    blocks = list(blocks_in(body))
     for block in blocks:
         names = names.difference(block.outputs, *map(_reads, block.operations))
     for block in blocks:

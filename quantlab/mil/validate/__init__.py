@@ -12,7 +12,7 @@ from quantlab.mil.validate.description import (
     needed_os,
 )
 from quantlab.mil.validate.ops import check_function, check_name
-from quantlab.mil.validate.scope import Fault, reported
+from quantlab.mil.validate.scope import Fault, about, reported
 from quantlab.mil.versions import OPSET_NAMES, SPECIFICATION_VERSIONS
 
 
@@ -45,10 +45,8 @@ def _check_stage(stage: Stage) -> None:
     for name, function in stage.functions.items():
         with reported(place_of(stage, name)):
             _check_version(stage, function.os)
-            try:
+            with about("the function"):
                 check_name(name, function.os)
-            except Fault as fault:
-                raise Fault(f"the function {fault}") from None
             check_function(function, stage.spec.mlProgram.functions[name])
             check_description(function, stage.description(name))
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from quantlab.mil.package import Stage, pipeline_of
+from quantlab.mil.package import Stage, description_of, pipeline_of
 from quantlab.mil.program import Function
 from quantlab.mil.proto import Message, feature_pb
-from quantlab.mil.validate.scope import Fault, Shape, agree
+from quantlab.mil.validate.scope import Fault, Shape, about, agree
 from quantlab.mil.values import ValueType
 
 _ARRAY, _IMAGE = feature_pb.ArrayFeatureType, feature_pb.ImageFeatureType
@@ -68,12 +68,8 @@ def check_description(function: Function, described: Message) -> None:
         features = getattr(described, role)
         _match(role, features, values)
         for feature in features:
-            try:
+            with about(f"the {role} '{feature.name}' is {values[feature.name]}, but"):
                 _check_feature(feature.type, values[feature.name], role)
-            except Fault as fault:
-                raise Fault(
-                    f"the {role} '{feature.name}' is {values[feature.name]}, but {fault}"
-                ) from None
     _check_classifier(function, described)
 
 
@@ -197,9 +193,8 @@ def check_pipeline(spec: Message) -> None:
         return
     if not pipeline.models:
         raise Fault("a pipeline has no models")
-    if pipeline.names and not len(set(pipeline.names)) == len(pipeline.names) == len(
-        pipeline.models
-    ):
+    names = pipeline.names
+    if names and not len(set(names)) == len(names) == len(pipeline.models):
         raise Fault("a pipeline does not give each of its models a name of its own")
     available = {feature.name: feature.type for feature in spec.description.input}
     for index, model in enumerate(pipeline.models):
@@ -209,16 +204,11 @@ def check_pipeline(spec: Message) -> None:
                 f"of version {model.specificationVersion}"
             )
         check_pipeline(model)
-        described = _default_description(model.description)
+        described = description_of(model, model.description.defaultFunctionName)
         _check_supplied(described.input, available, f"model {index} of a pipeline takes")
         available |= {feature.name: feature.type for feature in described.output}
     _check_supplied(spec.description.output, available, "a pipeline returns")
     _check_predicted(spec.description, {f.name: f.type for f in spec.description.output})
-
-
-def _default_description(description: Message) -> Message:
-    default = description.defaultFunctionName
-    return next((f for f in description.functions if f.name == default), description)
 
 
 def _check_supplied(features: Message, available: Mapping[str, Message], use: str) -> None:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from quantlab.mil.emit import body_of
 from quantlab.mil.opsets import Definition, Parameter, definition, first_os, op_types
 from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.proto import Message
 from quantlab.mil.validate.constexpr import check_constant
 from quantlab.mil.validate.outputs import check_outputs
-from quantlab.mil.validate.scope import Fault, Scope
+from quantlab.mil.validate.scope import Fault, Scope, about
 from quantlab.mil.values import Constant, ValueType
 from quantlab.support.errors import InputError, nearest
 
@@ -48,7 +49,7 @@ def check_function(function: Function, message: Message, complete: bool = True) 
     """Without `complete`, ops may lack their names and defaults, which an upgrade supplies."""
     if extra := set(message.block_specializations) - {message.opset}:
         raise Fault(f"the opset is {message.opset}, but there is also a block for {min(extra)}")
-    body = message.block_specializations[message.opset]
+    body = body_of(message)
     if body.inputs:
         raise Fault("the outermost block has inputs of its own")
     checker, scope = _Checker(function, complete), Scope()
@@ -64,10 +65,8 @@ class _Checker:
 
     def define_inputs(self, inputs: Mapping[str, ValueType], listed: Message, scope: Scope) -> None:
         for variable in listed:
-            try:
+            with about(f"the input '{variable.name}'"):
                 self._define(variable.name, inputs[variable.name], scope)
-            except Fault as fault:
-                raise Fault(f"the input '{variable.name}' {fault}") from None
 
     def check_block(self, block: Block, message: Message, scope: Scope) -> list[ValueType]:
         """Returns the types of the block's outputs."""

@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from quantlab.mil.opsets import definition
 from quantlab.mil.program import Op
-from quantlab.mil.validate.scope import Fault, Scope, Shape, agree, same_type
+from quantlab.mil.validate.scope import Fault, Scope, Shape, agree
 from quantlab.mil.values import ValueType
 
 _COMPARISONS = {"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"}
@@ -196,7 +196,7 @@ def _check_quantization(op: Op, scope: Scope, os: int) -> None:
 
 def _check_write_state(op: Op, scope: Scope, os: int) -> None:
     state, data = (scope.type_of(op.inputs[name][0]) for name in ("input", "data"))
-    if not same_type(ValueType(state.dtype, state.shape), data):
+    if data.kind != "tensor" or data.dtype is not state.dtype or not agree(state.shape, data.shape):
         raise Fault(f"cannot write {data} into {state}")
 
 

@@ -29,6 +29,15 @@ def reported(place: str = "") -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Give a subject to the clause of any fault raised inside."""
+    try:
+        yield
+    except Fault as fault:
+        raise Fault(f"{subject} {fault}") from None
+
+
 @dataclass
 class Scope:
     """`known` holds the variables whose values are settled before the model runs."""
@@ -69,10 +78,4 @@ def agree(one: Shape | None, other: Shape | None) -> bool:
         return True
     return len(one) == len(other) and all(
         a is None or b is None or a == b for a, b in zip(one, other, strict=True)
-    )
-
-
-def same_type(one: ValueType, other: ValueType) -> bool:
-    return one is other or (
-        one.kind == other.kind and one.dtype is other.dtype and agree(one.shape, other.shape)
     )

@@ -1,7 +1,6 @@
 """Activation functions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -70,22 +69,4 @@ def thresholded_relu(x: Tensor, alpha: float) -> Tensor:
     return torch.where(x < alpha, 0.0, x)
 
 
-OPS: dict[str, Callable[..., Any]] = {
-    **{name: unary(kernel) for name, kernel in _UNARY.items()},
-    **{
-        op.__name__: op
-        for op in (
-            clamped_relu,
-            elu,
-            gelu,
-            leaky_relu,
-            linear_activation,
-            prelu,
-            scaled_tanh,
-            sigmoid_hard,
-            softmax,
-            softplus_parametric,
-            thresholded_relu,
-        )
-    },
-}
+KERNEL_OPS = {name: unary(kernel) for name, kernel in _UNARY.items()}

@@ -1,8 +1,6 @@
 """Fused attention, which skips the keys that a mask leaves no weight on."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,6 +50,3 @@ def _attend_in_blocks(
         operands = query[..., rows, :], key[..., keys, :], value[..., keys, :]
         blocks.append(F.scaled_dot_product_attention(*operands, mask[..., rows, keys]))
     return torch.cat(blocks, dim=-2)
-
-
-OPS: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": scaled_dot_product_attention}

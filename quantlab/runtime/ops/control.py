@@ -40,8 +40,3 @@ def write_state(input: StateCell, data: Tensor) -> None:
             f"it writes the shape {list(data.shape)} to a state of {list(input.value.shape)}"
         )
     input.value = data
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (cond, read_state, while_loop, write_state)
-}

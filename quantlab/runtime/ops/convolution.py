@@ -1,6 +1,5 @@
 """Convolutions over one to three spatial axes."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -92,8 +91,3 @@ def _convolve(x: Tensor, *arguments: Any) -> Tensor:
 
 def _extents(weight: Tensor, dilations: list[int]) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (conv, conv_quantized, conv_transpose)
-}

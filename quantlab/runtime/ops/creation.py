@@ -1,8 +1,6 @@
 """Ops that make a tensor from a pattern."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,8 +46,3 @@ def one_hot(
 def band_part(x: Tensor, lower: int = -1, upper: int = -1) -> Tensor:
     x = x if lower < 0 else x.triu(-lower)
     return x if upper < 0 else x.tril(upper)
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (band_part, fill, fill_like, one_hot, range_1d)
-}

@@ -1,7 +1,6 @@
 """The last steps of classifiers and detectors."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -81,6 +80,3 @@ def _survivors(
             suppressed &= classes[rest] == classes[box]
         waiting = rest[~suppressed]
     return kept
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (classify, non_maximum_suppression)}

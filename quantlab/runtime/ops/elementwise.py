@@ -1,7 +1,6 @@
 """Arithmetic, comparisons and casts, element by element."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -128,11 +127,7 @@ def select(cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(cond.bool(), a, b)
 
 
-OPS: dict[str, Callable[..., Any]] = {
+KERNEL_OPS = {
     **{name: unary(kernel) for name, kernel in _UNARY.items()},
     **{name: _binary(kernel) for name, kernel in _BINARY.items()},
-    **{
-        op.__name__: op
-        for op in (cast, clip, floor_div, inverse, log, pow, real_div, rsqrt, select, threshold)
-    },
 }

@@ -1,8 +1,6 @@
 """Gathers, scatters, and the ops that find indices."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -177,20 +175,3 @@ def _scatter_elements(
     if mode not in _REDUCTIONS:
         raise bad_choice("mode", mode, ["update", "add", "sub", "div", *_REDUCTIONS])
     return data.scatter_reduce(axis, places, updates, _REDUCTIONS[mode])
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op
-    for op in (
-        argsort,
-        gather,
-        gather_along_axis,
-        gather_nd,
-        non_zero,
-        reverse_sequence,
-        scatter,
-        scatter_along_axis,
-        scatter_nd,
-        topk,
-    )
-}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +49,3 @@ def _product(kernel: Callable[..., Tensor], *operands: Tensor) -> Tensor:
         return kernel(*(operand.float() for operand in operands))
     # Only the CPU multiplies integer matrices.
     return kernel(*(operand.cpu() for operand in operands)).to(operands[0].device)
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (einsum, linear, matmul)}

@@ -1,6 +1,6 @@
 """MIL's lists of tensors. Writing to a list gives a new one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,9 +73,3 @@ def list_scatter(ls: TensorList, indices: list[int], value: Tensor) -> TensorLis
         blank=value.new_zeros(()).expand(value.shape[1:]) if ls.blank is None else ls.blank,
         written={**ls.written, **dict(zip(indices, value.unbind(), strict=True))},
     )
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op
-    for op in (list_gather, list_length, list_read, list_scatter, list_write, make_list)
-}

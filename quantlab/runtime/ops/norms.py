@@ -1,8 +1,5 @@
 """Normalization."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -60,8 +57,3 @@ def local_response_norm(
 def _per_channel(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     x = x if scale is None else x * along(scale, 1, x.ndim)
     return x if shift is None else x + along(shift, 1, x.ndim)
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (batch_norm, instance_norm, l2_norm, layer_norm, local_response_norm)
-}

@@ -1,7 +1,6 @@
 """The `pad` op, and the padding that convolutions and pools share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +81,3 @@ def _check_padded_size(x: Tensor, margins: Margins) -> None:
     added = [0] * (x.ndim - len(margins)) + [before + after for before, after in margins]
     sizes = [size + more for size, more in zip(x.shape, added, strict=True)]
     check_size(sizes, "padding makes a tensor")
-
-
-OPS: dict[str, Callable[..., Any]] = {"pad": pad}

@@ -5,7 +5,6 @@ The input is padded here, as torch's pools pad only evenly and by at most half a
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +88,3 @@ def _windows(
         starts_in_padding = last_start >= before + size and before + after > 0
         reach.append((before, after if starts_in_padding else after + extra))
     return strides, margins, reach
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (avg_pool, l2_pool, max_pool)}

@@ -1,8 +1,5 @@
 """Quantization of activations, while the program runs."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
 from quantlab.runtime.ops.arguments import along, choose
@@ -36,6 +33,3 @@ def _spread(parameter: Tensor, axis: int | None, input: Tensor) -> Tensor:
     if axis is None:
         raise ValueError("a vector of scales or zero points needs an axis")
     return along(parameter, axis, input.ndim)
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (dequantize, quantize)}

@@ -6,7 +6,6 @@ same noise as the float model that it is compared with.
 
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,8 +68,3 @@ def _draw(
     # Ops without a seed take one from their names, so that their draws are independent.
     seed = zlib.crc32(name.encode()) if seed == _UNSEEDED else seed
     return sampler(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(device)
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (random_bernoulli, random_categorical, random_normal, random_uniform)
-}

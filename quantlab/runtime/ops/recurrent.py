@@ -1,7 +1,6 @@
 """Recurrent layers. Sequences are [steps, batch, features]."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -134,6 +133,3 @@ def _peep(gate: Tensor, weight: Tensor | None, cell: Tensor) -> Tensor:
 
 def _output(history: list[Tensor], output_sequence: bool) -> Tensor:
     return torch.stack(history if output_sequence else history[-1:])
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (gru, lstm, rnn)}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,7 +68,4 @@ def cumsum(x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = Fa
     return x.cumsum(axis, dtype=x.dtype)
 
 
-OPS: dict[str, Callable[..., Any]] = {
-    **{name: _reduction(kernel) for name, kernel in _KERNELS.items()},
-    **{op.__name__: op for op in (cumsum, reduce_argmax, reduce_argmin)},
-}
+KERNEL_OPS = {name: _reduction(kernel) for name, kernel in _KERNELS.items()}

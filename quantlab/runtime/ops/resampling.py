@@ -1,7 +1,6 @@
 """Reading an image at computed coordinates."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -186,6 +185,3 @@ def _pixels(
     if padding_mode != "constant":
         return pixels
     return pixels.masked_fill(((inner_rows != rows) | (inner_columns != columns))[:, None], value)
-
-
-OPS: dict[str, Callable[..., Any]] = {op.__name__: op for op in (affine, crop_resize, resample)}

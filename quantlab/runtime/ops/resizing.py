@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -122,15 +121,3 @@ def _nearest(x: Tensor, axis: int, size: int, mode: str) -> Tensor:
     # DEFAULT places samples by the pixels' left edges, and the other modes by their centres.
     places = _places(x, axis, size, mode) + (0 if mode == "DEFAULT" else 0.5)
     return x.index_select(axis, places.long().to(x.device))
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op
-    for op in (
-        resize,
-        resize_bilinear,
-        resize_nearest_neighbor,
-        upsample_bilinear,
-        upsample_nearest_neighbor,
-    )
-}

@@ -1,8 +1,7 @@
 """Ops that reshape, join, split or reorder a tensor. They return views wherever torch can."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -137,30 +136,3 @@ def _cut_blocks(image: Tensor, height: int, width: int) -> Tensor:
 
 def _join_blocks(blocks: Tensor) -> Tensor:
     return blocks.flatten(4, 5).flatten(2, 3)
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op
-    for op in (
-        batch_to_space,
-        concat,
-        depth_to_space,
-        expand_dims,
-        flatten2d,
-        identity,
-        pixel_shuffle,
-        pixel_unshuffle,
-        reshape,
-        reshape_like,
-        reverse,
-        shape,
-        sliding_windows,
-        space_to_batch,
-        space_to_depth,
-        split,
-        squeeze,
-        stack,
-        tile,
-        transpose,
-    )
-}

@@ -1,8 +1,5 @@
 """Reading and replacing rectangular parts of a tensor."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
 
@@ -82,8 +79,3 @@ def _locate(
             index.append(slice(start, stop, step))
         kept += 1
     return tuple(index), backward
-
-
-OPS: dict[str, Callable[..., Any]] = {
-    op.__name__: op for op in (crop, slice_by_index, slice_by_size, slice_update)
-}
