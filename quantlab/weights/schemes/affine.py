@@ -145,35 +145,25 @@ class Affine(Scheme):
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:
         """An upper bound: weights with equal zero points share them in the file."""
         scales = layout.rows * self.groups(layout)
-        offset_dtype = self._offset_dtype(weight_dtype)
-        zero_points = stored_size(offset_dtype, scales) if self._stores_zero_point(os) else 0
-        return (
-            stored_size(self.dtype, layout.size) + stored_size(weight_dtype, scales) + zero_points
-        )
+        offset_dtype = weight_dtype if self.float_offset else self.dtype
+        # Before iOS 18 the op requires a zero point, even if it is all zeros.
+        offsets = stored_size(offset_dtype, scales) if os < 18 or not self.signed else 0
+        return stored_size(self.dtype, layout.size) + stored_size(weight_dtype, scales) + offsets
 
     def store(
         self, encoded: AffineCodes, layout: Layout, weight_dtype: DType, os: int
     ) -> StoredConstant:
         codes = layout.from_matrix(encoded.codes), self.dtype
         if os < 18:
-            return StoredConstant(
-                "constexpr_affine_dequantize",
-                {
-                    "quantized_data": codes,
-                    "zero_point": (encoded.zero_point.reshape(-1), self.dtype),
-                    "scale": (encoded.scale.reshape(-1), weight_dtype),
-                    "axis": (np.array(layout.order[0]), DTYPES["int32"]),
-                },
-            )
+            parameters = {
+                "quantized_data": codes,
+                "zero_point": (encoded.zero_point.reshape(-1), self.dtype),
+                "scale": (encoded.scale.reshape(-1), weight_dtype),
+                "axis": (np.array(layout.order[0]), DTYPES["int32"]),
+            }
+            return StoredConstant("constexpr_affine_dequantize", parameters)
         parameters = {"data": codes, "scale": (layout.from_blocks(encoded.scale), weight_dtype)}
-        if self._stores_zero_point(os):
+        if not self.signed:
             offset = layout.from_blocks(encoded.zero_point)
-            parameters["offset"] = offset, self._offset_dtype(weight_dtype)
+            parameters["offset"] = offset, weight_dtype if self.float_offset else self.dtype
         return StoredConstant("constexpr_blockwise_shift_scale", parameters)
-
-    def _offset_dtype(self, weight_dtype: DType) -> DType:
-        return weight_dtype if self.float_offset else self.dtype
-
-    def _stores_zero_point(self, os: int) -> bool:
-        # Before iOS 18 the op requires one, even if it is all zeros.
-        return os < 18 or not self.signed

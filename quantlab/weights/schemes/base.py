@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -91,9 +91,6 @@ class Scheme(ABC):
     @abstractmethod
     def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:
         """What `Layer.with_codes` checks a method's arrays against."""
-
-    def load_codes(self, arrays: Mapping[str, np.ndarray]) -> Codes:
-        return self.codes_type(**arrays)
 
     @abstractmethod
     def stored_bytes(self, layout: Layout, weight_dtype: DType, os: int) -> int:

@@ -86,25 +86,13 @@ def _sorted_groups(
         if groups.dtype == np.float16 and size >= _BATCH:
             yield _histogram(groups[0], None if mass is None else mass[0])
         elif mass is None:
-            yield _sorted(groups), None
+            yield np.sort(widen(groups), axis=1), None
         else:
             # With a value in its upper half, a float64 sorts as that value does, and carries the
             # lower half along. That is several times as fast as `argsort`.
             pairs = np.stack([mass, widen(groups)], axis=2)
             pairs.view(np.float64).sort(axis=1)
             yield np.ascontiguousarray(pairs[..., 1]), pairs[..., 0]
-
-
-def _sorted(groups: np.ndarray) -> np.ndarray:
-    if groups.dtype != np.float16:
-        return np.sort(widen(groups), axis=1)
-
-    def flipped(bits: np.ndarray) -> np.ndarray:
-        return bits ^ ((bits >> 15) & 0x7FFF)
-
-    # With negative magnitudes flipped, floats order as integers, which NumPy sorts by radix.
-    keys = np.sort(flipped(np.ascontiguousarray(groups).view(np.int16)), axis=1, kind="stable")
-    return widen(flipped(keys).view(np.float16))
 
 
 def _normalized(importance: np.ndarray) -> np.ndarray:

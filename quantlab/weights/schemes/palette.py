@@ -126,14 +126,12 @@ class Palette(Scheme):
     ) -> StoredConstant:
         codes = layout.from_matrix(encoded.codes)
         if os < 18:
-            return StoredConstant(
-                "constexpr_lut_to_dense",
-                {
-                    "indices": (pack(codes, self.dtype), DTYPES["uint8"]),
-                    "lut": (encoded.tables.reshape(self.entries), weight_dtype),
-                    "shape": (np.array(layout.shape), DTYPES["uint32"]),
-                },
-            )
+            parameters = {
+                "indices": (pack(codes, self.dtype), DTYPES["uint8"]),
+                "lut": (encoded.tables.reshape(self.entries), weight_dtype),
+                "shape": (np.array(layout.shape), DTYPES["uint32"]),
+            }
+            return StoredConstant("constexpr_lut_to_dense", parameters)
         counts = layout.table_counts(self.group or layout.rows)
         assert counts is not None, "the scheme was not fitted to the layout"
         # Rows run through a grouped `conv_transpose` one group, on the input axis, at a time.
