@@ -42,7 +42,9 @@ def faults_explained() -> Iterator[None]:
             if isinstance(error, InputError):
                 _stop(f"error: {error}", 2)
             if isinstance(error, OSError):
-                _stop(f"error: {_describe(error)}", 2 if error.errno in _BAD_PATH else 1)
+                place = f"{error.filename}: " if error.filename else ""
+                reason = error if error.strerror is None else f"{place}{error.strerror}."
+                _stop(f"error: {reason}", 2 if error.errno in _BAD_PATH else 1)
             if isinstance(error, MemoryError):
                 _stop("error: out of memory; use fewer samples, or a shorter length.", 1)
             # By name, as torch may not be loaded.
@@ -70,12 +72,6 @@ def _noting_interrupts() -> Iterator[list[int]]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         # torch's exit handlers take a moment, and would print a traceback if interrupted.
         atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)
-
-
-def _describe(error: OSError) -> str:
-    if error.strerror is None:
-        return str(error)
-    return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
 
 
 def _stop(message: str, status: int) -> NoReturn:

@@ -59,13 +59,17 @@ def batched(step: Instruction, function: Function, varying: Collection[str]) -> 
         return adapted(aligned, kernel if len(moving) == 2 else partial(_matmul, moving == {"x"}))
     if op.type in ("conv", "conv_transpose") and moving == {"x"}:
         batch = (shapes_of["x"] or (1,))[0] or 1
-        return adapted(lambda v: v[0].flatten(0, 1), partial(_in_batch, kernel, batch))
+        return adapted(
+            lambda v: v[0].flatten(0, 1), lambda **given: kernel(**given).unflatten(0, (-1, batch))
+        )
     if op.type == "scaled_dot_product_attention" and moving == {"query", "attn_mask"} & set(ranks):
         return adapted(aligned, partial(_attend, kernel))
     if op.type == "gather" and moving == {"indices"} and not step.fixed.get("batch_dims"):
         axis = step.fixed.get("axis", 0) % ranks["x"]
         return replace(step, function=lambda **given: kernel(**given).movedim(axis, 0))
-    return _mapped(step, varying) if op.type in _MAPPED else _one_by_one(step, varying)
+    if op.type in _MAPPED:
+        return _lifted(step, varying, lambda call, tensors: torch.vmap(call)(*tensors))
+    return _one_by_one(step, varying)
 
 
 def _softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -94,20 +98,12 @@ def _attend(
     return _from_rows(kernel(_as_rows(query), key, value, _as_rows(mask)), len(query))
 
 
-def _in_batch(kernel: Kernel, batch: int, **arguments: Any) -> Tensor:
-    return kernel(**arguments).unflatten(0, (-1, batch))
-
-
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.movedim(0, -3).flatten(-3, -2)
 
 
 def _from_rows(tensor: Tensor, positions: int) -> Tensor:
     return tensor.unflatten(-2, (positions, -1)).movedim(-3, 0)
-
-
-def _mapped(step: Instruction, varying: Collection[str]) -> Instruction:
-    return _lifted(step, varying, lambda call, tensors: torch.vmap(call)(*tensors))
 
 
 def _one_by_one(step: Instruction, varying: Collection[str]) -> Instruction:

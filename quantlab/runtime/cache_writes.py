@@ -4,7 +4,8 @@ An operand that differs by position has the positions on a new first axis. A cac
 is one tensor, into which they all write.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,8 +81,8 @@ def find_write(
         return lambda window, cond, a, b: _write_where(window, ~cond.bool(), b, a)
     if op.type == "slice_update" and fits("x", "begin", "update"):
         return _write_slices
-    if op.type in _SCATTERS and fits("data", "indices", "updates"):
-        return _SCATTERS[op.type]
+    if op.type.startswith("scatter") and fits("data", "indices", "updates"):
+        return _scatter_nd if op.type == "scatter_nd" else partial(_scatter, op.type)
     return None
 
 
@@ -123,20 +124,13 @@ def _write_slices(
 
 
 def _scatter(
-    window: int, data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, **options: Any
+    op_type: str, window: int, data: Tensor, indices: Tensor, updates: Tensor, **options: Any
 ) -> Tensor:
-    axis %= data.ndim
+    axis = options.pop("axis", 0) % data.ndim
     _check_slots(indices.reshape(len(indices), -1), data.shape[axis], window)
-    return OPS["scatter"](data, indices, updates.movedim(0, axis), axis, **options)
-
-
-def _scatter_along_axis(
-    window: int, data: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, **options: Any
-) -> Tensor:
-    axis %= data.ndim
-    _check_slots(indices.flatten(1), data.shape[axis], window)
-    merged = _merged(indices, axis), _merged(updates, axis)
-    return OPS["scatter_along_axis"](data, *merged, axis, **options)
+    if op_type == "scatter":
+        return OPS[op_type](data, indices, updates.movedim(0, axis), axis, **options)
+    return OPS[op_type](data, _merged(indices, axis), _merged(updates, axis), axis, **options)
 
 
 def _scatter_nd(
@@ -148,13 +142,6 @@ def _scatter_nd(
         raise UnbatchableError("a cache is written at indices that do not move along one axis")
     _check_slots(places[..., axes[0]], data.shape[axes[0]], window)
     return OPS["scatter_nd"](data, indices, updates, **options)
-
-
-_SCATTERS: Mapping[str, Callable[..., Tensor]] = {
-    "scatter": _scatter,
-    "scatter_along_axis": _scatter_along_axis,
-    "scatter_nd": _scatter_nd,
-}
 
 
 def _check_slots(slots: Tensor, size: int, window: int) -> None:

@@ -40,30 +40,24 @@ Observer = Callable[[Mapping[str, Any], Tensor], None]
 """Is shown an op's arguments and then its result, on which it may ask for a gradient."""
 
 _observers: ContextVar[Mapping[Op, Observer] | None] = ContextVar("observers", default=None)
-
-
-@contextmanager
-def observed(observers: Mapping[Op, Observer]) -> Iterator[None]:
-    """Observe ops in every execution that starts inside, however a runner makes its calls. Work
-    that it does with gradients off, such as decoding a transcript to follow, is passed over."""
-    token = _observers.set(observers)
-    try:
-        yield
-    finally:
-        _observers.reset(token)
-
-
 _steering: ContextVar["Callable[[Execution], None] | None"] = ContextVar("steering", default=None)
 
 
 @contextmanager
-def steered(steer: "Callable[[Execution], None]") -> Iterator[None]:
-    """Hand each unwatched execution to `steer` before it finishes, however a runner calls it."""
-    token = _steering.set(steer)
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _steering.reset(token)
+        variable.reset(token)
+
+
+observed = partial(_set, _observers)
+"""Observe ops in every execution that starts inside, however a runner makes its calls. Work that
+it does with gradients off, such as decoding a transcript to follow, is not observed."""
+
+steered = partial(_set, _steering)
+"""Hand each unwatched execution to a function before it finishes, however a runner calls it."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +87,7 @@ class Executor:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         _check_ops(function)
-        self.function = function
-        self.device = device
-        self.precision = precision
+        self.function, self.device, self.precision = function, device, precision
         self.steps: dict[Block, list[Instruction]] = {}
         self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
         self._prepare(function.block)
@@ -156,11 +148,7 @@ class Executor:
             raise InputError(f"the {op} has the unknown parameter '{min(extra)}'.")
         if missing := signature.required - {name for name, a in op.inputs.items() if a}:
             raise InputError(f"the {op} lacks its parameter '{min(missing)}'.")
-        context = {
-            "os": self.function.os,
-            "device": self.device,
-            "name": op.output,
-        }
+        context = {"os": self.function.os, "device": self.device, "name": op.output}
         fixed = {name: value for name, value in context.items() if name in signature.supplied}
         bound = []
         for name, arguments in op.inputs.items():
@@ -185,10 +173,8 @@ class Execution:
     def __init__(
         self, executor: Executor, inputs: Mapping[str, Any], weights: Weights, watchers: Watchers
     ) -> None:
-        self.executor = executor
-        self._function = executor.function
-        self._weights = weights
-        self._watchers = watchers
+        self.executor, self._function = executor, executor.function
+        self._weights, self._watchers = weights, watchers
         self._observers = _observers.get() or {}
         self._steps = executor.steps[executor.function.block]
         self.position = 0
@@ -215,10 +201,6 @@ class Execution:
             steer(self)
         self.advance(len(self._steps))
         return {name: self._value(name, self.values) for name in self._function.block.outputs}
-
-    def skip_to(self, position: int, values: Mapping[str, Any]) -> None:
-        """Stand before a step, with the live values that an earlier execution had there."""
-        self.position, self.values = position, dict(values)
 
     def advance(self, stop: int) -> None:
         while self.position < stop:

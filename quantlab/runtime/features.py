@@ -80,7 +80,10 @@ class Feature:
             found = f"is {value.width} wide and {value.height} high"
             value = self._pixels(value)
         elif value is None:
-            value = self._filled()
+            if self.default is None or self.shapes.default is None:
+                raise InputError(f"{what} has no default; pass a value for it.")
+            check_size(list(self.shapes.default), f"{what} has a default")
+            value = np.full(self.shapes.default, self.default)
         array = as_declared(value, self.type.dtype, what)
         if array.ndim == 0 and self.shapes.allows((1,)):
             # Core ML has no inputs of rank 0, so a model declares a scalar as one element.
@@ -107,12 +110,6 @@ class Feature:
     def __str__(self) -> str:
         kind = f"{self.color_space} image" if self.color_space else self.type.dtype.name
         return f"{self.name} ({'' if self.default is None else 'optional '}{kind} {self.shapes})"
-
-    def _filled(self) -> np.ndarray:
-        if self.default is None or self.shapes.default is None:
-            raise InputError(f"the input '{self.name}' has no default; pass a value for it.")
-        check_size(list(self.shapes.default), f"the input '{self.name}' has a default")
-        return np.full(self.shapes.default, self.default)
 
     def _pixels(self, image: Image.Image) -> np.ndarray:
         if self.color_space is None:

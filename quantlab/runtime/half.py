@@ -31,7 +31,6 @@ def round_to_half(value: Tensor, op: Op, function: Function, arguments: Iterable
 def _diagnose(
     exact: Tensor, rounded: Tensor, op: Op, function: Function, operands: list[Tensor]
 ) -> None:
-    remedy = "The model may break on a device: rescale the op's input, or keep the op in fp32."
     if rounded.isnan().any() and not any(operand.isnan().any() for operand in operands):
         raise HalfPrecisionError(
             f"the {op} makes NaN in fp16. The model may break on a device; the usual causes are "
@@ -46,7 +45,8 @@ def _diagnose(
     if overflowed.any():
         largest = exact[overflowed].abs().max().item()
         raise HalfPrecisionError(
-            f"the {op} overflows fp16: it reaches {largest:.6g}, past 65504. {remedy}"
+            f"the {op} overflows fp16: it reaches {largest:.6g}, past 65504. The model may break "
+            "on a device: rescale the op's input, or keep the op in fp32."
         )
 
 

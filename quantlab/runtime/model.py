@@ -1,6 +1,6 @@
 """A package loaded for running: NumPy in and out, like coremltools' `MLModel`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -41,12 +41,16 @@ class Model:
         *,
         leading_programs: bool = False,
     ) -> None:
-        self.package = package
-        self.function = function
-        self.precision = precision
+        self.package, self.function, self.precision = package, function, precision
         self.device = pick_device(device)
         keep_freed_memory()
-        self.parts = _load_parts(package, function, precision, device)
+        parts = package.parts if len(package.parts) > 1 else {}
+        if parts and function is not None:
+            raise InputError(
+                "a model of several packages runs each one's default function; remove `function` "
+                "or --function, or give one package."
+            )
+        self.parts = {name: Model(part, None, precision, device) for name, part in parts.items()}
         chosen = [] if self.parts else _choose(package, function, leading_programs)
         self.executors: list[Executor] = [
             *(Executor(program, self.device, precision) for _, program in chosen),
@@ -194,19 +198,6 @@ def load(
     return Model(read_package(path), function, precision, device)
 
 
-def _load_parts(
-    package: Package, function: str | None, precision: str, device: str
-) -> dict[str, Model]:
-    if len(package.parts) == 1:
-        return {}
-    if function is not None:
-        raise InputError(
-            "a model of several packages runs each one's default function; remove `function` or "
-            "--function, or give one package."
-        )
-    return {name: Model(part, None, precision, device) for name, part in package.parts.items()}
-
-
 def _choose(
     package: Package, function: str | None, leading_programs: bool
 ) -> list[tuple[Stage, Function]]:
@@ -214,13 +205,9 @@ def _choose(
     if pipeline_of(package.spec) is None:
         return [(package.stages[0], _function_of(package.stages[0], function))]
     programs = {stage.name: stage for stage in package.stages if stage.functions}
-    stages: Sequence[Stage]
-    if function in programs:
-        stages = [programs[function]]
-    elif function in (None, "main"):
-        stages = _runnable_stages(package, leading_programs)
-    else:
+    if function not in (None, "main", *programs):
         raise unknown("program stage", function, programs)
+    stages = [programs[function]] if function in programs else _runnable(package, leading_programs)
     return [(stage, _function_of(stage, None)) for stage in stages]
 
 
@@ -231,7 +218,7 @@ def _function_of(stage: Stage, name: str | None) -> Function:
     return stage.functions[name]
 
 
-def _runnable_stages(package: Package, leading_programs: bool) -> list[Stage]:
+def _runnable(package: Package, leading_programs: bool) -> list[Stage]:
     leading = list(takewhile(lambda stage: stage.functions, package.stages))
     rest = package.stages[len(leading) :]
     if rest and not (leading_programs and leading):

@@ -78,7 +78,7 @@ class Prefixes:
         while stops and stops[-1].versions != now[: len(stops[-1].versions)]:
             stops.pop()
         if stops:
-            execution.skip_to(stops[-1].position, stops[-1].values)
+            execution.position, execution.values = stops[-1].position, dict(stops[-1].values)
         spacing = -(-len(readers) // _STOPS)
         for count, (position, _) in enumerate(readers):
             last = len(stops[-1].versions) if stops else 0

@@ -17,9 +17,13 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 Adapter = Callable[[Sequence[Any]], Any]
+
+as_is: Adapter = itemgetter(0)
+as_sequence: Adapter = tuple
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,6 @@ class Signature:
     adapters: Mapping[str, Adapter]
     required: frozenset[str]
     supplied: frozenset[str]
-
-
-def as_is(values: Sequence[Any]) -> Any:
-    return values[0]
-
-
-def as_sequence(values: Sequence[Any]) -> Any:
-    return tuple(values)
-
-
-def _as_scalar(values: Sequence[Any]) -> Any:
-    return values[0].item()
-
-
-def _as_list(values: Sequence[Any]) -> Any:
-    return values[0].reshape(-1).tolist()
 
 
 @cache
@@ -62,8 +50,8 @@ def _adapter(annotation: Any) -> Adapter:
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         annotation = typing.get_args(annotation)[0]
     if annotation in (int, float, bool, str):
-        return _as_scalar
+        return lambda values: values[0].item()
     origin = typing.get_origin(annotation)
     if origin is list:
-        return _as_list
+        return lambda values: values[0].reshape(-1).tolist()
     return as_sequence if origin is Sequence else as_is

@@ -30,9 +30,7 @@ class State:
     """
 
     def __init__(self, types: Mapping[str, ValueType], device: torch.device, origin: Path) -> None:
-        self.types = dict(types)
-        self.device = device
-        self.origin = origin
+        self.types, self.device, self.origin = dict(types), device, origin
         self.cells = {
             name: StateCell(torch.zeros(kind.fixed_shape, dtype=carrier(kind.dtype), device=device))
             for name, kind in types.items()
