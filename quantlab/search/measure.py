@@ -1,6 +1,7 @@
 """Score a plan on each sample, using cached candidates."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -28,8 +29,7 @@ class PlanScorer:
     def __init__(
         self, scorer: WeightScorer, candidates: Candidates, sites: Collection[Site]
     ) -> None:
-        self._scorer = scorer
-        self._candidates = candidates
+        self._scorer, self._candidates = scorer, candidates
         self._decoded: dict[Site, tuple[Scheme, Tensor]] = {}
         self._prefixes = Prefixes({op for site in sites for op in site.ops}, len(scorer.samples))
 
@@ -42,36 +42,33 @@ class PlanScorer:
 
     def _decode(self, schemes: dict[Site, Scheme]) -> None:
         self._decoded = {s: held for s, held in self._decoded.items() if schemes.get(s) == held[0]}
+        device = self._scorer.model.model.device
         for site in schemes.keys() - self._decoded.keys():
             codes = self._candidates.codes(site, schemes[site])
-            self._decoded[site] = schemes[site], decoded_weight(site, codes, self._scorer.device)
+            self._decoded[site] = schemes[site], decoded_weight(site, codes, device)
 
 
+@dataclass(frozen=True)
 class PackageScorer:
     """Writes each plan at `place` and runs that. Free decoding, and so WER, needs a real package.
 
     The float model's outputs stay in memory, as those of speech are small.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        reference: Runner,
-        runner_of: Callable[[Package], Runner],
-        samples: Sequence[Sample],
-        candidates: Candidates,
-        place: Path,
-    ) -> None:
-        self._task, self._reference, self._runner_of = task, reference, runner_of
-        self._samples, self._candidates, self._place = samples, candidates, place
-        self._expected: dict[int, Outputs] = {}
+    task: Task
+    reference: Runner
+    runner_of: Callable[[Package], Runner]
+    samples: Sequence[Sample]
+    candidates: Candidates
+    place: Path
+    _expected: dict[int, Outputs] = field(default_factory=dict)
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
-        source = self._reference.model.package
-        runner = self._runner_of(write_plan(source, plan, self._place, self._candidates.codes))
-        for index, sample in enumerate(self._samples):
+        source = self.reference.model.package
+        runner = self.runner_of(write_plan(source, plan, self.place, self.candidates.codes))
+        for index, sample in enumerate(self.samples):
             with torch.inference_mode():
                 if index not in self._expected:
-                    self._expected[index] = self._reference.run(sample)
-                measured = self._task.measure(sample, runner.run(sample), self._expected[index])
+                    self._expected[index] = self.reference.run(sample)
+                measured = self.task.measure(sample, runner.run(sample), self._expected[index])
             yield measured

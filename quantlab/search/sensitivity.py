@@ -2,29 +2,37 @@
 
 The whole table is estimated from gradients, and the least reliable entries are also measured.
 Both are cached scheme by scheme, and neither depends on the budget.
+
+For a small change D of one weight, the loss is E[<G, D>^2], where G is the gradient of the task's
+random probe. One sample gives only one draw of that. But the rounding errors of different rows
+are as good as independent, so the cross terms average out, and summing <G[r], D[r]>^2 over rows
+gives the same mean from hundreds of draws. It needs nothing but the weight's gradient, so it
+serves lookups, convolutions and tied weights alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.scorer import WeightScorer
-from quantlab.fitting.statistics.matrices import decoded_matrix
-from quantlab.fitting.statistics.sensitivity import estimate_losses
+from quantlab.fitting.statistics.matrices import as_matrix, decoded_matrix, stored_weights
+from quantlab.runtime.accelerators import repeatable
 from quantlab.search.measure import PlanScorer
 from quantlab.search.space import Space
 from quantlab.support import progress
 from quantlab.support.cache import cached, entry_path, fingerprint, reading
-from quantlab.support.errors import warn
+from quantlab.support.errors import InputError, warn
 from quantlab.support.files import scratch_folder
-from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import NonFiniteOutputError, Task
+from quantlab.weights.plan import Plan
 from quantlab.weights.sites import Site
 
 SAMPLES = 8
@@ -96,9 +104,8 @@ class Estimator:
             for index in wanted:
                 fitted = space.schemes[index].fitted(site.layout)
                 is_new = allowed[number[site], index] and not site.is_stored_in(fitted)
-                yield (
-                    decoded_matrix(self.candidates.codes(site, fitted), device) if is_new else None
-                )
+                codes = self.candidates.codes(site, fitted) if is_new else None
+                yield None if codes is None else decoded_matrix(codes, device)
 
         def write(index: int, out: Path) -> None:
             if index not in found:
@@ -116,24 +123,17 @@ class Estimator:
     def _probe(self, pairs: Sequence[tuple[int, int]], measured: np.ndarray) -> None:
         space, samples = self.space, self._taken(PROBE_SAMPLES).samples
         with scratch_folder() as scratch:
-
-            @cache
-            def scorer() -> PlanScorer:
-                plain = WeightScorer(self.reference, self.reference, self.task, samples, scratch)
-                return PlanScorer(plain, self.candidates, space.sites)
-
+            plain = WeightScorer(self.reference, self.reference, self.task, samples, scratch)
+            scorer = PlanScorer(plain, self.candidates, space.sites)
             # Probe the last site first, so that each probe reuses the float values before it.
             for row, column in progress.track(sorted(pairs, reverse=True), "Probing sensitivity"):
                 site, scheme = space.sites[row], space.schemes[column]
-                write = partial(self._write_probe, scorer, site, column)
+                write = partial(self._write_probe, scorer, {site: scheme})
                 measured[row, column] = _load(cached(self._name(site.name, scheme.name), write))
 
-    def _write_probe(
-        self, scorer: Callable[[], PlanScorer], site: Site, scheme: int, out: Path
-    ) -> None:
+    def _write_probe(self, scorer: PlanScorer, plan: Plan, out: Path) -> None:
         try:
-            measures = scorer().measures({site: self.space.schemes[scheme]})
-            np.save(out, np.mean([self.task.loss(measured) for measured in measures]))
+            np.save(out, np.mean([self.task.loss(own) for own in scorer.measures(plan)]))
         except NonFiniteOutputError:
             np.save(out, np.inf)
 
@@ -145,6 +145,57 @@ class Estimator:
                 "calibration data, so they take the smallest scheme; fix them by a rule if "
                 "other data uses them."
             )
+
+
+def estimate_losses(
+    runner: Runner,
+    task: Task,
+    samples: Sequence[Sample],
+    sites: Sequence[Site],
+    alternatives: Callable[[Site], Iterable[Tensor | None]],
+    schemes: int,
+    seed: int,
+) -> np.ndarray:
+    """[samples, sites, schemes]: the loss if that site alone took that scheme.
+
+    `alternatives` yields a site's matrix under each scheme, or None where the scheme leaves it
+    unchanged. Those tensors are overwritten.
+    """
+    losses = np.zeros((len(samples), len(sites), schemes))
+    weights = stored_weights(sites, runner.model.device, lambda _: torch.float32)
+    leaves = [weights[site.ops[0]].requires_grad_() for site in sites]
+
+    def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
+        """Use a gradient as soon as it is whole, so that they are never all held at once."""
+        assert leaf.grad is not None
+        G, W = (as_matrix(site.layout, tensor) for tensor in (leaf.grad, leaf.detach()))
+        leaf.grad = None
+        for index, matrix in enumerate(alternatives(site)):
+            if matrix is not None:
+                out[index] = matrix.sub_(W).mul_(G).sum(1).square().sum().item()
+
+    generator = torch.Generator().manual_seed(seed)
+    for index, sample in enumerate(progress.track(samples, "Estimating sensitivity")):
+        hooks = [
+            leaf.register_post_accumulate_grad_hook(partial(consume, out, site))
+            for out, site, leaf in zip(losses[index], sites, leaves, strict=True)
+        ]
+        with torch.enable_grad(), repeatable(runner.model.device):
+            probe = task.probe(sample, runner.run(sample, weights), generator)
+            if not probe.requires_grad:
+                raise InputError(
+                    "no output of the model has a gradient in its weights, so the search cannot "
+                    "rank them; quantize with one scheme instead."
+                )
+            probe.backward()
+        for hook in hooks:
+            hook.remove()
+    if (broken := ~np.isfinite(losses).all(axis=(0, 2))).any():
+        raise InputError(
+            f"the gradient of '{sites[broken.argmax()].name}' holds NaN or inf on the calibration "
+            "data; fix its scheme by a rule, to leave it out of the search."
+        )
+    return losses
 
 
 def doubtful(space: Space, estimates: np.ndarray) -> list[tuple[int, int]]:

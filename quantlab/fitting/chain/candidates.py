@@ -10,19 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from quantlab.fitting.chain.layers import (
-    Calibration,
-    Seen,
-    seen_by,
-    site_statistics,
-    through,
-    warn_of_few_rows,
-)
+from quantlab.fitting.chain import layers
 from quantlab.fitting.chain.steps import ROUNDING, Step
 from quantlab.fitting.methods.interface import Layer
-from quantlab.fitting.statistics.matrices import float_matrix
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.runtime.accelerators import repeatable
+from quantlab.runtime.tensors import to_tensor
 from quantlab.support import progress
 from quantlab.support.cache import cached, entry_path, fingerprint, reading
 from quantlab.weights.schemes import Codes, Scheme
@@ -37,7 +30,7 @@ class Candidates:
     also says whether gradients were computed in bfloat16.
     """
 
-    def __init__(self, step: Step, calibration: Calibration) -> None:
+    def __init__(self, step: Step, calibration: layers.Calibration) -> None:
         self.step = step
         self._calibration = calibration
         uses_gradients = calibration.needs_profile(step)
@@ -47,30 +40,26 @@ class Candidates:
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:
         """Compute the codes that the cache lacks."""
+        calibration = self._calibration
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
         missing = [s for s in stored if not all(self._path(s, to).exists() for to in stored[s])]
         if missing:
             with (
                 progress.stage(f"Calibrating with {self.step.name}", len(missing)) as advance,
-                repeatable(self._calibration.runner.model.device),
+                repeatable(calibration.runner.model.device),
             ):
-                found = (
-                    ((site, None) for site in missing)
-                    if not self.step.needs_data
-                    else site_statistics(self._calibration, self.step, missing)
-                )
-                for site, statistics in found:
+                for site, statistics in layers.site_statistics(calibration, self.step, missing):
                     for scheme in stored[site]:
                         write = partial(self._write, site, scheme, statistics)
                         cached(self._name(site, scheme), write)
                     advance()
-        warn_of_few_rows({site: self._seen(site, own[0]) for site, own in stored.items() if own})
+        layers.warn_of_few_rows({s: self._seen(s, own[0]) for s, own in stored.items() if own})
 
     def codes(self, site: Site, scheme: Scheme) -> Codes:
         if not self._is_stored(scheme):
             return rounded(site, scheme)
         with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:
-            return scheme.load_codes({name: stored[name] for name in stored if name != "seen"})
+            return scheme.codes_type(**{name: stored[name] for name in stored if name != "seen"})
 
     def method_of(self, site: Site, scheme: Scheme) -> str:
         """The name of the step, or of rounding if the site had no statistics."""
@@ -89,13 +78,13 @@ class Candidates:
 
     def _write(self, site: Site, scheme: Scheme, statistics: Statistics | None, out: Path) -> None:
         own = self._calibration
-        weight = float_matrix(site, own.runner.model.device)
+        weight = to_tensor(site.matrix(), own.runner.model.device)
         gradients = own.profile.gradients(site) if own.needs_profile(self.step) else None
         layer = Layer(site.name, weight, own.format_of(site, scheme), statistics, gradients)
-        layer = through(self.step, layer)
-        np.savez(out, seen=seen_by(layer), **vars(layer.encoded()))
+        layer = layers.through(self.step, layer)
+        np.savez(out, seen=layers.seen_by(layer), **vars(layer.encoded()))
 
-    def _seen(self, site: Site, scheme: Scheme) -> Seen:
+    def _seen(self, site: Site, scheme: Scheme) -> layers.Seen:
         with reading(self._path(site, scheme)) as entry, np.load(entry) as stored:
             rows, inputs = stored["seen"].tolist()
         return rows, inputs

@@ -85,9 +85,8 @@ class Calibration:
         return cached(f"gradients/{self.entry_key(self.profile_key)}", write)
 
     def format_of(self, site: Site, scheme: Scheme) -> Format:
-        return Format(
-            scheme, scheme.groups(site.layout), np.dtype(site.dtype.numpy), self.negative_scales
-        )
+        dtype = np.dtype(site.dtype.numpy)
+        return Format(scheme, scheme.groups(site.layout), dtype, self.negative_scales)
 
     def needs_profile(self, step: Step) -> bool:
         has_ties = "lookups" in step.needs and any(map(is_tied, self.sites))
@@ -106,8 +105,10 @@ def site_statistics(
     float_weights: Weights | None = None,
 ) -> Iterator[tuple[Site, Statistics | None]]:
     """Each site with the statistics that a step needs; see `input_statistics` for the weights."""
-    early = [site for site in sites if "lookups" in step.needs and is_tied(site)]
+    early = [s for s in sites if not step.needs_data or ("lookups" in step.needs and is_tied(s))]
     yield from ((site, None) for site in early)
+    if not step.needs_data:
+        return
     for group, statistics in input_statistics(
         calibration.runner,
         calibration.data.samples,
@@ -118,8 +119,8 @@ def site_statistics(
     ):
         for site in group:
             # Correcting the head would spoil the rows for their lookups.
-            is_plain = statistics is not None and is_tied(site)
-            yield site, replace(statistics, drift=None) if statistics and is_plain else statistics
+            is_head = statistics is not None and is_tied(site)
+            yield site, replace(statistics, drift=None) if statistics and is_head else statistics
 
 
 def through(step: Step, layer: Layer) -> Layer:

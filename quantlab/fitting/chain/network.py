@@ -1,8 +1,9 @@
 """Present a chain's state to methods as a `Network`, and to the executor as weights."""
 
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -37,27 +38,12 @@ _SCALING_SHARE = 4
 _FEWEST_SCALING_SAMPLES = 8
 
 
-class _OnDemand(Mapping[Op, Tensor]):
-    """Makes each weight when an op first reads it, so it is still in the processor's cache."""
-
-    def __init__(self, keys: Sequence[Site | Vector], make: Callable[[Any], Tensor]) -> None:
-        self._keys = {op: key for key in keys for op in key.ops}
-        self._make, self._made = make, dict[Hashable, Tensor]()
+class _OnDemand(UserDict[Op, Any]):
+    """Holds a function for each weight. A weight that is made only when an op reads it is still in
+    the processor's cache."""
 
     def __getitem__(self, op: Op) -> Tensor:
-        key = self._keys[op]
-        if key not in self._made:
-            self._made[key] = self._make(key)
-        return self._made[key]
-
-    def __contains__(self, op: object) -> bool:
-        return op in self._keys
-
-    def __iter__(self) -> Iterator[Op]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+        return self.data[op]()
 
 
 class SiteNetwork:
@@ -82,9 +68,7 @@ class SiteNetwork:
         # bfloat16 has 8 bits, so its own error would hide that of 8-bit weights.
         self._is_coarse = any(form.scheme.bits < 8 for form in formats.values())
         self._rescaled: set[Site] = set()
-        self._measured: list[tuple[list[Any], float]] = []
-        if state.loss is not None:
-            self._measured.append((self._contents(), state.loss))
+        self._measured = [] if state.loss is None else [(self._contents(), state.loss)]
 
     def folds(self) -> Sequence[Fold]:
         return list(find_folds(self._calibration.runner.executors, self.formats, self._vectors))
@@ -144,7 +128,8 @@ class SiteNetwork:
                 return as_weight(key.layout, values(key))
             return values(key) if key in self.gains else self._vector_tensor(key)
 
-        weights = _OnDemand([*self.codes, *self.state.vectors, *self.gains], make)
+        keys = {*self.codes, *self.state.vectors, *self.gains}
+        weights = _OnDemand(stand_ins(keys, lambda key: cache(partial(make, key))))
         return self._calibration.task.divergence(own, runner.run(own, weights), expected)
 
     def validation_loss(self) -> float:

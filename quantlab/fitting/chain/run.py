@@ -7,15 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from quantlab.fitting.chain.layers import (
-    Calibration,
-    seen_by,
-    site_statistics,
-    through,
-    warn_of_few_rows,
-)
+from quantlab.fitting.chain import layers
+from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
@@ -55,10 +48,8 @@ class ChainResult:
     def replacements(self) -> list[Replacement]:
         """The gains and biases that changed."""
         return [
-            Replacement(
-                vector.ops, partial(StoredConstant, "const", {"val": (values, vector.dtype)})
-            )
-            for vector, values in self.state.vectors.items()
+            Replacement(v.ops, partial(StoredConstant, "const", {"val": (values, v.dtype)}))
+            for v, values in self.state.vectors.items()
         ]
 
 
@@ -83,8 +74,8 @@ def fit_plan(
     vectors = find_vectors(runner.model.package.functions, [*calibration.sites, *plan])
     if not validation_samples.samples:
         warn(
-            "one calibration sample leaves none to hold out, so no step is checked and nothing is "
-            "distilled; give more calibration data."
+            "one calibration sample leaves none for validation, so no step is checked and nothing "
+            "is distilled; give more calibration data."
         )
         steps = [step for step in steps if step.kind != "tunes"]
     names = {site.name: scheme.name for site, scheme in schemes.items()}
@@ -103,8 +94,14 @@ def fit_plan(
             else:
                 with reading(cached(f"steps/{key}.npz", partial(_save, take))) as entry:
                     state = load_state(entry, schemes, vectors)
-    _report(state.records, calibration.task.objective)
-    warn_of_few_rows(state.seen)
+    for index, record in enumerate(state.records):
+        if not record.kept:
+            best = ChainState(records=state.records[:index]).loss
+            warn(
+                f"the step {record.step} raised the validation {calibration.task.objective} from "
+                f"{best:.4g} to {record.loss:.4g}, so it was undone."
+            )
+    layers.warn_of_few_rows(state.seen)
     return ChainResult(state)
 
 
@@ -137,7 +134,7 @@ def _take(
     kept = _is_kept(loss, before.loss)
     record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
     if loss is not None:
-        progress.say(f"After {step.name}: held-out {calibration.task.objective} {loss:.4g}")
+        progress.say(f"After {step.name}: validation {calibration.task.objective} {loss:.4g}")
     return replace(network.state if kept else before, records=(*records, record))
 
 
@@ -156,10 +153,10 @@ def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> l
     is_sequential = "quantized inputs" in step.needs
     floats = dict(weights) if is_sequential else None
     with progress.stage(f"Calibrating with {step.name}", len(sites)) as advance:
-        for site, statistics in site_statistics(calibration, step, sites, weights, floats):
+        for site, statistics in layers.site_statistics(calibration, step, sites, weights, floats):
             given = network.layer(site, statistics, calibration.needs_profile(step))
-            layer = through(step, given)
-            network.codes[site], network.state.seen[site] = layer.encoded(), seen_by(layer)
+            layer = layers.through(step, given)
+            network.codes[site], network.state.seen[site] = layer.encoded(), layers.seen_by(layer)
             is_new = layer.codes is not None and layer.codes is not given.codes
             changed += [site] if is_new or layer.weight is not given.weight else []
             if is_sequential:
@@ -167,15 +164,3 @@ def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> l
                 weights |= dict.fromkeys(site.ops, decoded.to(network.product_dtype(site)))
             advance()
     return changed
-
-
-def _report(records: Sequence[Record], objective: str) -> None:
-    best = np.inf
-    for record in records:
-        if not record.kept:
-            warn(
-                f"the step {record.step} raised the held-out {objective} from {best:.4g} to "
-                f"{record.loss:.4g}, so it was undone."
-            )
-        elif record.loss is not None:
-            best = record.loss

@@ -17,7 +17,7 @@ from quantlab.weights.sites import Site
 
 @dataclass(frozen=True)
 class Record:
-    """A step as `steps.csv` reports it. `loss` is None if there were no held-out samples."""
+    """A step as `steps.csv` reports it. `loss` is None if there were no validation samples."""
 
     step: str
     loss: float | None
@@ -84,7 +84,7 @@ def load_state(path: Path, schemes: Mapping[Site, Scheme], vectors: Sequence[Vec
                 found[kind][(vector_of if kind == "vectors" else site_of)[name]] = stored[entry]
             else:
                 found["codes"].setdefault(site_of[name], {})[kind.partition(".")[2]] = stored[entry]
-    found["codes"] = {s: schemes[s].load_codes(arrays) for s, arrays in found["codes"].items()}
+    found["codes"] = {s: schemes[s].codes_type(**arrays) for s, arrays in found["codes"].items()}
     for kind in ("methods", "seen"):
         found[kind] = {site_of[name]: value for name, value in notes[kind].items()}
     return ChainState(**found, records=tuple(Record(**record) for record in notes["records"]))

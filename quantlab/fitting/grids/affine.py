@@ -1,4 +1,4 @@
-"""The grid of the affine schemes."""
+"""The grid of the affine schemes. Each group takes the best of several scales."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.grids import Grid, ParameterKind, Snap, row_chunks
-from quantlab.fitting.grids.scales import search_scales
 from quantlab.fitting.methods.interface import Format
 from quantlab.weights.schemes.affine import Affine, AffineCodes
+from quantlab.weights.schemes.rtn import float_parameters
+
+_CANDIDATES = 13
 
 
 class AffineGrid(Grid):
@@ -21,15 +23,10 @@ class AffineGrid(Grid):
     def __init__(self, form: Format, weight: Tensor, importance: Tensor) -> None:
         self._scheme = cast(Affine, form.scheme)
         self._form, self._width = form, weight.shape[1] // form.groups
-        self.scale, self.zero = self._search(weight, importance)
-
-    def _search(self, weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-        form, importance = self._form, importance.expand_as(weight)
-        half, negative = form.dtype == np.float16, form.negative_scales
-        return search_scales(weight, importance, self._scheme, form.groups, half, negative)
+        self.scale, self.zero = _search_scales(weight, importance, form)
 
     def refit_rows(self, rows: Tensor, values: Tensor, importance: Tensor) -> None:
-        self.scale[rows], self.zero[rows] = self._search(values, importance)
+        self.scale[rows], self.zero[rows] = _search_scales(values, importance, self._form)
 
     def snapper(self, rows: Tensor, columns: Tensor) -> Snap:
         lowest, highest = self._scheme.code_range
@@ -82,3 +79,78 @@ class _Scaled(torch.autograd.Function):
         by_scale = torch.cat([part.float().mul_(own.float()).sum(2) for part, own in parts])
         by_shift = gradient.sum(2, dtype=torch.float32) if context.is_shifted else None
         return by_scale, by_shift, None, None
+
+
+def _search_scales(weight: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    """The storable scales and zero points, [rows, blocks], with the least weighted squared error.
+
+    A symmetric scheme has one more code on one side of zero. With `negative_scales`, a 4-bit
+    scale takes the sign that gives that code to the largest value; at 8 bits it gains too little.
+    """
+    blocks = (t.expand_as(weight).unflatten(1, (form.groups, -1)) for t in (weight, importance))
+    scales, zeros = zip(*(_search(w, h, form) for w, h in row_chunks(*blocks)), strict=True)
+    return torch.cat(scales), torch.cat(zeros)
+
+
+def _search(weight: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    scheme = cast(Affine, form.scheme)
+    candidates = _float_candidates if scheme.float_offset else _integer_candidates
+    scales, zeros = candidates(weight, scheme, form)
+    lowest, highest = scheme.code_range
+    errors = []
+    for scale, zero, factor in zip(scales, zeros, scales / scales[-1], strict=True):
+        steps = weight / scale if scheme.signed else (weight / scale).add_(zero)
+        rounded = steps.round().clamp_(lowest, highest)
+        error = rounded.sub_(steps).square_().mul_(importance).sum(2, keepdim=True)
+        errors.append(error * factor.square())
+    best = torch.stack(errors).min(dim=0, keepdim=True).indices
+    return scales.gather(0, best)[0, :, :, 0], zeros.gather(0, best)[0, :, :, 0]
+
+
+def _float_candidates(weight: Tensor, scheme: Affine, form: Format) -> tuple[Tensor, Tensor]:
+    """Ranges that shrink about the middle of each group's values."""
+    low, high = weight.amin(2, keepdim=True) / 2, weight.amax(2, keepdim=True) / 2
+    factors = _factors(scheme.bits, weight.shape[2]).clamp(max=1).to(weight.device)
+    reach = factors[:, None, None, None] * (high - low)
+    least, most = ((low + high + side * reach).cpu().numpy() for side in (-1, 1))
+    found = float_parameters(least, most, scheme, form.dtype)
+    scales, zeros = (torch.from_numpy(array).to(weight) for array in found)
+    return scales, zeros
+
+
+def _integer_candidates(weight: Tensor, scheme: Affine, form: Format) -> tuple[Tensor, Tensor]:
+    lowest, highest = scheme.code_range
+    low, high = weight.amin(2, keepdim=True).clamp(max=0), weight.amax(2, keepdim=True).clamp(min=0)
+    if scheme.symmetric:
+        below, above = lowest - scheme.fixed_zero_point, highest - scheme.fixed_zero_point
+        full = torch.maximum(low / below, high / above)
+        if form.negative_scales and scheme.bits < 8:
+            full = torch.where(-low > high, low, high) / max(below, above, key=abs)
+    else:
+        full = high / (highest - lowest) - low / (highest - lowest)
+    factors = _factors(scheme.bits, weight.shape[2]).to(weight.device)
+    scales = _storable(factors[:, None, None, None] * full, form.dtype == np.float16)
+    if scheme.symmetric:
+        zeros = torch.full_like(scales, scheme.fixed_zero_point)
+    else:
+        # Centre the codes on the values, so that a narrower range clips both ends alike.
+        zeros = ((lowest + highest) / 2 - (low / 2 + high / 2) / scales).round()
+        zeros.clamp_(lowest, highest)
+    return scales, zeros
+
+
+def _factors(bits: int, group_size: int) -> Tensor:
+    """Multiples of the scale that just covers a group. Long 4-bit groups gain most by clipping."""
+    if bits == 8:
+        return torch.linspace(0.88, 1.0, _CANDIDATES)
+    if group_size <= 64:
+        return torch.linspace(0.7, 1.06, _CANDIDATES)
+    return torch.linspace(0.34, 1.0, _CANDIDATES)
+
+
+def _storable(scale: Tensor, half: bool) -> Tensor:
+    """Rounded as it will be stored, and never zero."""
+    smallest = 2.0**-24 if half else torch.finfo(torch.float32).tiny
+    size = scale.abs().clamp(min=smallest)
+    size = size.half().float() if half else size
+    return torch.where(scale < 0, -size, size)

@@ -30,7 +30,7 @@ _ROWS_TRIED = 128
 _LEAST_GAIN = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Costs:
     """An error e in row i and column j adds rows[i] * columns[j] * e^2 to the loss."""
 
@@ -47,18 +47,16 @@ def scale_channels(network: Network) -> None:
         rows = None if layer.gradients is None else layer.gradients.rows
         if layer.statistics is not None and rows is not None and rows.any():
             # Under GPTQ, an error costs only what the columns after it cannot make up for.
-            columns = factor(layer.statistics).D[0] / layer.weight.shape[1]
+            columns = layer.statistics.derived(factor).D[0] / layer.weight.shape[1]
             costs[key] = _Costs(rows + 0.1 * rows.mean(), columns)
     for fold in folds:
         if all(key in costs for key in (*fold.readers, *fold.writers)):
             factors = _Search(network, fold, costs).best()
             network.rescale(fold, factors)
             for key, channels in fold.readers.items():
-                costs[key] = replace(
-                    costs[key], columns=costs[key].columns / factors[channels] ** 2
-                )
+                costs[key].columns /= factors[channels] ** 2
             for key, channels in fold.writers.items():
-                costs[key] = replace(costs[key], rows=costs[key].rows * factors[channels] ** 2)
+                costs[key].rows *= factors[channels] ** 2
 
 
 class _Search:

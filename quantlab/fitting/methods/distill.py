@@ -28,7 +28,7 @@ _WARM_UP_STEPS = 4
 
 
 class _Tuned:
-    """Arrays, and the relative `moves` that are learnt for the float ones among them."""
+    """A gain, and the relative `moves` that are learnt for it. A `_Weight` has several arrays."""
 
     def __init__(
         self, arrays: Mapping[ParameterKind, np.ndarray], reach: float, device: torch.device
@@ -45,12 +45,14 @@ class _Tuned:
         first, move = self._first[kind], self.moves.get(kind)
         if move is None:
             return first
-        move = move if kind == "offset" else move * self._reach
+        if kind == "offset":
+            return first + move
+        move = move * self._reach
         if kind == "table":
             # The spread of the inner entries, which outliers do not stretch.
             ordered, quarter = first.sort(dim=1).values, first.shape[1] // 4
             return first + move * (ordered[:, -quarter - 1] - ordered[:, quarter])[:, None]
-        return first + move if kind == "offset" else first * (1 + move)
+        return first * (1 + move)
 
     def _array(self, kind: ParameterKind) -> np.ndarray:
         """The current values, as the package will hold them."""
@@ -60,8 +62,6 @@ class _Tuned:
         limit = float(np.finfo(like.dtype).max)
         return self._now(kind).detach().clamp(-limit, limit).cpu().numpy().astype(like.dtype)
 
-
-class _Gain(_Tuned):
     def value(self) -> Tensor:
         return self._now("gain")
 
@@ -87,7 +87,7 @@ class _Weight(_Tuned):
 
 
 def distill(network: Network) -> None:
-    tuned: dict[Hashable, _Weight | _Gain] = {}
+    tuned: dict[Hashable, _Tuned] = {}
     fixed: dict[Hashable, Tensor] = {}
     reach = {key: min(2.0, 2.0 ** (4 - form.scheme.bits)) for key, form in network.formats.items()}
     for key, codes in network.codes.items():
@@ -99,7 +99,7 @@ def distill(network: Network) -> None:
             fixed[key] = weight.value().detach()
     usual = sum(reach.values()) / max(len(reach), 1)
     for key, gain in network.gains.items():
-        tuned[key] = _Gain({"gain": gain}, usual, network.device)
+        tuned[key] = _Tuned({"gain": gain}, usual, network.device)
     if not tuned:
         return
     groups = [

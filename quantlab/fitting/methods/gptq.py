@@ -46,10 +46,6 @@ class Factors:
 
 
 def factor(statistics: Statistics) -> Factors:
-    return statistics.derived(_factor)
-
-
-def _factor(statistics: Statistics) -> Factors:
     H, device = statistics.damped(), statistics.hessian.device
     diagonal = H.diagonal(dim1=1, dim2=2)
     order = diagonal.argsort(dim=1, descending=True, stable=True)
@@ -66,7 +62,7 @@ def _factor(statistics: Statistics) -> Factors:
 def gptq(layer: Layer) -> Layer:
     if (statistics := layer.statistics) is None:
         return layer
-    W, form, factors = layer.weight, layer.format, factor(statistics)
+    W, form, factors = layer.weight, layer.format, statistics.derived(factor)
     if form.scheme.uses_tables:
         cost = statistics.spread(factors.D, *W.shape)
         cost = cost if layer.row_weights is None else cost * layer.row_weights[:, None]
@@ -118,7 +114,7 @@ def _targets(W: Tensor, grid: Grid, statistics: Statistics) -> Tensor:
 
 def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple[Tensor, Tensor]:
     """T and Q for a matrix that holds these `rows` of the grid."""
-    factors, (places, columns) = factor(statistics), statistics.problems(*W.shape)
+    factors, (places, columns) = statistics.derived(factor), statistics.problems(*W.shape)
     targets, rounded = torch.empty_like(W), torch.empty_like(W)
     c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
     step = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1])

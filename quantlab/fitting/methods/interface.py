@@ -89,14 +89,9 @@ class Layer:
         specs = scheme.array_specs(rows, columns, self.format.groups)
         if unknown := others.keys() - specs.keys():
             raise TypeError(f"with_codes takes no `{min(unknown)}` for {scheme.name}")
-        given = {
-            "codes": codes,
-            "scale": scale,
-            "zero_point": zero_point,
-            "tables": tables,
-        } | others
-        arrays = {name: self._array(name, given.get(name), *spec) for name, spec in specs.items()}
-        return replace(self, codes=scheme.load_codes(arrays).kept_finite())
+        others |= {"codes": codes, "scale": scale, "zero_point": zero_point, "tables": tables}
+        arrays = {name: self._array(name, others.get(name), *spec) for name, spec in specs.items()}
+        return replace(self, codes=scheme.codes_type(**arrays).kept_finite())
 
     def encoded(self) -> Codes:
         if self.codes is not None:

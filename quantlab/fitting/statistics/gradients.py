@@ -188,9 +188,8 @@ def _position_weights(found: Sequence[_Sums]) -> dict[str, np.ndarray]:
             if by_sample and (squares := torch.cat(list(by_sample.values()))).sum() > 0:
                 weights = (squares / squares.mean()) ** _POWER
                 name = f"{index} {sums.site.name}"
-                arrays[f"positions {name}"] = (weights / weights.mean() + _LEAST_WEIGHT).numpy(
-                    force=True
-                )
+                weights = weights / weights.mean() + _LEAST_WEIGHT
+                arrays[f"positions {name}"] = weights.cpu().numpy()
                 arrays[f"samples {name}"] = np.array(list(by_sample))
                 arrays[f"counts {name}"] = np.array([len(own) for own in by_sample.values()])
     return arrays

@@ -96,9 +96,8 @@ class _Group:
                 "check the data and the float model."
             )
         hessian = lower.tril() + lower.tril(-1).mT
-        return Statistics(
-            hessian, self.count, self.taps[0].split, Drift(**drifts) if drifts else None
-        )
+        drift = Drift(**drifts) if drifts else None
+        return Statistics(hessian, self.count, self.taps[0].split, drift)
 
 
 def input_statistics(

@@ -1,7 +1,7 @@
 """Turn a site's weight or codes into tensors."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from quantlab.runtime.tensors import to_tensor
 from quantlab.weights.schemes import Codes
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.sites import Site
+
+T = TypeVar("T")
 
 
 def as_matrix(layout: Layout, weight: Tensor) -> Tensor:
@@ -27,10 +29,6 @@ def as_weight(layout: Layout, matrix: Tensor) -> Tensor:
     return grouped.reshape(ordered).permute(np.argsort(layout.order).tolist())
 
 
-def float_matrix(site: Site, device: torch.device) -> Tensor:
-    return to_tensor(site.matrix(), device)
-
-
 def decoded_matrix(codes: Codes, device: torch.device) -> Tensor:
     """`codes.decode()` on a device. A GPU decodes the codes itself, to the same values."""
     if device.type == "cpu":
@@ -44,20 +42,19 @@ def decoded_weight(site: Site, codes: Codes, device: torch.device) -> Tensor:
     return as_weight(site.layout, matrix.half().float() if site.dtype.name == "fp16" else matrix)
 
 
-def stand_ins(constants: Iterable[Any], tensor_of: Callable[[Any], Tensor]) -> dict[Op, Tensor]:
+def stand_ins(constants: Iterable[Any], tensor_of: Callable[[Any], T]) -> dict[Op, T]:
     """Weights for the executor: one tensor for all the ops that define a site or a vector."""
     return {op: t for c in constants for op, t in dict.fromkeys(c.ops, tensor_of(c)).items()}
 
 
-def stored_weight(site: Site, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The package's own values."""
-    return to_tensor(site.values(), device).to(dtype)
+def stored_weight(site: Site, device: torch.device) -> Tensor:
+    return to_tensor(site.values(), device)
 
 
 def stored_weights(
     sites: Iterable[Site], device: torch.device, dtype_of: Callable[[Site], torch.dtype]
 ) -> dict[Op, Tensor]:
-    return stand_ins(sites, lambda site: stored_weight(site, device, dtype_of(site)))
+    return stand_ins(sites, lambda site: stored_weight(site, device).to(dtype_of(site)))
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -52,7 +52,7 @@ def test_best_beats_gptq_on_new_text_at_the_same_size(run, scheme):
     assert len(decoded_by_coremltools(best.package)) > 14
 
 
-def test_the_held_out_loss_is_that_of_the_written_package(run, texts, tmp_path, monkeypatch):
+def test_the_validation_loss_is_that_of_the_written_package(run, texts, tmp_path, monkeypatch):
     """So the gains, which are no sites, are written too."""
     monkeypatch.setattr(fitting, "_is_kept", lambda *_: True)
     text = (texts / "calibration.txt").read_text()
@@ -77,7 +77,9 @@ def test_a_step_that_does_harm_is_undone_and_reported(run):
     plain = run(["gptq", "same"], methods={"same": lambda layer: layer})
     result = run(["gptq", "wreck"], methods=methods)
     assert weight_file(result.folder).read_bytes() == weight_file(plain.folder).read_bytes()
-    assert re.search(r"the step wreck raised the held-out kl .* undone", " ".join(result.warnings))
+    assert re.search(
+        r"step wreck raised the validation kl .* undone", " ".join(result.warnings)
+    )
     assert read_csv(result.folder / "steps.csv", "step")["wreck"]["kept"] == "False"
 
 
@@ -108,7 +110,7 @@ def test_one_sentence_runs_with_warnings(run, tmp_path):
     (tmp_path / "short.txt").write_text("one short sentence")
     result = run("best", calibration={"data": tmp_path / "short.txt"})
     assert np.isfinite(kl(result))
-    assert "none to hold out" in " ".join(result.warnings)
+    assert "none for validation" in " ".join(result.warnings)
     assert "fewer rows" in " ".join(result.warnings)
 
 

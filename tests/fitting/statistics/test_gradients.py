@@ -7,7 +7,7 @@ from language_models import load_source
 from method_inputs import calibration_for
 
 from quantlab.fitting.statistics import gradients, hessians
-from quantlab.fitting.statistics.matrices import as_matrix, as_weight, float_matrix
+from quantlab.fitting.statistics.matrices import as_matrix, as_weight, stored_weight
 from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.weights.schemes.layout import Layout
 
@@ -104,7 +104,7 @@ def test_drift_compares_the_two_models_at_the_input_and_in_the_stream(setting, l
         setting.runner, setting.data.samples, [first, site], weights=weights, float_weights={}
     ):
         found[sites[0]] = statistics
-        weights |= dict.fromkeys(first.ops, 0.5 * float_matrix(first, torch.device("cpu")))
+        weights |= dict.fromkeys(first.ops, 0.5 * stored_weight(first, torch.device("cpu")))
 
     exact, changed = load_source(llama), load_source(llama)
     changed.get_submodule("model.layers.0.mlp.up_proj").weight.data *= 0.5

@@ -4,7 +4,7 @@ import torch
 from builders import build, mb, normal
 
 import quantlab
-from quantlab.fitting.statistics.sensitivity import estimate_losses
+from quantlab.search.sensitivity import estimate_losses
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.data.source import DataSource
