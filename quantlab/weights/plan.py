@@ -105,8 +105,7 @@ def note(site: Site, plan: Plan) -> str:
     asked, fitted = plan[site], plan[site].fitted(site.layout)
     notes = []
     if fitted != asked:
-        channels = f"{site.layout.inputs} inputs" if asked.block else _outputs(site)
-        notes.append(f"{asked.name} does not divide {channels}")
+        notes.append(f"{asked.name} does not divide {_channels(site, asked)}")
     if site.is_compressed:
         notes.append("kept as stored" if site.is_stored_in(fitted) else f"was {site.scheme}")
     return "; ".join(notes)
@@ -154,25 +153,24 @@ def warn_of_surprises(plan: Plan, compute: str | None) -> None:
 
 def _warn_of_fallbacks(plan: Plan) -> None:
     refitted = [site for site, asked in plan.items() if asked.fitted(site.layout) != asked]
-    if sites := [site for site in refitted if plan[site].block]:
-        site = sites[0]
-        warn(
-            f"the block size does not divide the inputs of {len(sites)} site(s), which get a "
-            f"smaller block or one scale per channel: '{site.name}' has {site.layout.inputs} "
-            f"inputs and gets {plan[site].fitted(site.layout).name}."
-        )
-    if sites := [site for site in refitted if not plan[site].block]:
-        site = sites[0]
-        warn(
-            f"the group size does not divide the outputs of {len(sites)} site(s), which get "
-            f"another group size or one table: '{site.name}' has {_outputs(site)} and gets "
-            f"{plan[site].fitted(site.layout).name}."
-        )
+    for size, axis, remedy in (
+        ("block", "inputs", "a smaller block or one scale per channel"),
+        ("group", "outputs", "another group size or one table"),
+    ):
+        if sites := [site for site in refitted if bool(plan[site].block) == (size == "block")]:
+            site, asked = sites[0], plan[sites[0]]
+            warn(
+                f"the {size} size does not divide the {axis} of {len(sites)} site(s), which get "
+                f"{remedy}: '{site.name}' has {_channels(site, asked)} and gets "
+                f"{asked.fitted(site.layout).name}."
+            )
 
 
-def _outputs(site: Site) -> str:
-    rows, groups = site.layout.rows, site.layout.groups
-    return f"{rows} outputs" + (f" in {groups} groups" if groups > 1 else "")
+def _channels(site: Site, scheme: Scheme) -> str:
+    """The channels that a scheme's block or group must divide."""
+    layout = site.layout
+    groups = f" in {layout.groups} groups" if layout.groups > 1 else ""
+    return f"{layout.inputs} inputs" if scheme.block else f"{layout.rows} outputs{groups}"
 
 
 def _outgrows_half(site: Site, scheme: Scheme) -> bool:

@@ -19,11 +19,12 @@ from quantlab.mil.program import Argument, Function, Op
 from quantlab.runtime.executor import Executor, Instruction
 from quantlab.runtime.graph import reads
 from quantlab.weights.sites import Site
+from quantlab.weights.sites.graph import producer
+from quantlab.weights.sites.roles import ATTENTION
 
 _ANY_SIZE = 3
 """Stands for a size that is known only as the model runs."""
 
-_ATTENTION = "scaled_dot_product_attention"
 _COMMUTING = ("cast", "identity", "leaky_relu", "relu")
 _RESHAPES = ("expand_dims", "reshape", "squeeze")
 _MOVES = ("slice_by_index", "split", "tile", "transpose")
@@ -43,8 +44,7 @@ class _Graph:
         return None if declared is None else [size or _ANY_SIZE for size in declared]
 
     def vector(self, argument: Argument | None) -> Vector | None:
-        producer = self.function.producers.get(argument) if isinstance(argument, str) else None
-        return self.vectors.get(producer) if producer else None
+        return self.vectors.get(op) if (op := producer(self.function, argument)) else None
 
     def channel_axes(self, op: Op) -> tuple[str, int, int] | None:
         """A product's activation, its axis of channels, and that of the product's output."""
@@ -85,7 +85,7 @@ class _Trace:
     def follow(self, ops: Sequence[Op]) -> None:
         for op in ops:
             seen = [name for name in reads(op) if name in self.labels]
-            if op.type == _ATTENTION and seen.count(value := str(op.argument("value"))) == 1:
+            if op.type == ATTENTION and seen.count(value := str(op.argument("value"))) == 1:
                 # One weight may write the queries and keys too.
                 self._pin(name for name in seen if name != value)
                 seen = [value]
@@ -134,7 +134,7 @@ class _Trace:
             own = list(graph.function.type_of(bias or name).shape or [1])
             channels = _along(labels, own.index(max(own, key=lambda n: n or 0)) - len(own))
             return [labels] if channels is not None and self.shift(bias, channels) else None
-        is_values = (op.type, parameter) == (_ATTENTION, "value")
+        is_values = (op.type, parameter) == (ATTENTION, "value")
         if is_values or ((op.type, parameter) == ("matmul", "y") and labels.ndim > 1):
             labels = labels.mT if graph.steps[op].fixed.get("transpose_y") else labels
             first = labels[..., :1, :]
@@ -193,7 +193,6 @@ def _start(graph: _Graph, op: Op) -> _Trace | None:
         trace.vectors[gain] = channels.reshape(gain.values.shape)
     else:
         return None
-    trace.labels[op.output] = channels.view(-1, *[1] * (len(shape) - 1 - axis % len(shape))).expand(
-        shape
-    )
+    later_axes = len(shape) - 1 - axis % len(shape)
+    trace.labels[op.output] = channels.view(-1, *[1] * later_axes).expand(shape)
     return trace if trace.shift(bias, channels) else None

@@ -9,6 +9,7 @@ import numpy as np
 from quantlab.mil.dtypes import DType
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.weights.sites import Site
+from quantlab.weights.sites.graph import producer
 
 _NORMS = ("layer_norm", "instance_norm", "batch_norm", "l2_norm")
 _NORM_DEPTH = 4
@@ -65,7 +66,7 @@ def _is_gain(function: Function, reader: Op, parameter: str) -> bool:
 
 
 def _is_normalized(function: Function, value: Argument | None, depth: int) -> bool:
-    op = function.producers.get(value) if isinstance(value, str) else None
+    op = producer(function, value)
     if op is None or depth == 0:
         return False
     if op.type in ("mul", "real_div", "cast", "slice_by_index", "split"):

@@ -13,7 +13,7 @@ from quantlab.models.inspect.report import Weight, named
 from quantlab.support.amounts import counted, size_text
 from quantlab.weights.schemes.palette import MIN_NEURAL_ENGINE_GROUP
 from quantlab.weights.sites import Site
-from quantlab.weights.sites.roles import MOVES
+from quantlab.weights.sites.graph import MOVES, producer
 from quantlab.weights.sites.stored import known_value
 
 LARGE = 2**20
@@ -76,7 +76,7 @@ def _holds_infinity(function: Function, argument: Argument | None, dtype: str) -
     pending, seen, largest = [argument], set(), 0.0
     while pending:
         source = pending.pop()
-        op = _producer(function, source)
+        op = producer(function, source)
         if op is None or op.is_constant:
             if op is None and isinstance(source, str):
                 return False
@@ -159,15 +159,8 @@ def _exponent(function: Function, op: Op) -> float | None:
     return float(value.item()) if value is not None and is_number else None
 
 
-def _producer(function: Function, argument: Argument | None) -> Op | None:
-    return function.producers.get(argument) if isinstance(argument, str) else None
-
-
 def _uncast(function: Function, argument: Argument | None) -> Op | None:
-    op = _producer(function, argument)
-    while op is not None and op.type == "cast":
-        op = _producer(function, op.argument("x"))
-    return op
+    return producer(function, argument, ["cast"])
 
 
 def _left_in_float(weights: Sequence[Weight]) -> Iterator[str]:
@@ -248,10 +241,6 @@ def _are_alike(first: Site, second: Site) -> bool:
 
 
 def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
-    def has_small_groups(weight: Weight) -> bool:
-        group = re.search(r"-g(\d+)", weight.scheme)
-        return group is not None and int(group[1]) < MIN_NEURAL_ENGINE_GROUP
-
     reasons = {
         "with a scale per block, which is reported to leave the Neural Engine for the GPU": [
             w.name for w in weights if re.search(r"-b\d", w.scheme)
@@ -260,8 +249,12 @@ def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
             w.name for w in weights if w.scheme.endswith("-scaled")
         ],
         f"with a table for fewer than {MIN_NEURAL_ENGINE_GROUP} rows, which is reported to leave "
-        "the Neural Engine": [w.name for w in weights if has_small_groups(w)],
+        "the Neural Engine": [w.name for w in weights if _group(w) < MIN_NEURAL_ENGINE_GROUP],
     }
     for reason, found in reasons.items():
         if found:
             yield f"{counted(len(found), 'weight')} ({named(found)}) {reason}. {_GUIDANCE}"
+
+
+def _group(weight: Weight) -> float:
+    return int(group[1]) if (group := re.search(r"-g(\d+)", weight.scheme)) else math.inf

@@ -14,9 +14,9 @@ from itertools import pairwise
 from quantlab.mil.blobs import ALIGNMENT
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.mil.text.syntax import Type
-from quantlab.mil.values import Constant
 from quantlab.models.inspect.dump import Restored
 from quantlab.weights.sites import MIN_ELEMENTS
+from quantlab.weights.sites.graph import literal
 from quantlab.weights.sites.stored import known_value
 
 AFFINE = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")
@@ -61,23 +61,17 @@ def recover(functions: Sequence[Function]) -> Recovery:
     return recovery
 
 
+@dataclass
 class _Recoverer:
     """Walks a function, keeping the number of channels of each value where that is plain."""
 
-    def __init__(
-        self,
-        function: Function,
-        gaps: dict[tuple[str, int], int],
-        recovery: Recovery,
-        usual_bits: dict[str, int],
-    ) -> None:
-        self._function = function
-        self._gaps = gaps
-        self._recovery = recovery
-        self._usual_bits = usual_bits
-        self._widths: dict[str, int] = {}
-        self._shapes: dict[str, tuple[int, ...] | None] = {}
-        self.proven_bits: Counter[tuple[str, int]] = Counter()
+    _function: Function
+    _gaps: dict[tuple[str, int], int]
+    _recovery: Recovery
+    _usual_bits: dict[str, int]
+    _widths: dict[str, int] = field(default_factory=dict)
+    _shapes: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
+    proven_bits: Counter[tuple[str, int]] = field(default_factory=Counter)
 
     def run(self) -> None:
         function = self._function
@@ -215,12 +209,8 @@ class _Recoverer:
         axis = known_value(self._function, op.argument("axis"))
         if axis is not None:
             return int(axis.any())
-        return int(
-            any(
-                reader.type == "matmul" and (parameter == "y") != self._is_set(reader, parameter)
-                for reader, parameter in self._function.consumers(op.output)
-            )
-        )
+        products = (use for use in self._function.consumers(op.output) if use[0].type == "matmul")
+        return int(any((side == "y") != self._is_set(matmul, side) for matmul, side in products))
 
     def _is_set(self, matmul: Op, operand: str) -> bool:
         flag = known_value(self._function, matmul.argument(f"transpose_{operand}"))
@@ -255,11 +245,8 @@ class _Recoverer:
         return range(max(0, size - ALIGNMENT) // width + 1, size // width + 1) if size else None
 
     def _gap(self, argument: Argument | None) -> int | None:
-        if isinstance(argument, str):
-            source = self._function.producers.get(argument)
-            argument = source.argument("val") if source else None
-        blob = argument.blob if isinstance(argument, Constant) else None
-        gap = self._gaps.get(blob, 0) if blob else 0
+        stored = literal(self._function, argument)
+        gap = self._gaps.get(stored.blob, 0) if stored and stored.blob else 0
         return gap if gap > 0 else None
 
 

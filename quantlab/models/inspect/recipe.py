@@ -2,12 +2,12 @@
 
 import json
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from quantlab.models.inspect.report import Report, Weight, named
+from quantlab.models.inspect.report import Report, Weight, named, wrapped
 from quantlab.support.amounts import counted
 from quantlab.support.errors import InputError
 from quantlab.weights.plan import Rule
@@ -38,12 +38,9 @@ def write_recipe(report: Report) -> str:
     rules = _rules(wanted, default)
     written = {site: scheme for site, scheme in wanted.items() if not _is_untouched(site, scheme)}
     os = max(report.os or 0, *(scheme.min_os(site.dtype) for site, scheme in written.items()))
-    lines = [
-        *_comment(
-            f"How {Path(report.source).name} stores its weights. For a float model of yours:"
-        ),
-        "#   quantlab run THIS_FILE --set model=MODEL",
-    ]
+    name = Path(report.source).name
+    lines = _comment(f"How {name} stores its weights. For a float model of yours:")
+    lines.append("#   quantlab run THIS_FILE --set model=MODEL")
     for caveat in _caveats(report, list(weights.values()), rules):
         lines += _comment(caveat)
     lines += [f"target: {{os: ios{os}}}", "quantize:", f"  scheme: {default.name}"]
@@ -65,10 +62,8 @@ def write_recipe(report: Report) -> str:
 
 def _writable(name: str) -> Scheme:
     """The scheme of that name, or the nearest that quantlab writes."""
-    try:
+    with suppress(InputError):
         return parse_scheme(name)
-    except InputError:
-        pass
     if name.endswith("-sparse"):
         return _writable(name.removesuffix("-sparse"))
     if match := re.fullmatch(r"int([48])-offset(-.+)?", name):
@@ -161,12 +156,4 @@ def _caveats(report: Report, weights: Sequence[Weight], rules: Sequence[Rule]) -
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    prefix = f"{indent}# "
-    return textwrap.wrap(
-        text,
-        100,
-        initial_indent=prefix,
-        subsequent_indent=prefix,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return wrapped(text, f"{indent}# ", f"{indent}# ")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from textwrap import TextWrapper
 from typing import Any
 
 from quantlab.weights.sites import Site
@@ -96,3 +97,9 @@ def named(names: Sequence[str], limit: int = 2) -> str:
     """The first few names in quotes, and how many more there are."""
     shown = ", ".join(f"'{name}'" for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def wrapped(text: str, first: str, later: str) -> list[str]:
+    """Lines of 100 columns with these prefixes. They never break at a no-break space."""
+    wrapper = TextWrapper(100, first, later, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\xa0", " ") for line in wrapper.wrap(text)]

@@ -1,13 +1,11 @@
 """A report as text for a person to read."""
 
 import re
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from quantlab.models.inspect.report import Report, Weight
+from quantlab.models.inspect.report import Report, Weight, wrapped
 from quantlab.support.amounts import counted, size_text
 
-_WIDTH = 100
 _NUMBER = re.compile(r"(?<=[_.])\d+(?=[_.]|$)")
 
 
@@ -18,13 +16,9 @@ def summarize(report: Report) -> str:
     facts += ["TRUNCATED"] if report.truncated else []
     sections = [[f"{report.source}: {', '.join(facts)}"]]
     for name, signature in report.functions.items():
-        sections.append(
-            [
-                f"Function {name}",
-                *_wrapped("inputs: ", _variables(signature.inputs)),
-                *_wrapped("outputs: ", _variables(signature.outputs)),
-            ]
-        )
+        inputs = _wrapped("inputs: ", _variables(signature.inputs))
+        outputs = _wrapped("outputs: ", _variables(signature.outputs))
+        sections.append([f"Function {name}", *inputs, *outputs])
     counts = ", ".join(f"{name}\xa0{count:,}" for name, count in report.ops.items())
     sections.append([f"Ops: {sum(report.ops.values()):,}", *_wrapped("", counts or "none")])
     if report.custom_ops:
@@ -109,13 +103,4 @@ def _table(header: Sequence[str], rows: Iterator[tuple[str, ...]]) -> Iterator[s
 
 
 def _wrapped(label: str, text: str) -> list[str]:
-    """Indented lines, which never break at a no-break space."""
-    lines = textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=f"  {label}",
-        subsequent_indent="    " if label else "  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return [line.replace("\xa0", " ") for line in lines]
+    return wrapped(text, f"  {label}", "    " if label else "  ")

@@ -12,10 +12,9 @@ from quantlab.mil.values import ValueType
 from quantlab.models.inspect.report import UNKNOWN, Report, Signature, Weight, named
 from quantlab.models.inspect.torch_text import Graph, Node, PrintedGraph, read_printed
 from quantlab.support.amounts import counted
-from quantlab.weights.sites.roles import ROLES, Flow
+from quantlab.weights.sites.roles import ATTENTION, ROLES, Flow
 from quantlab.weights.sites.uses import find_uses
 
-_ATTENTION = "scaled_dot_product_attention"
 _BUILT_IN = ("aten", "prims", "prim", "higher_order", "quantized", "quantized_decomposed")
 _VIEWS = (
     "_to_copy _unsafe_view alias chunk clone contiguous detach expand flatten float getitem half "
@@ -34,7 +33,7 @@ _AS_MIL: dict[str, tuple[str, tuple[str, ...]]] = {
     "lstm": ("lstm", ("x", "initial_h", "weight")),
     "gru": ("gru", ("x", "initial_h", "weight")),
     "cat": ("concat", ("values",)),
-    _ATTENTION: (_ATTENTION, ("query", "key", "value", "attn_mask")),
+    ATTENTION: (ATTENTION, ("query", "key", "value", "attn_mask")),
 }
 _ANNOTATION = re.compile(r"([a-z]+)(\d{1,3})\w*\[([^\]]*)\]")
 _DTYPE_NAMES = {"f": "fp", "bf": "bf", "i": "int", "u": "uint"}
@@ -87,16 +86,12 @@ def _op_name(node: Node, printed: PrintedGraph) -> str:
     if node.kind == "call_module":
         module = printed.modules.get(node.target)
         return f"nn.{module[0]}" if module else "call_module"
-    return f"Tensor.{node.target}" if node.kind == "call_method" else _short(node.target)
-
-
-def _short(target: str) -> str:
-    return target.removeprefix("torch.ops.")
+    owner = "Tensor." if node.kind == "call_method" else ""
+    return owner + node.target.removeprefix("torch.ops.")
 
 
 def _is_custom(node: Node) -> bool:
-    is_operator = node.target.startswith("torch.ops.")
-    return is_operator and _short(node.target).partition(".")[0] not in _BUILT_IN
+    return node.target.startswith("torch.ops.") and node.target.split(".")[2] not in _BUILT_IN
 
 
 def _is_attention(name: str) -> bool:
@@ -173,15 +168,14 @@ def _as_function(graph: Graph, printed: PrintedGraph, parameters: set[str]) -> F
         if node.name in defined:
             continue
         arguments = node.arguments
-        parts = (
-            _op_name(node, printed).lower().replace("convtranspose", "conv_transpose").split(".")
-        )
+        called = _op_name(node, printed).lower()
+        parts = called.replace("convtranspose", "conv_transpose").split(".")
         name = parts[1] if node.target.startswith("torch.ops.") and len(parts) > 1 else parts[-1]
         if node.kind == "call_module":
             arguments = (*arguments[:1], (f"{node.target}.weight",))
         if name == "embedding" and parts[0] != "aten" and parts[-2:-1] != ["torch"]:
             arguments = arguments[1::-1]
-        kind, order = _AS_MIL.get(_ATTENTION if _is_attention(name) else name, (name, ()))
+        kind, order = _AS_MIL.get(ATTENTION if _is_attention(name) else name, (name, ()))
         inputs: dict[str, tuple[str, ...]] = {}
         # A view's other arguments are sizes, which say nothing of where its values come from.
         for index, names in enumerate(arguments[:1] if kind == "identity" else arguments):

@@ -1,8 +1,8 @@
 """Each site as a report gives it, and what its zero point must be when that cannot be read."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from quantlab.mil.values import Constant, ValueType
@@ -10,6 +10,7 @@ from quantlab.models.inspect.offsets import AFFINE, Recovery
 from quantlab.models.inspect.report import Weight
 from quantlab.support.amounts import counted
 from quantlab.weights.sites import Site
+from quantlab.weights.sites.graph import literal
 from quantlab.weights.sites.stored import chain, describe_scheme, known_value
 
 _MIN_SHARED = 100
@@ -21,11 +22,8 @@ class ZeroPoints:
 
     def __init__(self, sites: Sequence[Site]) -> None:
         self._unread = {site: c for site in sites if (c := _unread_zero_point(site))}
-        self._sites: dict[Hashable, list[Site]] = defaultdict(list)
-        self._blobs: dict[Hashable, set[Hashable]] = defaultdict(set)
-        for site, constant in self._unread.items():
-            self._sites[constant.blob].append(site)
-            self._blobs[constant.type].add(constant.blob)
+        self._users = Counter(constant.blob for constant in self._unread.values())
+        self._blobs = Counter(kind for kind, _ in {(c.type, c.blob) for c in self._unread.values()})
         self._shown = {site: self._evidence(c) for site, c in self._unread.items()}
 
     def is_constant(self, site: Site) -> bool:
@@ -57,20 +55,16 @@ class ZeroPoints:
         ]
 
     def _evidence(self, constant: Constant) -> bool | None:
-        if len(self._sites[constant.blob]) > 1:
+        if self._users[constant.blob] > 1:
             return True
-        has_twin = len(self._blobs[constant.type]) > 1 and constant.size >= _MIN_SHARED
+        has_twin = self._blobs[constant.type] > 1 and constant.size >= _MIN_SHARED
         return False if has_twin else None
 
 
 def _unread_zero_point(site: Site) -> Constant | None:
     function, op = site.definitions[0]
-    argument = op.argument("zero_point") or op.argument("offset")
-    if isinstance(argument, str):
-        source = function.producers.get(argument)
-        argument = source.argument("val") if source else None
-    is_unread = isinstance(argument, Constant) and not argument.is_readable
-    return argument if is_unread and isinstance(argument, Constant) else None
+    stored = literal(function, op.argument("zero_point") or op.argument("offset"))
+    return stored if stored and not stored.is_readable else None
 
 
 def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
@@ -80,15 +74,9 @@ def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
         scheme = describe_scheme(function, op, site.layout, symmetric=True)
     if scheme != "sparse" and any("sparse" in link.type for link in chain(function, op)):
         scheme += "-sparse"
-    weight = Weight(
-        site.name,
-        site.layout.shape,
-        scheme,
-        site.roles,
-        site.stored_bytes,
-        tuple(dict.fromkeys(use.op.type for use in site.uses)),
-        site=site,
-    )
+    consumers = tuple(dict.fromkeys(use.op.type for use in site.uses))
+    shape, size = site.layout.shape, site.stored_bytes
+    weight = Weight(site.name, shape, scheme, site.roles, size, consumers, site=site)
     if op.type in AFFINE and not scheme.startswith("lut"):
         weight = _with_scales(weight, site)
     key = function.name, op.output

@@ -17,6 +17,7 @@ from quantlab.models.rebuild.dump import read_weightless
 from quantlab.models.rebuild.stand_ins import StandIns, StandInStore, identity
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
+from quantlab.weights.sites.graph import is_part
 
 METADATA_KEY = "quantlab.rebuilt"
 """The user metadata that marks a rebuilt package. It holds the dump's file name."""
@@ -31,8 +32,7 @@ def rebuild(dump: Path, out: Path, as_float: bool = False) -> Package:
     package = read_weightless(dump, blobs)
     package = upgrade(package, package.os)
     validate_program(package)
-    stand_ins = StandIns(package)
-    blobs.serve(stand_ins)
+    stand_ins = blobs.stand_ins = StandIns(package)
     replacements = _as_float(package, stand_ins) if as_float else []
     with progress.stage(f"Writing {out.name}"):
         try:
@@ -45,7 +45,7 @@ def _as_float(package: Package, stand_ins: StandIns) -> list[Replacement]:
     shared: dict[Hashable, list[tuple[Function, Op]]] = {}
     for function in package.functions:
         for op in function.ops:
-            if op.type.startswith("constexpr_") and not _is_part(function, op):
+            if op.type.startswith("constexpr_") and not is_part(function, op):
                 shared.setdefault(identity(function, op), []).append((function, op))
     if any(op.type == "dequantize" for function in package.functions for op in function.ops):
         warn("the dump also has quantize and dequantize ops, which stay; only constants are float.")
@@ -58,9 +58,3 @@ def _as_float(package: Package, stand_ins: StandIns) -> list[Replacement]:
         Replacement([op for _, op in definitions], partial(build, *definitions[0]))
         for definitions in shared.values()
     ]
-
-
-def _is_part(function: Function, op: Op) -> bool:
-    """Whether an op only takes a step in the decoding of another constant."""
-    readers = [reader for name in op.outputs for reader, _ in function.consumers(name)]
-    return len(op.outputs) > 1 or (bool(readers) and all(r.is_constant for r in readers))

@@ -11,7 +11,7 @@ import numpy as np
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.program import Function, Op
-from quantlab.models.rebuild.readers import Reader, option
+from quantlab.models.rebuild.readers import Reader
 from quantlab.models.rebuild.values import SLAB, Shape
 
 ZERO_POINTS = ("offset", "zero_point")
@@ -108,7 +108,7 @@ def _tables(wanted: np.ndarray, shape: Shape, rng: np.random.Generator) -> np.nd
 def _scale_and_zero_point(reader: Reader, rank: int) -> list[np.ndarray]:
     """Both in fp32, with the rank of the codes."""
     function, op = reader.function, reader.op
-    axis = option(function, op, "axis") % rank
+    axis = reader.option("axis") % rank
     arrays = []
     for argument in op.argument("scale"), op.argument("zero_point") or op.argument("offset"):
         array = np.zeros(1) if argument is None else constant_value(function, argument)

@@ -1,4 +1,4 @@
-"""Repairs of the values that a dump spells out and that make NaN whatever its weights are.
+"""Replace the literals of a dump that give NaN whatever its weights are.
 
 `(1 - mask) * -inf` is NaN wherever the mask is 1. Calibrating activations through such a mask
 then leaves NaN as their scales.
@@ -66,11 +66,7 @@ def _literals(
         for parameter, bound in op.inputs.items():
             for index, argument in enumerate(bound):
                 if isinstance(argument, Constant):
-                    yield (
-                        op,
-                        parameter,
-                        argument,
-                        operation.inputs[parameter].arguments[index].value,
-                    )
+                    held = operation.inputs[parameter].arguments[index].value
+                    yield op, parameter, argument, held
         for inner, inner_message in zip(op.blocks, operation.blocks, strict=True):
             yield from _literals(function, inner, inner_message)

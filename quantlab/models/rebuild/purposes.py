@@ -8,9 +8,10 @@ import numpy as np
 from quantlab.mil.program import Argument, Function
 from quantlab.mil.values import ValueType
 from quantlab.models.rebuild import values
-from quantlab.models.rebuild.readers import GATHERS, Reader, inline_value, is_constant, source
+from quantlab.models.rebuild.readers import Reader, inline_value, is_constant, source
 from quantlab.models.rebuild.rotary import Rotary
 from quantlab.models.rebuild.values import MASKED, Shape
+from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT
 
 ROTARY_BASE = 10000.0
 
@@ -19,7 +20,6 @@ _CODE_STEP = 2**-8
 _COMPARISONS = ("equal", "greater", "greater_equal", "less", "less_equal", "not_equal")
 _NEED_POSITIVE = ("inverse", "log", "rsqrt", "sqrt")
 _SCALING = ("floor_div", "mod", "mul", "pow", "real_div", *_NEED_POSITIVE)
-_LAYERS = ("conv", "conv_transpose", "gru", "linear", "lstm", "rnn")
 
 
 def rotary_table(rotary: Rotary, shape: Shape, rank: int) -> np.ndarray:
@@ -64,7 +64,7 @@ def _fan_in(reader: Reader) -> int:
     kind, shape = reader.op.type, reader.shape(reader.parameter)
     if kind in GATHERS and reader.parameter == "x":
         return math.prod(shape) // shape[reader.option("axis")] if len(shape) > 1 else 0
-    if kind in _LAYERS and reader.parameter.startswith("weight"):
+    if kind in ("linear", *CONVOLUTIONS, *RECURRENT) and reader.parameter.startswith("weight"):
         if kind == "conv_transpose":
             return math.prod(shape) // shape[1] // reader.option("groups", 1)
         return math.prod(shape[1:])
@@ -100,11 +100,10 @@ def _mask(readers: Sequence[Reader], shape: Shape, rng: np.random.Generator) -> 
             return values.visible(shape) == (_open_branch(reader) == "a")
         if kind == "select" and _becomes_scores(reader):
             return np.full(shape, 0 if _open_branch(reader) == reader.parameter else masked)
-        if reader.parameter == "attn_mask":
-            if reader.function.type_of(reader.argument).dtype.name == "bool":
-                return values.visible(shape)
-            return np.where(values.visible(shape), np.float32(0), np.float32(masked))
-        if kind == "add" and is_square and _becomes_scores(reader):
+        is_given = reader.parameter == "attn_mask"
+        if is_given and reader.function.type_of(reader.argument).dtype.name == "bool":
+            return values.visible(shape)
+        if is_given or (kind == "add" and is_square and _becomes_scores(reader)):
             return np.where(values.visible(shape), np.float32(0), np.float32(masked))
     return None
 

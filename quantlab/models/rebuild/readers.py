@@ -3,15 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.mil.values import Constant
+from quantlab.weights.sites import graph
+from quantlab.weights.sites.uses import GATHERS
 
-GATHERS = ("gather", "gather_along_axis", "gather_nd")
-MOVES = (
-    *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
-    *("split", "squeeze", "stack", "tile", "transpose"),
-)
+MOVES = (*graph.MOVES, "stack")
 
 
 @dataclass(frozen=True)
@@ -34,21 +31,13 @@ class Reader:
         return tuple(size or 1 for size in shape or (1,))
 
     def option(self, parameter: str, default: int = 0) -> int:
-        return option(self.function, self.op, parameter, default)
+        return graph.option(self.function, self.op, parameter, default)
 
     def reaches(self, ends: Collection[str], through: Collection[str] = ()) -> bool:
         """Whether the op's result, only moved or passed `through` ops, arrives at one of `ends`,
         which are op types or parameter names."""
-        pending, seen = [self.op], {self.op}
-        while pending:
-            for name in pending.pop().outputs:
-                for op, parameter in self.function.consumers(name):
-                    if op.type in ends or parameter in ends:
-                        return True
-                    if (op.type in MOVES or op.type in through) and op not in seen:
-                        seen.add(op)
-                        pending.append(op)
-        return False
+        found = graph.readers(self.function, self.op.outputs, (*MOVES, *through))
+        return any(op.type in ends or parameter in ends for op, parameter in found)
 
 
 def direct_readers(function: Function, name: str) -> list[Reader]:
@@ -75,10 +64,7 @@ def computing(readers: Iterable[Reader]) -> Iterator[Reader]:
 
 def source(function: Function, argument: Argument | None) -> Op | None:
     """The op that computes a value, looking back through those that only move one operand."""
-    op = function.producers.get(argument) if isinstance(argument, str) else None
-    while op is not None and op.type in MOVES and isinstance(moved := op.argument("x"), str):
-        op = function.producers.get(moved)
-    return op
+    return graph.producer(function, argument, MOVES)
 
 
 def is_constant(function: Function, argument: Argument | None) -> bool:
@@ -93,8 +79,3 @@ def inline_value(function: Function, argument: Argument | None) -> float | None:
     if not isinstance(literal, Constant) or literal.blob or not literal.size:
         return None
     return float(literal.array().flat[0])
-
-
-def option(function: Function, op: Op, parameter: str, default: int = 0) -> int:
-    value = constant_value(function, op.argument(parameter))
-    return default if value is None else int(value.item())

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from quantlab.mil.program import Function, Op
-from quantlab.models.rebuild.readers import Reader, inline_value, option, source
+from quantlab.models.rebuild.readers import Reader, inline_value, source
 from quantlab.models.rebuild.values import Shape, last_long_axis
+from quantlab.weights.sites.graph import option
 
 
 class Rotary(NamedTuple):

@@ -2,8 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
-from pathlib import Path
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -17,15 +16,7 @@ from quantlab.models.rebuild import codes, purposes
 from quantlab.models.rebuild.readers import Reader, computing, direct_readers
 from quantlab.models.rebuild.rotary import Rotary, find_rotary
 from quantlab.support.errors import InputError
-
-Blob = tuple[str, int]
-
-
-def chain(function: Function, op: Op) -> Iterator[Op]:
-    """A constant op, and the constant ops that it is decoded from."""
-    yield op
-    for name in op.reads():
-        yield from chain(function, function.producers[name])
+from quantlab.weights.sites.stored import chain
 
 
 def identity(function: Function, op: Op) -> Hashable:
@@ -47,15 +38,12 @@ class StandIns:
         self._rotary = self._find_rotary_tables()
         self._zero_points_vary = self._has_own_zero_points()
 
-    def blob(self, blob: Blob) -> np.ndarray:
-        return self._values(blob)
-
     def unquantized(self, function: Function, op: Op) -> np.ndarray:
         """The values that a compressed constant's codes were fitted to, or else its own."""
         links = list(chain(function, op))
         is_invented = any(literal.blob for link in links for literal in link.literals())
         if is_invented and all(codes.is_fitted(function, link) for link in links):
-            return self._values(identity(function, op))
+            return self.values(identity(function, op))
         return decode(function, op)[0]
 
     def _add(self, function: Function, op: Op) -> None:
@@ -110,7 +98,7 @@ class StandIns:
                 is_optional |= users[0].parameter == "offset"
         return is_optional or any(count > 1 for count in types.values())
 
-    def _values(self, key: Hashable) -> np.ndarray:
+    def values(self, key: Hashable) -> np.ndarray:
         declared = self._types[key]
         return np.asarray(self._invent(key), declared.dtype.numpy).reshape(declared.fixed_shape)
 
@@ -135,27 +123,22 @@ class StandIns:
         key = identity(decoder.function, decoder.op)
         if self._latest is None or self._latest[0] != key:
             self._latest = None
-            self._latest = key, self._values(key)
+            self._latest = key, self.values(key)
         return self._latest[1]
 
 
 class StandInStore(BlobStore):
-    """Weight files that exist nowhere. After `serve`, reading a blob gives its stand-in."""
+    """Weight files that exist nowhere. Once `stand_ins` is set, a blob reads as its stand-in."""
 
-    def __init__(self, root: Path) -> None:
-        super().__init__(root)
-        self._stand_ins: StandIns | None = None
-
-    def serve(self, stand_ins: StandIns) -> None:
-        self._stand_ins = stand_ins
+    stand_ins: StandIns | None = None
 
     def file(self, name: str) -> BlobFile:
-        if self._stand_ins is None:
+        if self.stand_ins is None:
             raise InputError(
                 "the dump cannot be rebuilt: it keeps a value that shapes the graph, such as an "
                 "axis or a size, in its weight file. Use the whole model."
             )
-        return _StandInFile(name, self._stand_ins)
+        return _StandInFile(name, self.stand_ins)
 
 
 class _StandInFile(BlobFile):
@@ -164,4 +147,4 @@ class _StandInFile(BlobFile):
         self._stand_ins = stand_ins
 
     def raw(self, offset: int, dtype: DType, count: int) -> np.ndarray:
-        return pack(self._stand_ins.blob((self._name, offset)), dtype)
+        return pack(self._stand_ins.values((self._name, offset)), dtype)

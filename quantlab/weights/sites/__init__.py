@@ -13,6 +13,7 @@ from quantlab.mil.program import Function, Op
 from quantlab.mil.values import Constant
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.sites.graph import is_part
 from quantlab.weights.sites.roles import ROLES, Flow
 from quantlab.weights.sites.stored import chain, describe_scheme, known_value, literal_bytes
 from quantlab.weights.sites.uses import GATHERS, Use, find_uses
@@ -138,11 +139,9 @@ class _Identities:
 
 def _is_float_constant(function: Function, op: Op) -> bool:
     """True for a float constant as the graph sees it, not for the scales or tables behind one."""
-    if not op.is_constant or len(op.outputs) != 1:
+    if not op.is_constant or is_part(function, op):
         return False
-    declared, readers = op.outputs[op.output], function.consumers(op.output)
-    is_part = bool(readers) and all(reader.is_constant for reader, _ in readers)
-    return declared.kind == "tensor" and declared.dtype.is_float and not is_part
+    return op.outputs[op.output].kind == "tensor" and op.outputs[op.output].dtype.is_float
 
 
 def _literals(function: Function, op: Op) -> list[Constant]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from quantlab.mil.package import Package
 from quantlab.mil.program import Function, Op
 from quantlab.weights.sites import Site, Survey, survey
-from quantlab.weights.sites.roles import MOVES
+from quantlab.weights.sites.graph import MOVES, readers
+from quantlab.weights.sites.roles import ATTENTION
 
 _SEPARATOR = "/"
-_ATTENTION = ("scaled_dot_product_attention", "matmul")
 
 
 def survey_parts(package: Package) -> Survey:
@@ -53,11 +53,5 @@ def _key_makers(function: Function, others: Sequence[Function]) -> Iterator[Op]:
 
 
 def _is_attended_to(functions: Sequence[Function], name: str) -> bool:
-    for function in (f for f in functions if name in f.inputs):
-        moved = {name}
-        for op in (op for op in function.ops if not moved.isdisjoint(op.reads())):
-            if op.type in _ATTENTION:
-                return True
-            if op.type in MOVES:
-                moved.update(op.outputs)
-    return False
+    found = (op for f in functions if name in f.inputs for op, _ in readers(f, [name], MOVES))
+    return any(op.type in (ATTENTION, "matmul") for op in found)

@@ -1,25 +1,16 @@
 """What a constant is, read from the graph around its uses and never from its name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from quantlab.mil.program import Function, Op
+from quantlab.weights.sites.graph import MOVES, readers
 from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT, Use
 
 ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent", "table", "mask", "other")
 
-MOVES = (
-    *("cast", "concat", "expand_dims", "identity", "reshape", "slice_by_index", "slice_by_size"),
-    *("split", "squeeze", "tile", "transpose"),
-)
-_PRODUCTS = (
-    "linear",
-    "matmul",
-    "einsum",
-    "scaled_dot_product_attention",
-    *CONVOLUTIONS,
-    *RECURRENT,
-)
+ATTENTION = "scaled_dot_product_attention"
+_PRODUCTS = ("linear", "matmul", "einsum", ATTENTION, *CONVOLUTIONS, *RECURRENT)
 
 
 class Flow:
@@ -52,24 +43,16 @@ class Flow:
 
     def _gathered_role(self, op: Op) -> str:
         """A step model looks its position up in masks and rotary tables, as if they embedded it."""
-        readers = list(self._readers(op))
-        if readers and all(self._is_masking(*reader) for reader in readers):
+        found = self._readers(op)
+        if found and all(self._is_masking(*reader) for reader in found):
             return "mask"
-        if readers and all(self._is_rotation(reader) for reader, _ in readers):
+        if found and all(self._is_rotation(reader) for reader, _ in found):
             return "table"
         return "embedding"
 
-    def _readers(self, op: Op) -> Iterator[tuple[Op, str]]:
+    def _readers(self, op: Op) -> list[tuple[Op, str]]:
         """The ops that compute with an op's result, looking through those that only move it."""
-        pending, seen = [op], {op}
-        while pending:
-            for name in pending.pop().outputs:
-                for reader, parameter in self._function.consumers(name):
-                    if reader.type not in MOVES:
-                        yield reader, parameter
-                    elif reader not in seen:
-                        seen.add(reader)
-                        pending.append(reader)
+        return [r for r in readers(self._function, op.outputs, MOVES) if r[0].type not in MOVES]
 
     def _is_masking(self, op: Op, parameter: str) -> bool:
         is_mixed_in = op.type in ("add", "select") and op.output in self._becomes_scores
@@ -92,7 +75,7 @@ class Flow:
 
     def _is_attention(self, op: Op) -> bool:
         is_product = op.type in ("matmul", "einsum") and len(self._varying(op)) == 2
-        return is_product or op.type == "scaled_dot_product_attention"
+        return is_product or op.type == ATTENTION
 
     @cached_property
     def _constants(self) -> set[str]:

@@ -12,6 +12,7 @@ from quantlab.mil.program import Argument, Function, Op
 from quantlab.mil.values import Constant, ValueType
 from quantlab.mil.write import belongs_in_blob
 from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.sites.graph import producer
 
 
 def chain(function: Function, op: Op) -> Iterator[Op]:
@@ -20,7 +21,7 @@ def chain(function: Function, op: Op) -> Iterator[Op]:
     while pending:
         link = pending.pop()
         yield link
-        for name in link.reads():
+        for name in reversed(list(link.reads())):
             source = function.producers.get(name)
             if source is not None and source not in seen:
                 seen.add(source)
@@ -69,8 +70,7 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
         return f"{name}-quantized" if has_coded_table else name
     if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
         return "sparse"
-    data = op.argument("data")
-    source = function.producers.get(data) if isinstance(data, str) else None
+    source = producer(function, op.argument("data"))
     if source is not None and source.type == "constexpr_lut_to_dense":
         return f"{describe_scheme(function, source, layout)}-scaled"
     codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape

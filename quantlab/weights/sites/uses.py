@@ -1,11 +1,11 @@
 """Following a constant to the ops that really consume it, and what each makes of its axes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function, Op
 from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.sites.graph import option
 
 GATHERS = ("gather", "gather_along_axis", "gather_nd")
 RECURRENT = ("gru", "lstm", "rnn")
@@ -41,8 +41,7 @@ class Use:
         return self.op.type in ("matmul", "einsum")
 
     def option(self, parameter: str, default: int) -> int:
-        value = constant_value(self.function, self.op.argument(parameter))
-        return default if value is None else int(value.item())
+        return option(self.function, self.op, parameter, default)
 
     def layout(self, shape: tuple[int, ...]) -> Layout | None:
         """The constant as this op's matrix, or None if its axes do not map onto one."""
@@ -75,12 +74,8 @@ class Use:
 
 
 def find_uses(function: Function, name: str) -> list[Use]:
-    rank = len(function.types[name].fixed_shape)
-    return list(_follow(function, name, tuple(range(rank))))
-
-
-def _follow(function: Function, start: str, axes: Axes | None) -> Iterator[Use]:
-    pending = [(start, axes, True)]
+    rank, uses = len(function.types[name].fixed_shape), []
+    pending: list[tuple[str, Axes | None, bool]] = [(name, tuple(range(rank)), True)]
     while pending:
         name, axes, whole = pending.pop()
         for op, parameter in function.consumers(name):
@@ -91,11 +86,12 @@ def _follow(function: Function, start: str, axes: Axes | None) -> Iterator[Use]:
                 ]
             elif op.type == "while_loop" and (inside := _carried_unchanged(function, op, name)):
                 pending += [(other, axes, whole) for other in inside]
-            elif op.type == "einsum":
-                side = "left" if op.inputs[parameter][0] == name else "right"
-                yield Use(function, op, side, axes, whole)
             else:
-                yield Use(function, op, parameter, axes, whole)
+                side = "left" if op.inputs[parameter][0] == name else "right"
+                uses.append(
+                    Use(function, op, side if op.type == "einsum" else parameter, axes, whole)
+                )
+    return uses
 
 
 def _carried_unchanged(function: Function, loop: Op, name: str) -> list[str]:
