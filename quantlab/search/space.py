@@ -74,9 +74,8 @@ class Space:
     def allocation(self, losses: np.ndarray, size: int) -> Choices:
         """The plan of at most `size` bytes with the least sum of [sites, schemes] `losses`."""
         room = max(size, self.smallest_bytes) - self.other_bytes
-        return self.from_groups(
-            allocate(self._by_group(losses), self._by_group(self.sizes), room).tolist()
-        )
+        chosen = allocate(self._by_group(losses), self._by_group(self.sizes), room)
+        return self.from_groups(chosen.tolist())
 
     def uniform_plans(self) -> dict[str, Choices]:
         """For each scheme, the plan that gives it to all the sites that may take it."""
@@ -88,11 +87,7 @@ class Space:
 
     def candidates(self) -> dict[Site, list[Scheme]]:
         """Every scheme that some plan would store a site in."""
-        pairs = [
-            (site, self.schemes[index])
-            for number, site in enumerate(self.sites)
-            for index in self.allowed(number)
-        ]
+        pairs = [(s, self.schemes[i]) for n, s in enumerate(self.sites) for i in self.allowed(n)]
         wanted: dict[Site, list[Scheme]] = {}
         for site, scheme in (*pairs, *self.partition.fixed.items()):
             for fitted in changes({site: scheme}).values():

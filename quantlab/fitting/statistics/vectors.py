@@ -46,16 +46,9 @@ def find_vectors(functions: Sequence[Function], sites: Collection[Site]) -> list
         uses = [(f, *use) for f, op in definitions for use in f.consumers(op.output)]
         is_returned = any(op.output in f.block.outputs for f, op in definitions)
         if uses and not is_returned and not any(reader.is_constant for _, reader, _ in uses):
-            vectors.append(
-                Vector(
-                    f"{index} {first.output}",
-                    tuple(op for _, op in definitions),
-                    first.outputs[first.output].dtype,
-                    next(first.literals()).array(),
-                    len(uses),
-                    all(_is_gain(*use) for use in uses),
-                )
-            )
+            name, ops = f"{index} {first.output}", tuple(op for _, op in definitions)
+            stored, is_gain = next(first.literals()), all(_is_gain(*use) for use in uses)
+            vectors.append(Vector(name, ops, stored.type.dtype, stored.array(), len(uses), is_gain))
     return vectors
 
 

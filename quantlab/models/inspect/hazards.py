@@ -4,7 +4,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
+from operator import attrgetter
 
 import numpy as np
 
@@ -25,6 +27,7 @@ _ADJUSTS = ("add", "cast", "clip", "maximum", "mul", "real_div", *MOVES)
 _MAX_ADJUSTMENTS = 5
 _SUMS = ("reduce_mean", "reduce_sum")
 _GUIDANCE = "This is published guidance, not measured."
+_uncast = partial(producer, through=["cast"])
 
 
 def find_hazards(functions: Sequence[Function], weights: Sequence[Weight]) -> list[str]:
@@ -136,9 +139,8 @@ def _is_bounded(function: Function, square: Op) -> bool:
     inverses = [op for op in factors if op is not None and op.type in ("inverse", "real_div")]
     for division in [scaled] if scaled.type == "real_div" else inverses:
         divisor = _uncast(function, division.argument("y") or division.argument("x"))
-        if divisor is not None and (
-            divisor.type == "reduce_max" or any(_upstream(function, divisor, ["reduce_max"]))
-        ):
+        maxima = [divisor, *_upstream(function, divisor, ["reduce_max"])] if divisor else []
+        if any(op.type == "reduce_max" for op in maxima):
             return True
     return False
 
@@ -157,10 +159,6 @@ def _exponent(function: Function, op: Op) -> float | None:
     value = known_value(function, op.argument("y")) if op.type == "pow" else None
     is_number = value is not None and value.size == 1 and value.dtype.kind in "fi"
     return float(value.item()) if value is not None and is_number else None
-
-
-def _uncast(function: Function, argument: Argument | None) -> Op | None:
-    return producer(function, argument, ["cast"])
 
 
 def _left_in_float(weights: Sequence[Weight]) -> Iterator[str]:
@@ -220,11 +218,8 @@ def lookalikes(weights: Sequence[Weight]) -> list[tuple[Site, Site]]:
         [w.site for w in weights if w.site and w.shape and w.roles == (role,)]
         for role in ("embedding", "head")
     )
-    return [
-        (a, b)
-        for a, b in product(embeddings, heads)
-        if (a.layout.rows, a.layout.columns) == (b.layout.rows, b.layout.columns)
-    ]
+    size = attrgetter("layout.rows", "layout.columns")
+    return [(a, b) for a, b in product(embeddings, heads) if size(a) == size(b)]
 
 
 def _are_alike(first: Site, second: Site) -> bool:

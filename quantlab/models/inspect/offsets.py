@@ -18,6 +18,7 @@ from quantlab.models.inspect.dump import Restored
 from quantlab.weights.sites import MIN_ELEMENTS
 from quantlab.weights.sites.graph import literal
 from quantlab.weights.sites.stored import known_value
+from quantlab.weights.sites.uses import Operand
 
 AFFINE = ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")
 
@@ -228,13 +229,8 @@ class _Recoverer:
 
     def _reader(self, op: Op) -> Op | None:
         """An op that takes the constant as a weight; one that may have a bias, if there is one."""
-        readers = [
-            reader
-            for reader, parameter in self._function.consumers(op.output)
-            if parameter.startswith("weight")
-            or reader.type in ("matmul", "einsum")
-            or (reader.type, parameter) == ("gather", "x")
-        ]
+        operands = (Operand(self._function, *use) for use in self._function.consumers(op.output))
+        readers = [operand.op for operand in operands if operand.is_weight]
         return min(readers, key=lambda reader: reader.type not in _MULTIPLIES, default=None)
 
     def _counts(self, argument: Argument | None, width: int) -> range | None:

@@ -54,7 +54,4 @@ def _as_float(package: Package, stand_ins: StandIns) -> list[Replacement]:
         values = stand_ins.unquantized(function, op)
         return StoredConstant("const", {"val": (values, op.outputs[op.output].dtype)})
 
-    return [
-        Replacement([op for _, op in definitions], partial(build, *definitions[0]))
-        for definitions in shared.values()
-    ]
+    return [Replacement([op for _, op in own], partial(build, *own[0])) for own in shared.values()]

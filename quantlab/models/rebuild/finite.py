@@ -25,7 +25,8 @@ def with_finite_literals(package: Package) -> Package:
         body = source.block_specializations[source.opset]
         for reader, parameter, literal, message in _literals(function, function.block, body):
             is_scale = reader.type in ("dequantize", "quantize") and parameter == "scale"
-            if not (is_scale or reader.type == "mul") or not _is_inline_float(literal):
+            is_float = literal.type.kind == "tensor" and literal.type.dtype.is_float
+            if not (is_scale or reader.type == "mul") or literal.blob or not is_float:
                 continue
             values = literal.array()
             if is_scale and not np.isfinite(values).all():
@@ -49,10 +50,6 @@ def with_finite_literals(package: Package) -> Package:
             "the rebuilt package has 1 instead."
         )
     return Package(package.path, spec, package.blobs) if products or scaled else package
-
-
-def _is_inline_float(literal: Constant) -> bool:
-    return not literal.blob and literal.type.kind == "tensor" and literal.type.dtype.is_float
 
 
 def _literals(

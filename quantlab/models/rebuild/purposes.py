@@ -11,7 +11,7 @@ from quantlab.models.rebuild import values
 from quantlab.models.rebuild.readers import Reader, inline_value, is_constant, source
 from quantlab.models.rebuild.rotary import Rotary
 from quantlab.models.rebuild.values import MASKED, Shape
-from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT
+from quantlab.weights.sites.uses import GATHERS
 
 ROTARY_BASE = 10000.0
 
@@ -62,19 +62,18 @@ def stand_in(
 def _fan_in(reader: Reader) -> int:
     """How many products a weight's reader sums, or an embedding's width. 0 for anything else."""
     kind, shape = reader.op.type, reader.shape(reader.parameter)
-    if kind in GATHERS and reader.parameter == "x":
+    if not reader.is_weight:
+        return 0
+    if kind in GATHERS:
         return math.prod(shape) // shape[reader.option("axis")] if len(shape) > 1 else 0
-    if kind in ("linear", *CONVOLUTIONS, *RECURRENT) and reader.parameter.startswith("weight"):
-        if kind == "conv_transpose":
-            return math.prod(shape) // shape[1] // reader.option("groups", 1)
-        return math.prod(shape[1:])
     if kind == "matmul":
-        transposed = bool(reader.option(f"transpose_{reader.parameter}"))
-        return shape[-2 if len(shape) > 1 and (reader.parameter == "y") != transposed else -1]
+        return shape[reader.channel_axes(len(shape))[1] % len(shape)]
     if kind == "einsum":
         is_left = reader.op.inputs["values"][0] == reader.argument
         return shape[-1 if is_left or len(shape) < 3 else -3]
-    return 0
+    if kind == "conv_transpose":
+        return math.prod(shape) // shape[1] // reader.option("groups", 1)
+    return math.prod(shape[1:])
 
 
 def _is_ramp_times_frequencies(reader: Reader, shape: Shape) -> bool:

@@ -6,32 +6,24 @@ from dataclasses import dataclass, replace
 from quantlab.mil.program import Argument, Function, Op
 from quantlab.mil.values import Constant
 from quantlab.weights.sites import graph
-from quantlab.weights.sites.uses import GATHERS
+from quantlab.weights.sites.uses import GATHERS, Operand
 
 MOVES = (*graph.MOVES, "stack")
 
 
 @dataclass(frozen=True)
-class Reader:
+class Reader(Operand):
     """An op that is given `argument` as `parameter`. With `looked_up`, that is only the rows
     which a gather took from the constant."""
 
-    function: Function
-    op: Op
-    parameter: str
     argument: Argument
     looked_up: bool = False
 
     def shape(self, parameter: str) -> tuple[int, ...]:
         """An operand's shape, with 1 for whatever is unknown."""
-        argument = self.op.argument(parameter)
-        if parameter == self.parameter:
-            argument = self.argument
+        argument = self.argument if parameter == self.parameter else self.op.argument(parameter)
         shape = None if argument is None else self.function.type_of(argument).shape
         return tuple(size or 1 for size in shape or (1,))
-
-    def option(self, parameter: str, default: int = 0) -> int:
-        return graph.option(self.function, self.op, parameter, default)
 
     def reaches(self, ends: Collection[str], through: Collection[str] = ()) -> bool:
         """Whether the op's result, only moved or passed `through` ops, arrives at one of `ends`,

@@ -14,7 +14,7 @@ from quantlab.mil.values import Constant
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.sites.graph import is_part
-from quantlab.weights.sites.roles import ROLES, Flow
+from quantlab.weights.sites.roles import WEIGHT_ROLES, Flow
 from quantlab.weights.sites.stored import chain, describe_scheme, known_value, literal_bytes
 from quantlab.weights.sites.uses import GATHERS, Use, find_uses
 
@@ -41,7 +41,7 @@ class Site:
     @property
     def is_weight(self) -> bool:
         """Whether it is quantized without a rule that asks for it."""
-        return self.roles[0] not in (*_NOT_WEIGHTS, "other")
+        return self.roles[0] in WEIGHT_ROLES
 
     @property
     def is_compressed(self) -> bool:
@@ -154,26 +154,18 @@ def _site(definitions: Sequence[tuple[Function, Op]], flows: dict[Function, Flow
     shape = declared.fixed_shape
     uses = [use for f, defining in definitions for use in find_uses(f, defining.output)]
     found = {flows[use.function].role(use) for use in uses}
-    roles = [role for role in ROLES if role in found and role not in (*_NOT_WEIGHTS, "other")]
+    roles = tuple(role for role in WEIGHT_ROLES if role in found)
     if not roles:
-        is_vector = sum(size > 1 for size in shape) < 2
-        if "mask" in found or _holds_masking_value(function, op):
-            roles = ["mask"]
-        else:
-            roles = ["table" if found == {"table"} and not is_vector else "other"]
+        values = known_value(function, op.output)
+        is_mask = "mask" in found or (values is not None and values.min() <= _MASKING_VALUE)
+        is_table = found == {"table"} and sum(size > 1 for size in shape) > 1
+        roles = ("mask" if is_mask else "table" if is_table else "other",)
     # A product's channels matter more than a lookup's, so its view of the axes comes first.
     ranked = sorted(uses, key=lambda use: use.op.type in GATHERS)
     layouts = (layout for use in ranked if (layout := use.layout(shape)) is not None)
     layout = next(layouts, Layout(shape, tuple(range(len(shape)))))
     scheme = describe_scheme(function, op, layout)
-    return Site(
-        op.output, tuple(roles), declared.dtype, layout, scheme, tuple(definitions), tuple(uses)
-    )
-
-
-def _holds_masking_value(function: Function, op: Op) -> bool:
-    values = known_value(function, op.output)
-    return values is not None and bool(values.min() <= _MASKING_VALUE)
+    return Site(op.output, roles, declared.dtype, layout, scheme, tuple(definitions), tuple(uses))
 
 
 def _named_apart(sites: Sequence[Site]) -> list[Site]:

@@ -7,7 +7,8 @@ from quantlab.mil.program import Function, Op
 from quantlab.weights.sites.graph import MOVES, readers
 from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT, Use
 
-ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent", "table", "mask", "other")
+WEIGHT_ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent")
+ROLES = (*WEIGHT_ROLES, "table", "mask", "other")
 
 ATTENTION = "scaled_dot_product_attention"
 _PRODUCTS = ("linear", "matmul", "einsum", ATTENTION, *CONVOLUTIONS, *RECURRENT)
@@ -18,6 +19,7 @@ class Flow:
 
     def __init__(self, function: Function) -> None:
         self._function = function
+        self._plain = [op for op in function.ops if op.type not in _PRODUCTS]
 
     def role(self, use: Use) -> str:
         op = use.op
@@ -73,10 +75,6 @@ class Flow:
     def _varying(self, op: Op) -> list[str]:
         return [name for name in op.reads() if name not in self._constants]
 
-    def _is_attention(self, op: Op) -> bool:
-        is_product = op.type in ("matmul", "einsum") and len(self._varying(op)) == 2
-        return is_product or op.type == ATTENTION
-
     @cached_property
     def _constants(self) -> set[str]:
         names: set[str] = set()
@@ -86,27 +84,26 @@ class Flow:
         return names
 
     @cached_property
+    def _attention(self) -> list[Op]:
+        products = (op for op in self._function.ops if op.type in ("matmul", "einsum", ATTENTION))
+        return [op for op in products if op.type == ATTENTION or len(self._varying(op)) == 2]
+
+    @cached_property
     def _from_attention(self) -> set[str]:
-        names: set[str] = set()
-        for op in self._function.ops:
-            carries = op.type not in _PRODUCTS and not names.isdisjoint(op.reads())
-            if carries or self._is_attention(op):
+        names = {name for op in self._attention for name in op.outputs}
+        for op in self._plain:
+            if not names.isdisjoint(op.reads()):
                 names.update(op.outputs)
         return names
 
     @cached_property
     def _feeds_attention(self) -> set[str]:
-        ends = [name for op in self._function.ops if self._is_attention(op) for name in op.reads()]
-        return self._upstream(ends, [op for op in self._function.ops if op.type not in _PRODUCTS])
+        return self._upstream([name for op in self._attention for name in op.reads()], self._plain)
 
     @cached_property
     def _becomes_output(self) -> set[str]:
         """Values that reach an output with no other activation mixed in, as logits do."""
-        carriers = [
-            op
-            for op in self._function.ops
-            if op.type == "concat" or (op.type not in _PRODUCTS and len(self._varying(op)) == 1)
-        ]
+        carriers = [op for op in self._plain if op.type == "concat" or len(self._varying(op)) == 1]
         return self._upstream(self._function.block.outputs, carriers)
 
     @cached_property

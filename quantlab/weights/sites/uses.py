@@ -19,17 +19,12 @@ Axes = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
-class Use:
-    """An op that reads a constant, perhaps through transposes, casts, reshapes and slices.
-
-    `axes` is None if a reshape mixed them. `whole` is false if the op sees slices or copies.
-    """
+class Operand:
+    """One parameter of an op. The two values of an `einsum` are `left` and `right`."""
 
     function: Function
     op: Op
     parameter: str
-    axes: Axes | None
-    whole: bool
 
     @property
     def is_weight(self) -> bool:
@@ -40,14 +35,37 @@ class Use:
             return self.parameter.startswith("weight")
         return self.op.type in ("matmul", "einsum")
 
-    def option(self, parameter: str, default: int) -> int:
+    def option(self, parameter: str, default: int = 0) -> int:
         return option(self.function, self.op, parameter, default)
+
+    def channel_axes(self, rank: int) -> tuple[int, int]:
+        """A weight's axes of output channels and of input channels."""
+        if self.op.type == "conv_transpose":
+            return 1, 0
+        if self.op.type == "matmul":
+            transposed = bool(self.option(f"transpose_{self.parameter}"))
+            return (-1, -2) if (self.parameter == "y") != transposed else (-2, -1)
+        if self.op.type == "einsum" and rank > 2:
+            # MIL's one equation is "...chw,...whu->...chu".
+            return (-3, -1) if self.parameter == "left" else (-1, -3)
+        return 0, 1
+
+
+@dataclass(frozen=True)
+class Use(Operand):
+    """An op that reads a constant, perhaps through transposes, casts, reshapes and slices.
+
+    `axes` is None if a reshape mixed them. `whole` is false if the op sees slices or copies.
+    """
+
+    axes: Axes | None
+    whole: bool
 
     def layout(self, shape: tuple[int, ...]) -> Layout | None:
         """The constant as this op's matrix, or None if its axes do not map onto one."""
         if self.axes is None or len(self.axes) < 2 or not self.is_weight:
             return None
-        channel, block = (axis % len(self.axes) for axis in self._operand_axes())
+        channel, block = (axis % len(self.axes) for axis in self.channel_axes(len(self.axes)))
         if self.axes[channel] is None:
             return None
         rest = [axis for axis in range(len(self.axes)) if axis not in (channel, block)]
@@ -58,19 +76,6 @@ class Use:
             return Layout(shape, (order[1], order[0], *order[2:]))  # Depthwise.
         # Before iOS 18, scales lie along a single axis, so groups must share them.
         return Layout(shape, order, groups if self.function.os >= 18 else 1)
-
-    def _operand_axes(self) -> tuple[int, int]:
-        """The operand's axes of output channels and of input channels."""
-        if self.op.type == "conv_transpose":
-            return 1, 0
-        if self.op.type == "matmul":
-            is_right = self.parameter == "y"
-            transposed = bool(self.option(f"transpose_{self.parameter}", False))
-            return (-1, -2) if is_right != transposed else (-2, -1)
-        if self.op.type == "einsum" and self.axes is not None and len(self.axes) > 2:
-            # MIL's one equation is "...chw,...whu->...chu".
-            return (-3, -1) if self.parameter == "left" else (-1, -3)
-        return 0, 1
 
 
 def find_uses(function: Function, name: str) -> list[Use]:
@@ -88,9 +93,8 @@ def find_uses(function: Function, name: str) -> list[Use]:
                 pending += [(other, axes, whole) for other in inside]
             else:
                 side = "left" if op.inputs[parameter][0] == name else "right"
-                uses.append(
-                    Use(function, op, side if op.type == "einsum" else parameter, axes, whole)
-                )
+                given = side if op.type == "einsum" else parameter
+                uses.append(Use(function, op, given, axes, whole))
     return uses
 
 
