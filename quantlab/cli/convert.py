@@ -1,6 +1,6 @@
 """`quantlab convert` and `quantlab rebuild`, which make a package from something else."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,15 +19,12 @@ from quantlab.support.files import user_path
 from quantlab.support.trust import trusting
 
 
+def _source(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, callback=not_empty)
+
+
 def convert_command(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A hub id, a model folder, a .pt2 file or a .mlmodelc.",
-            callback=not_empty,
-        ),
-    ],
+    model: Annotated[str, _source("MODEL", "A hub id, a model folder, a .pt2 or a .mlmodelc.")],
     out: PackageOut,
     layout: Annotated[
         str | None,
@@ -52,13 +49,11 @@ def convert_command(
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
     from quantlab.models.convert import is_hugging_face
+    from quantlab.tasks import TASKS
     from quantlab.weights.prepare import raised_to
 
-    if task is not None:
-        from quantlab.tasks import TASKS
-
-        if task not in TASKS:
-            raise unknown("task", task, TASKS)
+    if task is not None and task not in TASKS:
+        raise unknown("task", task, TASKS)
     if not is_hugging_face(model) and (layout is not None or length is not None):
         raise InputError(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
@@ -74,14 +69,7 @@ def convert_command(
 
 
 def rebuild_command(
-    dump: Annotated[
-        str,
-        typer.Argument(
-            metavar="DUMP",
-            help="MIL text with its <...> types, or a .mlmodelc.",
-            callback=not_empty,
-        ),
-    ],
+    dump: Annotated[str, _source("DUMP", "MIL text with its <...> types, or a .mlmodelc.")],
     out: PackageOut,
     as_float: Annotated[
         bool, typer.Option("--float", help="Store quantized weights as float.")

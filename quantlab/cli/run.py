@@ -33,8 +33,7 @@ def run_command(
     """Run a recipe: calibrate, search, write a package and score it."""
     from quantlab.runs.dry_run import preview
     from quantlab.runs.recipe.document import parse_setting
-    from quantlab.runs.reports.summary import print_summary
-    from quantlab.runs.reports.sweep_summary import print_sweep
+    from quantlab.runs.reports.summary import print_summary, print_sweep
     from quantlab.runs.sweep import run
 
     overrides = dict(map(parse_setting, settings or []))

@@ -1,5 +1,5 @@
-"""What a written package says of how it was made. People ship packages, so it holds no path of
-this machine and no database address. Needs no torch."""
+"""Record in a package how it was made. Packages are shipped, so the record holds no local path
+and no database address."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from typing import Any
 from quantlab.mil.package import Package
 from quantlab.support.cache import cache_root, fingerprint
 from quantlab.support.errors import InputError, warn
-from quantlab.support.files import staged
+from quantlab.support.files import staged, user_path
 
 FORMAT_VERSION = 1
 KEY = "quantlab.provenance"
@@ -43,14 +43,13 @@ def describe(
 
 
 def as_metadata(source: Package, record: Mapping[str, Any]) -> dict[str, str]:
-    """What to write over the metadata of `source`. The record is one value, so that nothing of an
-    earlier one can show through it."""
+    """Metadata to write over that of `source`. The record is one value, and replaces any other."""
     return without_folder(source) | {KEY: json.dumps(record)}
 
 
 def quantize_metadata(source: Package, model: str, scheme: str, os: int) -> dict[str, str]:
     """For plain rounding, which is recorded as the recipe that does the same."""
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    path = user_path(model)
     recipe = {
         "model": str(path.resolve()) if path.exists() else model,
         "target": {"os": f"ios{os}"},

@@ -153,7 +153,6 @@ def session() -> Iterator[None]:
             ended = {root: _leases.pop(root).file for root in list(_leases)}
             for file in filter(None, ended.values()):
                 file.close()
-            # Ignore errors during cleanup.
             with suppress(OSError, InputError):
                 if ended.get(cache_root()):
                     trim(size_limit())

@@ -28,13 +28,14 @@ PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
 
 @dataclass(frozen=True)
 class Converter:
-    """`place` names a function of `(source, *options, os, out)`, and `options` gives the defaults.
+    """`place` names a function of `(job, *options)`, and `options` gives the defaults.
 
     Raise `version` when the same source would convert differently. With `has_parts`, the
     function writes a folder of packages.
     """
 
     place: str
+    task: str
     options: Mapping[str, str | int | None]
     version: int = 1
     has_parts: bool = False
@@ -42,12 +43,12 @@ class Converter:
 
 CONVERTERS = {
     "causal-lm": Converter(
-        "causal_lm:convert_causal_lm", {"layout": LAYOUTS[0], "length": DEFAULT_LENGTH}
+        "causal_lm:convert_causal_lm", "causal-lm", {"layout": LAYOUTS[0], "length": DEFAULT_LENGTH}
     ),
-    "whisper": Converter("whisper:convert_whisper", {}, has_parts=True),
-    "ctc": Converter("ctc:convert_ctc", {"length": None}),
-    "embedding": Converter("embedding:convert_embedding", {"length": None}),
-    "image": Converter("image:convert_image", {}),
+    "whisper": Converter("whisper:convert_whisper", "speech", {}, has_parts=True),
+    "ctc": Converter("ctc:convert_ctc", "speech", {"length": None}),
+    "embedding": Converter("embedding:convert_embedding", "embedding", {"length": None}),
+    "image": Converter("image:convert_image", "image", {}),
 }
 
 
@@ -72,9 +73,9 @@ def has_parts(model: str, task: str | None = None) -> bool:
 
 def is_hugging_face(model: str | Mapping[str, str]) -> bool:
     """Whether the model is a hub id or a model folder, which quantlab must convert."""
-    if not isinstance(model, str):
-        return False
-    return not is_package(model) and not _holds_packages(model) and Path(model).suffix != ".pt2"
+    return isinstance(model, str) and not (
+        is_package(model) or _holds_packages(model) or Path(model).suffix == ".pt2"
+    )
 
 
 def open_model(
@@ -101,8 +102,8 @@ def open_model(
     source, os = find_source(model, task), os or DEFAULT_OS
     converter = CONVERTERS[source.kind]
     given = {"layout": layout, "length": length}
-    for key in given.keys() - converter.options.keys():
-        if given[key] is not None:
+    for key, value in given.items():
+        if value is not None and key not in converter.options:
             raise InputError(
                 f"{model} uses the '{source.kind}' converter, which has no {key} option; "
                 f"remove `convert.{key}` or --{key}."
@@ -111,8 +112,10 @@ def open_model(
 
     def convert(out: Path) -> None:
         with silenced():
+            from quantlab.models.convert.pretrained import Job
+
             function = resolve_name(f"{__name__}.{converter.place}")
-        function(source, *options, os, out)
+        function(Job(source, converter.task, os, out), *options)
 
     kind: tuple[object, ...] = (source.kind, converter.version)
     if kind == ("causal-lm", 1):

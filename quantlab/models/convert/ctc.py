@@ -1,6 +1,5 @@
 """Convert speech models that label each frame of a waveform, such as wav2vec2 and HuBERT."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from transformers import AutoModelForCTC
 
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import export_encoder
-from quantlab.models.convert.export import conversion_errors, write_program
-from quantlab.models.convert.pretrained import load_pretrained, source_metadata
-from quantlab.models.convert.source import Source
+from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.pretrained import Job, load_pretrained
 from quantlab.support.errors import InputError
 
 LONGEST = 640_000
@@ -46,9 +44,10 @@ class _ChannelNorm(torch.nn.Module):
         return F.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
 
 
-def convert_ctc(source: Source, length: int | None, os: int, out: Path) -> None:
+def convert_ctc(job: Job, length: int | None) -> None:
     """`length` is in samples. Without it the package takes any length, since zero padding
     changes the result of a norm over time."""
+    source = job.source
     model = load_pretrained(AutoModelForCTC, source, "CTC model", optional=("masked_spec_embed",))
     if model.main_input_name != "input_values":
         raise InputError(
@@ -67,14 +66,8 @@ def convert_ctc(source: Source, length: int | None, os: int, out: Path) -> None:
     with conversion_errors():
         expected = [model(**case).logits for case in cases]
     _simplify(model)
-    package = write_program(
-        export_encoder(_Logits(model), cases[0], None if length else (shortest, LONGEST)),
-        outputs=["logits"],
-        parameters=model.named_parameters(),
-        metadata=source_metadata(source, "speech"),
-        os=os,
-        out=out,
-    )
+    program = export_encoder(_Logits(model), cases[0], None if length else (shortest, LONGEST))
+    package = job.write(program, ["logits"], model.named_parameters())
     check_encoder(package, cases, expected, source.name)
 
 

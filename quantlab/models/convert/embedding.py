@@ -1,7 +1,6 @@
 """Convert a sentence embedder: an encoder with its pooling, dense and normalizing stages."""
 
 import inspect
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from transformers import AutoModel, AutoModelForTextEncoding
 
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import Inputs, export_encoder
-from quantlab.models.convert.export import conversion_errors, write_program
-from quantlab.models.convert.pretrained import check_length, load_pretrained, source_metadata
+from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.pretrained import Job, check_length, load_pretrained
 from quantlab.models.convert.source import Source, read_json
 from quantlab.support.errors import InputError
 from quantlab.tasks.embedding.pooling import Pooling, read_pooling, read_settings
@@ -26,8 +25,7 @@ _CHECKED_LENGTH = 600
 class _Embedder(torch.nn.Module):
     def __init__(self, model: Any, pooling: Pooling) -> None:
         super().__init__()
-        self.model = model
-        self.pooling = pooling
+        self.model, self.pooling = model, pooling
         self._takes = inspect.signature(model.forward).parameters
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -39,8 +37,9 @@ class _Embedder(torch.nn.Module):
         return self.pooling(states, attention_mask)
 
 
-def convert_embedding(source: Source, length: int | None, os: int, out: Path) -> None:
+def convert_embedding(job: Job, length: int | None) -> None:
     """Without `length`, the package takes any length up to the model's own limit."""
+    source = job.source
     pooling = read_pooling(source.folder, source.name)
     # An encoder-decoder model such as T5 embeds with its encoder alone.
     is_half = read_json(source.folder / "config.json").get("model_type") in ("t5", "mt5", "umt5")
@@ -55,14 +54,8 @@ def convert_embedding(source: Source, length: int | None, os: int, out: Path) ->
     cases = [_tokens(model, size) for size in sizes]
     lengths = None if length else (_SHORTEST, longest)
     named = torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling})
-    package = write_program(
-        export_encoder(_Embedder(model, pooling), cases[0], lengths),
-        outputs=["embedding"],
-        parameters=named.named_parameters(),
-        metadata=source_metadata(source, "embedding"),
-        os=os,
-        out=out,
-    )
+    program = export_encoder(_Embedder(model, pooling), cases[0], lengths)
+    package = job.write(program, ["embedding"], named.named_parameters())
 
     def unpadded(case: Inputs) -> Tensor:
         tokens = case["input_ids"][:, : int(case["attention_mask"].sum())].long()

@@ -23,6 +23,8 @@ from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import scratch_folder
 from quantlab.support.quiet import silenced
 
+Parameters = Iterable[tuple[str, torch.Tensor]]
+
 
 @register_torch_op(override=True)
 def alias(context: Any, node: Any) -> None:
@@ -38,9 +40,8 @@ def export(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Expo
 
 def write_program(
     program: ExportedProgram,
-    *,
-    outputs: list[str],
-    parameters: Iterable[tuple[str, torch.Tensor]],
+    outputs: Iterable[str],
+    parameters: Parameters,
     os: int,
     out: Path,
     metadata: Mapping[str, str],
@@ -50,18 +51,17 @@ def write_program(
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
     with scratch_folder(out.parent) as scratch:
         raw = scratch / "raw.mlpackage"
-        with conversion_errors(), _no_cycle_collection():
+        with conversion_errors(), _converting_in(scratch):
             program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
             _drop_default_scales(program)
-            with _temporary_files_in(scratch):
-                ct.convert(
-                    program,
-                    outputs=[ct.TensorType(name=name) for name in outputs],
-                    minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
-                    pass_pipeline=passes,
-                    package_dir=str(raw),
-                    skip_model_load=True,
-                )
+            ct.convert(
+                program,
+                outputs=[ct.TensorType(name=name) for name in outputs],
+                minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
+                pass_pipeline=passes,
+                package_dir=str(raw),
+                skip_model_load=True,
+            )
         package = named_after(read_package(raw), parameters)
         return write_package(package, out, metadata=metadata)
 
@@ -82,24 +82,16 @@ def conversion_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _temporary_files_in(scratch: Path) -> Iterator[None]:
-    """coremltools stages weights in `tempfile`'s folder, which a killed run would not clear."""
-    previous, tempfile.tempdir = tempfile.tempdir, str(scratch)
-    try:
-        yield
-    finally:
-        tempfile.tempdir = previous
-
-
-@contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """The converter makes millions of objects, which the collector would scan repeatedly."""
-    was_enabled = gc.isenabled()
+def _converting_in(scratch: Path) -> Iterator[None]:
+    """coremltools stages weights in `tempfile`'s folder, which a killed run would not clear. It
+    also makes millions of objects, which the garbage collector would scan repeatedly."""
+    previous, tempfile.tempdir, was_collecting = tempfile.tempdir, str(scratch), gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
+        tempfile.tempdir = previous
+        if was_collecting:
             gc.enable()
         gc.collect()
 

@@ -1,6 +1,5 @@
 """Convert a vision encoder or image classifier, at the image size of its processor."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,16 @@ from torch import Tensor
 
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import export_encoder, finite_masks
-from quantlab.models.convert.export import conversion_errors, write_program
-from quantlab.models.convert.pretrained import load_pretrained, source_metadata
+from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.pretrained import Job, load_pretrained
 from quantlab.models.convert.source import Source, read_json
 from quantlab.models.convert.specialize import specialize
 from quantlab.support.errors import InputError
 from quantlab.tasks.preprocessors import load_image_processor
 
 
-def convert_image(source: Source, os: int, out: Path) -> None:
+def convert_image(job: Job) -> None:
+    source = job.source
     cases = [{"pixel_values": pixels} for pixels in _examples(source)]
     model = _load(source)
     has_pooler = _has_pooler(model, source)
@@ -42,14 +42,7 @@ def convert_image(source: Source, os: int, out: Path) -> None:
         # Position tables are resized to the image, in ways that Core ML has no op for.
         with finite_masks():
             graph = specialize(lambda pixels: list(outputs(pixels).values()), cases[0], model)
-    package = write_program(
-        export_encoder(graph, cases[0]),
-        outputs=list(expected[0]),
-        parameters=model.named_parameters(),
-        metadata=source_metadata(source, "image"),
-        os=os,
-        out=out,
-    )
+    package = job.write(export_encoder(graph, cases[0]), expected[0], model.named_parameters())
     firsts = [next(iter(found.values())) for found in expected]
     check_encoder(package, cases, firsts, source.name)
 

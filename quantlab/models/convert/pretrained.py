@@ -1,13 +1,37 @@
-"""Load a Hugging Face model from safetensors, and refuse one with missing weights."""
+"""Load a Hugging Face model from safetensors, and write its converted graph."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
+from quantlab.mil.package import Package
+from quantlab.models.convert.export import Parameters, write_program
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.quiet import silenced
 from quantlab.support.trust import check_for_code, is_trusted
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model to convert to `out`, for the iOS version `os`."""
+
+    source: Source
+    task: str
+    os: int
+    out: Path
+
+    def write(
+        self, program: ExportedProgram, outputs: Iterable[str], weights: Parameters, part: str = ""
+    ) -> Package:
+        facts = {"source": self.source.name, "revision": self.source.digest, "task": self.task}
+        metadata = {f"quantlab.{key}": value for key, value in facts.items()}
+        out = self.out / f"{part}.mlpackage" if part else self.out
+        return write_program(program, outputs, weights, self.os, out, metadata)
 
 
 def load_pretrained(
@@ -46,11 +70,3 @@ def check_length(source: Source, length: int | None, positions: int | None) -> N
             f"{source.name} has {positions} positions, fewer than the length {length}; set "
             f"`convert.length` or --length to {positions} or less."
         )
-
-
-def source_metadata(source: Source, task: str) -> dict[str, str]:
-    return {
-        "quantlab.source": source.name,
-        "quantlab.revision": source.digest,
-        "quantlab.task": task,
-    }

@@ -7,7 +7,6 @@ avoids storing `eps`, which is subnormal in fp16.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,6 @@ from coremltools.converters.mil.mil.passes.pass_registry import register_pass
 PASS_NAME = "quantlab::safe_norms"
 
 _SMALLEST_NORMAL = float(np.finfo(np.float16).tiny)
-
-
-@dataclass(frozen=True)
-class _Norm:
-    x: Any
-    axes: Any
-    epsilon: float
 
 
 @register_pass(namespace="quantlab", override=True)
@@ -40,12 +32,14 @@ class safe_norms(AbstractGraphPass):
             for inner in op.blocks:
                 self._rewrite(inner)
             if norm := _match(op):
-                block.replace_uses_of_var_after_op(op, op.outputs[0], _build(norm, op))
+                with mb.set_before_op(op):
+                    safe = _build(*norm, op.outputs[0].name)
+                block.replace_uses_of_var_after_op(op, op.outputs[0], safe)
                 block.remove_ops([op])
 
 
-def _match(op: Any) -> _Norm | None:
-    """The norm that `op` completes, if it completes one."""
+def _match(op: Any) -> tuple[Any, Any, float] | None:
+    """The input, axes and epsilon of the norm that `op` completes, if it completes one."""
     if op.op_type == "mul":
         for x, factor in ((op.x, op.y), (op.y, op.x)):
             if _made_by(factor, "rsqrt") or _is_power(factor, -0.5):
@@ -55,7 +49,7 @@ def _match(op: Any) -> _Norm | None:
     return None
 
 
-def _match_mean_square(x: Any, total: Any) -> _Norm | None:
+def _match_mean_square(x: Any, total: Any) -> tuple[Any, Any, float] | None:
     if not _made_by(total, "add"):
         return None
     for mean, epsilon in ((total.op.x, total.op.y), (total.op.y, total.op.x)):
@@ -67,21 +61,18 @@ def _match_mean_square(x: Any, total: Any) -> _Norm | None:
                 or (_made_by(squared, "mul") and squared.op.x is squared.op.y)
             )
             if is_square and squared.op.x is x and epsilon.val >= 0:
-                return _Norm(x, mean.op.axes, float(np.asarray(epsilon.val).item()))
+                return x, mean.op.axes, float(np.asarray(epsilon.val).item())
     return None
 
 
-def _build(norm: _Norm, op: Any) -> Any:
-    root = np.float32(math.sqrt(norm.epsilon))
-    floor = np.float32(max(float(root), _SMALLEST_NORMAL))
-    reduction = {"axes": norm.axes, "keep_dims": True, "before_op": op}
-    largest = mb.reduce_max(x=mb.abs(x=norm.x, before_op=op), **reduction)
-    size = mb.maximum(x=largest, y=floor, before_op=op)
-    y = mb.real_div(x=norm.x, y=size, before_op=op)
-    mean = mb.reduce_mean(x=mb.mul(x=y, y=y, before_op=op), **reduction)
-    ratio = mb.real_div(x=root, y=size, before_op=op)
-    total = mb.add(x=mean, y=mb.mul(x=ratio, y=ratio, before_op=op), before_op=op)
-    return mb.mul(x=y, y=mb.rsqrt(x=total, before_op=op), before_op=op, name=op.outputs[0].name)
+def _build(x: Any, axes: Any, epsilon: float, name: str) -> Any:
+    root = np.float32(math.sqrt(epsilon))
+    largest = mb.reduce_max(x=mb.abs(x=x), axes=axes, keep_dims=True)
+    size = mb.maximum(x=largest, y=np.float32(max(float(root), _SMALLEST_NORMAL)))
+    y = mb.real_div(x=x, y=size)
+    mean = mb.reduce_mean(x=mb.mul(x=y, y=y), axes=axes, keep_dims=True)
+    ratio = mb.real_div(x=root, y=size)
+    return mb.mul(x=y, y=mb.rsqrt(x=mb.add(x=mean, y=mb.mul(x=ratio, y=ratio))), name=name)
 
 
 def _made_by(var: Any, op_type: str) -> bool:

@@ -1,6 +1,5 @@
-"""Finding a Hugging Face model's files, on disk or on the hub."""
+"""Find a Hugging Face model's files, on disk or on the hub."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +7,12 @@ from quantlab.support import progress
 from quantlab.support.cache import file_digest, fingerprint
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import user_path
+from quantlab.support.hub import HUB_ID
 from quantlab.support.quiet import silenced
 from quantlab.support.text_file import read_json
 from quantlab.support.trust import is_trusted
 from quantlab.tasks import TASKS
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MODEL_FILES = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
 _OTHER_FILES = [
     "modules.json",
@@ -33,10 +32,7 @@ _CODE = "*.py"
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is a hub id or an absolute path; `revision` is the hub's commit, if there is one.
-
-    `kind` names the converter that it takes.
-    """
+    """`name` is a hub id or a path, `revision` is the hub's commit, and `kind` a converter."""
 
     name: str
     folder: Path
@@ -66,7 +62,7 @@ def find_source(model: str, task: str | None = None) -> Source:
         name, folder, revision = str(path.resolve()), path, ""
     elif path.exists():
         raise InputError(f"{path} is not a model: give a package, a model folder or a hub id.")
-    elif _HUB_ID.fullmatch(model):
+    elif HUB_ID.fullmatch(model):
         folder = _download(model)
         name, revision = model, folder.name
     else:

@@ -14,6 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from quantlab.support.errors import InputError
 
+aten = torch.ops.aten
+_READ_VALUES = (aten.item.default, aten.is_nonzero.default, aten._local_scalar_dense.default)
+
 
 def specialize(
     call: Callable[..., Sequence[Tensor]], example: Mapping[str, Tensor], module: torch.nn.Module
@@ -53,7 +56,7 @@ def _folded(traced: fx.GraphModule, names: dict[int, str]) -> fx.GraphModule:
         elif node.op == "call_function" and is_known:
             arguments, keywords = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             known[node] = node.target(*arguments, **keywords)
-        elif _reads_values(node):
+        elif node.target in _READ_VALUES:
             raise InputError(
                 "the module's Python code reads the values of an input, so one graph cannot "
                 "serve other inputs; pass that input in `fixed`."
@@ -61,12 +64,3 @@ def _folded(traced: fx.GraphModule, names: dict[int, str]) -> fx.GraphModule:
         else:
             copies[node] = graph.node_copy(node, copy_of)
     return fx.GraphModule(root, graph)
-
-
-def _reads_values(node: fx.Node) -> bool:
-    aten = torch.ops.aten
-    return node.target in (
-        aten.item.default,
-        aten.is_nonzero.default,
-        aten._local_scalar_dense.default,
-    )

@@ -98,9 +98,7 @@ def _convert(
             f"{name} returns one tensor twice, which Core ML cannot; return it once, and export "
             "the model again."
         )
-    package = write_program(
-        program, outputs=outputs, parameters=module.named_parameters(), os=os, out=out, metadata={}
-    )
+    package = write_program(program, outputs, module.named_parameters(), os, out, {})
     if (written := list(package.functions[0].block.outputs)) != outputs:
         warn(f"the outputs {outputs} are named {written}, as Core ML does not allow those names.")
     # A second input catches a graph that stored values of the first as constants.

@@ -4,7 +4,6 @@ The encoder also makes every decoder layer's cross-attention keys and values, so
 computes them once per utterance. The decoder returns only its new slot of each cache.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import WhisperForConditionalGeneration
 
+from quantlab.mil.package import Package
 from quantlab.mil.parts import Parts
-from quantlab.models.convert.causal_lm import MASKED
 from quantlab.models.convert.check import check_logits
-from quantlab.models.convert.export import export, write_program
-from quantlab.models.convert.pretrained import load_pretrained, source_metadata
-from quantlab.models.convert.source import Source
+from quantlab.models.convert.export import export
+from quantlab.models.convert.layouts import MASKED
+from quantlab.models.convert.pretrained import Job, load_pretrained
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
 from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
@@ -55,9 +54,8 @@ class Encoder(torch.nn.Module):
     def __init__(self, whisper: Any) -> None:
         super().__init__()
         self.encoder = whisper.model.encoder
-        self.cross = torch.nn.ModuleList(
-            layer.encoder_attn for layer in whisper.model.decoder.layers
-        )
+        layers = whisper.model.decoder.layers
+        self.cross = torch.nn.ModuleList(layer.encoder_attn for layer in layers)
 
     def forward(self, input_features: Tensor) -> tuple[Tensor, Tensor]:
         encoder = self.encoder
@@ -114,9 +112,9 @@ class Decoder(torch.nn.Module):
         return self.head(decoder.layer_norm(x)), torch.stack(new_keys), torch.stack(new_values)
 
 
-def convert_whisper(source: Source, os: int, out: Path) -> None:
-    """`out` becomes a folder of two packages."""
-    whisper = load_pretrained(WhisperForConditionalGeneration, source, "Whisper model")
+def convert_whisper(job: Job) -> None:
+    """`job.out` becomes a folder of two packages."""
+    whisper = load_pretrained(WhisperForConditionalGeneration, job.source, "Whisper model")
     config = whisper.config
     generator = torch.Generator().manual_seed(0)
     shape = 1, config.num_mel_bins, 2 * config.max_source_positions
@@ -131,25 +129,19 @@ def convert_whisper(source: Source, os: int, out: Path) -> None:
 
     step = [torch.zeros(size, dtype=torch.int32) for size in ((1, 1), (1,))]
     step += stacks(config.max_target_positions) + stacks(config.max_source_positions)
-    modules: dict[str, tuple[Encoder | Decoder, list[Tensor]]] = {
-        "encoder": (Encoder(whisper), [features]),
-        "decoder": (Decoder(whisper), step),
-    }
-    out.mkdir()
+    job.out.mkdir()
+
+    def write(name: str, module: Encoder | Decoder, *example: Tensor) -> Package:
+        # Site names already start with the name of their part.
+        weights = [
+            (key.removeprefix("model.").removeprefix(f"{name}."), parameter)
+            for key, parameter in whisper.named_parameters()
+        ]
+        return job.write(export(module.eval(), *example), module.outputs, weights, name)
+
     parts = {
-        name: write_program(
-            export(module.eval(), *example),
-            outputs=list(module.outputs),
-            # Site names already start with the name of their part.
-            parameters=[
-                (key.removeprefix("model.").removeprefix(f"{name}."), parameter)
-                for key, parameter in whisper.named_parameters()
-            ],
-            os=os,
-            out=out / f"{name}.mlpackage",
-            metadata=source_metadata(source, "speech"),
-        )
-        for name, (module, example) in modules.items()
+        "encoder": write("encoder", Encoder(whisper), features),
+        "decoder": write("decoder", Decoder(whisper), *step),
     }
 
     def logits(precision: str) -> Tensor:
@@ -158,4 +150,4 @@ def convert_whisper(source: Source, os: int, out: Path) -> None:
 
     with silenced(), torch.inference_mode():
         expected = whisper(input_features=features, decoder_input_ids=tokens, use_cache=False)
-    check_logits(logits, expected.logits[0], source.name)
+    check_logits(logits, expected.logits[0], job.source.name)

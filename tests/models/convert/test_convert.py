@@ -10,7 +10,7 @@ from language_models import CONFIGS, LENGTH, VOCABULARY, load_source, save_model
 
 import quantlab
 from quantlab.mil.read import read_package
-from quantlab.models.convert import CONVERTERS, causal_lm, open_model
+from quantlab.models.convert import CONVERTERS, causal_lm, layouts, open_model
 from quantlab.models.convert.source import find_source
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
@@ -78,7 +78,7 @@ def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):
     assert first.path.stem == released_key
 
     monkeypatch.setattr(
-        causal_lm, "convert_causal_lm", lambda *given: shutil.copytree(first.path, given[-1])
+        causal_lm, "convert_causal_lm", lambda job, *_: shutil.copytree(first.path, job.out)
     )
     paths = {first.path}
     for number in (2, 3):
@@ -91,7 +91,7 @@ def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):
 def test_a_wrong_conversion_is_refused_and_not_cached(tmp_path, monkeypatch):
     folder = str(save_model(tmp_path, "gpt2"))
     with monkeypatch.context() as patch:
-        patch.setattr(causal_lm, "MASKED", 0.0)
+        patch.setattr(layouts, "MASKED", 0.0)
         with pytest.raises(InputError, match="differs from its source"):
             open_model(folder, length=LENGTH)
     assert kl_to_source(folder, open_model(folder, length=LENGTH).path) < 1e-5

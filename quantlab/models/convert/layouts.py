@@ -1,4 +1,4 @@
-"""Causal language models in the layouts that take one token a call: `step` and `stateful`."""
+"""Wrap a causal language model in the inputs and outputs of each layout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +14,47 @@ from quantlab.support.errors import InputError, first_line
 Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's number and its new key and value, and returns all its keys and values."""
 
-Masks = Callable[[Tensor], Any]
-"""Takes each slot's distance behind the position, and returns a mask for transformers."""
+MASKED = -30000.0
+"""Finite, and far enough from fp16's limit that adding a score to it cannot overflow."""
+
+
+def _mask(distance: Tensor, window: int | None) -> Tensor:
+    """`distance` is how far each key lies behind each query."""
+    visible = distance >= 0
+    if window is not None:
+        visible = torch.logical_and(visible, distance < window)
+    return torch.where(visible, 0.0, MASKED)
+
+
+class _Layout(torch.nn.Module):
+    """Supplies the masks and positions, since those of transformers do not convert."""
+
+    outputs: tuple[str, ...] = ("logits",)
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__()
+        self.lm, config = lm, lm.config.get_text_config()
+        kinds = getattr(config, "layer_types", None) or ()
+        self.mixes_windows = "sliding_attention" in kinds
+        has_window = self.mixes_windows or not kinds
+        self.window = getattr(config, "sliding_window", None) if has_window else None
+
+
+class Prefill(_Layout):
+    def __init__(self, lm: Any, length: int) -> None:
+        super().__init__(lm)
+        distance = (torch.arange(length)[:, None] - torch.arange(length))[None, None]
+        self.register_buffer("positions", torch.arange(length)[None])
+        self.register_buffer("causal_mask", _mask(distance, None))
+        self.register_buffer("window_mask", _mask(distance, self.window))
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        mask: Any = self.window_mask if self.window else self.causal_mask
+        if self.mixes_windows:
+            mask = {"full_attention": self.causal_mask, "sliding_attention": self.window_mask}
+        return self.lm(
+            input_ids=input_ids, attention_mask=mask, position_ids=self.positions, use_cache=False
+        ).logits
 
 
 @torch.library.custom_op("quantlab::write_slot", mutates_args=())
@@ -46,9 +85,7 @@ class _Cache:
     def __init__(self, update: Update) -> None:
         self._update = update
 
-    def update(
-        self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         return self._update(layer, key, value)
 
     def get_seq_length(self, *_: Any) -> int:
@@ -86,15 +123,13 @@ def rotary_tables(lm: Any, length: int) -> Iterator[None]:
             setattr(parent, name, child)
 
 
-class _Decoder(torch.nn.Module):
+class _Decoder(_Layout):
     """`shapes` are those of each layer's key and value caches."""
 
     slots: Tensor
 
-    def __init__(self, lm: Any, length: int, masks: Masks) -> None:
-        super().__init__()
-        self.lm = lm
-        self.masks = masks
+    def __init__(self, lm: Any, length: int) -> None:
+        super().__init__(lm)
         self.register_buffer("slots", torch.arange(length, dtype=torch.int32))
         self.token = torch.zeros(1, 1, dtype=torch.int32)
         self.position = torch.zeros(1, dtype=torch.int32)
@@ -116,9 +151,13 @@ class _Decoder(torch.nn.Module):
             raise InputError("the model has no key and value cache; use the prefill layout.")
 
     def _logits(self, input_ids: Tensor, position: Tensor, update: Update) -> Tensor:
+        distance = (position - self.slots).view(1, 1, 1, -1)
+        mask: Any = _mask(distance, None if self.mixes_windows else self.window)
+        if self.mixes_windows:
+            mask = {"full_attention": mask, "sliding_attention": _mask(distance, self.window)}
         return self.lm(
             input_ids=input_ids,
-            attention_mask=self.masks((position - self.slots).view(1, 1, 1, -1)),
+            attention_mask=mask,
             position_ids=position.view(1, 1),
             past_key_values=_Cache(update),
             use_cache=True,
@@ -159,10 +198,8 @@ class StepDecoder(_Decoder):
 class Stateful(_Decoder):
     """Each layer's caches, [1, heads, length, width], are states."""
 
-    outputs = ("logits",)
-
-    def __init__(self, lm: Any, length: int, masks: Masks) -> None:
-        super().__init__(lm, length, masks)
+    def __init__(self, lm: Any, length: int) -> None:
+        super().__init__(lm, length)
         for layer, (keys, values) in self.shapes.items():
             self.register_buffer(f"key_cache_{layer}", torch.zeros(keys))
             self.register_buffer(f"value_cache_{layer}", torch.zeros(values))
