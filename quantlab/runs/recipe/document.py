@@ -1,4 +1,4 @@
-"""A recipe's YAML as plain values, with overrides applied and the origin of every key known."""
+"""Read a recipe's YAML as plain values, apply overrides, and track where each key was written."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,6 @@ _NOT_YAML = (YAMLError, RecursionError, ValueError, TypeError, LookupError, Asse
 class Document:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lines: dict[Key, int] = {}
         self._overridden: list[Key] = []
         text = read_text_file(path)
         # The library's own errors quote the line, which may hold a password.
@@ -47,7 +46,7 @@ class Document:
         self._overridden.append(key)
 
     def place(self, key: Key, value: Any, written: Key) -> None:
-        """Give `key` a value that was written at another key, whose lines its errors then give."""
+        """Set `key` to a value from the key `written`. Its errors cite the lines of `written`."""
         if self.is_overridden(written):
             self.override(key, value)
             return
@@ -105,7 +104,7 @@ def is_within(key: Key, section: Key) -> bool:
 
 
 def fault(origin: str, message: str) -> InputError:
-    """Errors quote what was typed, and a storage URL may have been typed anywhere."""
+    """Make an error that hides passwords, since it may quote a storage URL."""
     return InputError(f"{without_passwords(origin)}: {without_passwords(message)}")
 
 

@@ -1,4 +1,4 @@
-"""A recipe that lists values for some keys, as one checked recipe for each combination."""
+"""Expand a sweep into one checked recipe for each combination of its values."""
 
 import copy
 import itertools
@@ -102,7 +102,7 @@ def load_grid(
 
 
 def _find_axes(document: Document, settings: Mapping[Key, Any]) -> dict[Key, _Axis]:
-    """Takes `sweep` out of the document."""
+    """Find the swept keys, and remove `sweep` from the document."""
     section = document.data.pop("sweep", None)
     axes = {key: _Axis(values, key) for key, values in _in_place(document.data, ())}
     for key, axis in _listed(document, section, ("sweep",), ()):

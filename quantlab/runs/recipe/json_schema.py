@@ -25,11 +25,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 def schema_text() -> str:
-    return json.dumps(recipe_schema(), indent=1) + "\n"
-
-
-def recipe_schema() -> Schema:
-    """pydantic's schema, with what is settled before it checks a recipe: sweeps and empty keys.
+    """pydantic's schema, extended to sweeps and empty keys, which are resolved before it runs.
 
     Nothing is required, as `sweep` or `--set` may give any key.
     """
@@ -51,12 +47,9 @@ def recipe_schema() -> Schema:
         },
         "additionalProperties": False,
     }
-    return {
-        "$schema": _Untitled.schema_dialect,
-        **root,
-        "title": "quantlab recipe",
-        "$defs": sections,
-    }
+    root["title"] = "quantlab recipe"
+    schema = {"$schema": _Untitled.schema_dialect, **root, "$defs": sections}
+    return json.dumps(schema, indent=1) + "\n"
 
 
 def _field(name: str, field: Schema) -> Schema:
@@ -92,6 +85,5 @@ def _sweepable(
         listed = {"type": kinds, "items": items, "minItems": 1}
         yield prefix + name, {"description": field.get("description", ""), **listed}
         for ref in inner:
-            yield from _sweepable(
-                sections[ref.rpartition("/")[2]], sections, f"{prefix}{name}.", ref
-            )
+            target = sections[ref.rpartition("/")[2]]
+            yield from _sweepable(target, sections, f"{prefix}{name}.", ref)

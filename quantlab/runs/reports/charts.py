@@ -84,24 +84,6 @@ class _Scale:
 
 def plot(chart: Chart) -> Markup:
     """Draw the plotting area. The parent element must leave a margin for the tick labels."""
-    marks, summary = _marks(chart), f"{chart.y} against {chart.x.lower()}"
-    return _tag("svg", marks, class_="plot", height=chart.height, role="img", aria_label=summary)
-
-
-def swatch(series: Series) -> Markup:
-    """Draw a series' symbol for a legend."""
-    kind, parts = series.kind, []
-    if kind in ("line", "curve", "level"):
-        parts.append(_tag("line", x1=-9, x2=9, class_="level" if kind == "level" else "line"))
-    if kind == "bars":
-        parts.append(_tag("rect", x=-5, y=-5, width=10, height=10, rx=2))
-    if kind in ("marks", "dots", "curve"):
-        parts.append(_shape(series))
-    box = {"width": 20, "height": 14, "viewBox": "-10 -7 20 14", "aria_hidden": "true"}
-    return _tag("svg", Markup().join(parts), class_=_colour(series), **box)
-
-
-def _marks(chart: Chart) -> Markup:
     points = [(s.kind, point) for s in chart.series for point in s.points]
     has_bars = any(kind == "bars" for kind, _ in points)
     heights = [point.y for _, point in points if point.y is not None]
@@ -118,7 +100,21 @@ def _marks(chart: Chart) -> Markup:
     for series in reversed(chart.series):
         drawn = Markup().join(_series(series, across, up))
         parts.append(_tag("g", drawn, class_=_colour(series)))
-    return Markup().join(parts)
+    marks, summary = Markup().join(parts), f"{chart.y} against {chart.x.lower()}"
+    return _tag("svg", marks, class_="plot", height=chart.height, role="img", aria_label=summary)
+
+
+def swatch(series: Series) -> Markup:
+    """Draw a series' symbol for a legend."""
+    kind, parts = series.kind, []
+    if kind in ("line", "curve", "level"):
+        parts.append(_tag("line", x1=-9, x2=9, class_="level" if kind == "level" else "line"))
+    if kind == "bars":
+        parts.append(_tag("rect", x=-5, y=-5, width=10, height=10, rx=2))
+    if kind in ("marks", "dots", "curve"):
+        parts.append(_shape(series))
+    box = {"width": 20, "height": 14, "viewBox": "-10 -7 20 14", "aria_hidden": "true"}
+    return _tag("svg", Markup().join(parts), class_=_colour(series), **box)
 
 
 def _axes(chart: Chart, across: _Scale, up: _Scale) -> Iterator[Markup]:

@@ -18,18 +18,9 @@ from quantlab.runs.reports.metrics import (
     span,
     warnings_of,
 )
-from quantlab.runs.reports.page import (
-    Alert,
-    Block,
-    Cell,
-    Charts,
-    Note,
-    Table,
-    numeric,
-    render,
-    table,
-)
+from quantlab.runs.reports.page import Alert, Block, Cell, Charts, Note, Table, numeric, render
 from quantlab.runs.reports.quality import INTERVALS, quality_charts, score_cells
+from quantlab.runs.reports.reading import package_row
 from quantlab.runs.reports.tables import Row
 
 DIFFERS = "protocol_differs"
@@ -102,12 +93,8 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
     runs: dict[str, list[Cells]] = defaultdict(list)
     for row in rows:
         runs[row["run"]].append(row)
-    packages = [
-        next((row for row in own if row["variant"] == "quantized"), own[-1])
-        for own in runs.values()
-    ]
     groups = _by_protocol(rows)
-    sections = {"Summary": _summary(runs, packages, keys)}
+    sections = {"Summary": _summary(runs, keys)}
     for protocol, own in groups.items():
         name = f"Protocol {protocol}" if len(groups) > 1 else "Size and quality"
         sections[name] = _of_one_protocol(own, list(runs))
@@ -132,9 +119,8 @@ def _by_protocol(rows: Sequence[Cells]) -> dict[int, list[Cells]]:
     return groups
 
 
-def _summary(
-    runs: Mapping[str, Sequence[Cells]], packages: Sequence[Cells], keys: Sequence[str]
-) -> list[Block]:
+def _summary(runs: Mapping[str, Sequence[Cells]], keys: Sequence[str]) -> list[Block]:
+    packages = [package_row(own) for own in runs.values()]
     rows = [row for own in runs.values() for row in own]
     blocks: list[Block] = []
     if differing := mismatches(rows):
@@ -149,7 +135,7 @@ def _summary(
     has_tasks = len({tuple(present([row])[:2]) for row in packages} - {()}) > 1
     lines = [
         {
-            "No.": Cell(str(place), is_number=True),
+            "No.": numeric(str(place)),
             "Run": Cell(
                 "" if is_grid else row["run"], plain(row.get("model")) if has_models else ""
             ),
@@ -161,7 +147,7 @@ def _summary(
         for place, row in enumerate(packages, 1)
     ]
     looks = ["flagged" if row[DIFFERS] or row.get("error") else "" for row in packages]
-    blocks.append(table("Each run's package", lines, looks))
+    blocks.append(Table("Each run's package", lines, looks))
     warned = defaultdict(list)
     for name, own in runs.items():
         for warning in warnings_of(own):
@@ -200,4 +186,4 @@ def _of_one_protocol(rows: Sequence[Cells], order: Sequence[str]) -> list[Block]
 def _variants(rows: Sequence[Cells], is_folded: bool = True) -> Table:
     lines = [{"Run": Cell(row["run"], plain(row["variant"]))} | score_cells(row) for row in rows]
     looks = ["chosen" if row["variant"] == "quantized" else "" for row in rows]
-    return table(f"All {counted(len(rows), 'row')}, with baselines", lines, looks, is_folded)
+    return Table(f"All {counted(len(rows), 'row')}, with baselines", lines, looks, is_folded)

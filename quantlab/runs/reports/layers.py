@@ -1,16 +1,15 @@
 """Chart bits and sensitivity per layer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from quantlab.runs.reports.charts import Chart, Point, Series
 from quantlab.runs.reports.metrics import Cells, counted, figure, number, plain, size
-from quantlab.runs.reports.page import Block, Cell, Charts, Table, numeric, table
+from quantlab.runs.reports.page import Block, Cell, Charts, Table, numeric
 from quantlab.runs.reports.reading import Run
 from quantlab.runs.reports.tables import scheme_counts
 
 _ORDER = "Site, in program order"
-_HEIGHT = 130
 _MOST_SENSITIVE = 5
 
 _Losses = Mapping[str, Mapping[str, float]]
@@ -25,16 +24,15 @@ def by_layer(run: Run) -> list[Block]:
         if (loss := number(row, "loss")) is not None:
             losses[row["name"]][plain(row.get("scheme"))] = loss
     charts = [_bars(run.layers, "bits_per_weight", "Bits per weight")]
-    sensitive: list[Block] = []
+    tables = [_by_role(run.layers)]
     if losses:
         charts.append(_sensitivity(run.layers, losses))
-        sensitive.append(_most_sensitive(run.layers, losses))
+        tables.append(_most_sensitive(run.layers, losses))
     else:
         note = "Each stored weight against its float original; higher is better"
         charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", note))
-    blocks: list[Block] = [Charts([chart]) for chart in charts if chart.series]
-    blocks += [_by_role(run.layers), *sensitive]
-    return [*blocks, _all_sites(run.layers, losses)]
+    drawn = [Charts([chart]) for chart in charts if chart.series]
+    return [*drawn, *tables, _all_sites(run.layers, losses)]
 
 
 def _bars(layers: Sequence[Cells], column: str, title: str, note: str = "") -> Chart:
@@ -53,7 +51,7 @@ def _along(
 ) -> Chart:
     """Every chart spans all the sites, so that they line up."""
     drawn, ends = [one for one in series if one.points], (1, len(layers))
-    return Chart(_ORDER, title, drawn, log, whole_x=True, height=_HEIGHT, note=note, x_ends=ends)
+    return Chart(_ORDER, title, drawn, log, whole_x=True, height=130, note=note, x_ends=ends)
 
 
 def _stored_loss(row: Cells, losses: _Losses) -> float | None:
@@ -65,36 +63,31 @@ def _worst_loss(row: Cells, losses: _Losses) -> float:
 
 
 def _sensitivity(layers: Sequence[Cells], losses: _Losses) -> Chart:
-    def points(loss_of: Callable[[Cells, _Losses], float | None]) -> list[Point]:
-        return [
+    series = []
+    for name, loss_of in (("as stored", _stored_loss), ("in its worst scheme", _worst_loss)):
+        points = [
             Point(place, loss, f"{row['name']}: {figure(loss)}")
             for place, row in enumerate(layers, 1)
             if (loss := loss_of(row, losses))
         ]
-
-    series = [
-        Series("as stored", points(_stored_loss), "dots"),
-        Series("in its worst scheme", points(_worst_loss), "dots", 1),
-    ]
+        series.append(Series(name, points, "dots", len(series)))
     note = "The loss expected from quantizing one site alone"
     return _along(layers, "Sensitivity", series, note, log=True)
 
 
 def _most_sensitive(layers: Sequence[Cells], losses: _Losses) -> Table:
-    rows = []
-    for row in sorted(layers, key=lambda row: -_worst_loss(row, losses))[:_MOST_SENSITIVE]:
-        if own := losses.get(row["name"]):
-            worst = max(own, key=own.__getitem__)
-            rows.append(
-                {
-                    "Site": Cell(row["name"]),
-                    "Worst scheme": Cell(worst),
-                    "Loss in that scheme": numeric(figure(own[worst])),
-                    "Stored as": Cell(plain(row.get("scheme"))),
-                    "Loss as stored": numeric(figure(_stored_loss(row, losses))),
-                }
-            )
-    return table("The most sensitive sites", rows)
+    rows = [
+        {
+            "Site": Cell(row["name"]),
+            "Worst scheme": Cell(max(own, key=own.__getitem__)),
+            "Loss in that scheme": numeric(figure(_worst_loss(row, losses))),
+            "Stored as": Cell(plain(row.get("scheme"))),
+            "Loss as stored": numeric(figure(_stored_loss(row, losses))),
+        }
+        for row in sorted(layers, key=lambda row: -_worst_loss(row, losses))[:_MOST_SENSITIVE]
+        if (own := losses.get(row["name"]))
+    ]
+    return Table("The most sensitive sites", rows)
 
 
 def _by_role(layers: Sequence[Cells]) -> Table:
@@ -119,7 +112,7 @@ def _by_role(layers: Sequence[Cells]) -> Table:
                 "Schemes": Cell(scheme_counts([plain(row.get("scheme")) for row in own])),
             }
         )
-    return table("By role", rows)
+    return Table("By role", rows)
 
 
 def _all_sites(layers: Sequence[Cells], losses: _Losses) -> Table:
@@ -138,4 +131,4 @@ def _all_sites(layers: Sequence[Cells], losses: _Losses) -> Table:
     ]
     noted = sum(bool(row.get("note")) for row in layers)
     title = f"All {counted(len(layers), 'site')}" + (f", {noted} with a note" if noted else "")
-    return table(title, rows, is_folded=True)
+    return Table(title, rows, is_folded=True)

@@ -1,4 +1,4 @@
-"""Classifies the columns of results, and formats their figures for reports."""
+"""Classify the columns of results, and format their figures for reports."""
 
 import math
 import re

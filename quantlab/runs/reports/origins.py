@@ -3,8 +3,8 @@
 import re
 
 from quantlab.runs.reports.metrics import PROTOCOL, Cells, figure, is_score, number, plain
-from quantlab.runs.reports.page import Block, Cell, Facts, Listing, Note, numeric, table
-from quantlab.runs.reports.reading import Run
+from quantlab.runs.reports.page import Block, Cell, Facts, Listing, Note, Table, numeric
+from quantlab.runs.reports.reading import Run, package_row
 
 _UNIT_COLUMN = re.compile(r"coreml_([a-z]+)_(?:sqnr_db|agreement|ms|error)")
 _SHOWN_ELSEWHERE = ("variant", "weight_bytes", "bits_per_weight", "warnings", "recipe")
@@ -24,28 +24,25 @@ def core_ml(run: Run) -> list[Block]:
         return []
     looks = ["flagged" if row.get(f"coreml_{unit}_error") else "" for unit in units]
     note = f"Measured on {plain(row.get('coreml_machine'))}, against quantlab's executor."
-    return [table("By compute unit", [_unit(row, unit) for unit in units], looks), Note(note)]
+    return [Table("By compute unit", [_unit(row, unit) for unit in units], looks), Note(note)]
 
 
 def provenance(run: Run) -> list[Block]:
-    row = run.row("quantized") or (run.results[-1] if run.results else {})
     groups: dict[str, dict[str, str]] = {"Made": {}, "Scored": {}, "Versions": {}}
-    for column, value in row.items():
+    for column, value in package_row(run.results).items():
         is_shown = column in _SHOWN_ELSEWHERE or column.startswith("coreml_") or is_score(column)
         if value is not None and not is_shown:
             group = "Scored" if column in _SCORING else "Made"
             groups["Versions" if column.endswith("_version") else group][column] = plain(value)
-    blocks: list[Block] = [Facts(list(groups.items()), is_narrow=True)] if row else []
+    blocks: list[Block] = [Facts(list(groups.items()), is_narrow=True)] if run.results else []
     return [*blocks, Listing("recipe.yaml", run.recipe)] if run.recipe else blocks
 
 
 def _unit(row: Cells, unit: str) -> dict[str, Cell]:
-    def cell(suffix: str, style: str) -> Cell:
-        return numeric(figure(number(row, f"coreml_{unit}_{suffix}"), style))
-
+    prefix = f"coreml_{unit}"
     return {
-        "Unit": Cell(unit, plain(row.get(f"coreml_{unit}_error"))),
-        "SQNR of the worst output, dB": cell("sqnr_db", ".1f"),
-        "Equal labels": cell("agreement", ".1%"),
-        "Median latency, ms": cell("ms", ",.2f"),
+        "Unit": Cell(unit, plain(row.get(f"{prefix}_error"))),
+        "SQNR of the worst output, dB": numeric(figure(number(row, f"{prefix}_sqnr_db"), ".1f")),
+        "Equal labels": numeric(figure(number(row, f"{prefix}_agreement"), ".1%")),
+        "Median latency, ms": numeric(figure(number(row, f"{prefix}_ms"), ",.2f")),
     }

@@ -20,12 +20,8 @@ _SIGNATURE = b'<meta name="generator" content="quantlab">'
 Words = Sequence[tuple[str, bool]]
 """Each word, and whether it is highlighted."""
 
-
-@dataclass(frozen=True)
-class Card:
-    title: str
-    value: str
-    lines: Sequence[str] = ()
+Card = tuple[str, str, Sequence[str]]
+"""A title, a value, and the lines below it."""
 
 
 @dataclass(frozen=True)
@@ -59,24 +55,20 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Line:
-    """`look` is `chosen`, `flagged` or empty."""
-
-    cells: Sequence[Cell]
-    look: str = ""
-
-
-@dataclass(frozen=True)
 class Table:
+    """`looks` has `chosen`, `flagged` or an empty string for each row."""
+
     title: str
-    columns: Sequence[str]
-    lines: Sequence[Line]
+    rows: Sequence[Mapping[str, Cell]]
+    looks: Sequence[str] = ()
     is_folded: bool = False
 
     @property
-    def numeric(self) -> list[bool]:
-        columns = zip(*(line.cells for line in self.lines), strict=True)
-        return [all(cell.is_number or not cell.text for cell in cells) for cells in columns]
+    def columns(self) -> dict[str, bool]:
+        """The columns that are not empty in every row, and whether each holds only numbers."""
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        cells = {n: [row[n] for row in self.rows if n in row and row[n].text] for n in names}
+        return {name: all(cell.is_number for cell in own) for name, own in cells.items() if own}
 
 
 @dataclass(frozen=True)
@@ -94,22 +86,6 @@ class Listing:
 
 
 Block = str | Note | Cards | Alert | Charts | Table | Facts | Listing
-
-
-def table(
-    title: str,
-    rows: Sequence[Mapping[str, Cell]],
-    looks: Sequence[str] = (),
-    is_folded: bool = False,
-) -> Table:
-    """Make a table, leaving out the columns that are empty in every row."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = [name for name in names if any(name in row and row[name].text for row in rows)]
-    lines = [
-        Line([row.get(name, Cell("")) for name in columns], look)
-        for row, look in zip(rows, looks or [""] * len(rows), strict=True)
-    ]
-    return Table(title, columns, lines, is_folded)
 
 
 def numeric(text: str, below: str = "") -> Cell:
@@ -147,4 +123,4 @@ def _template() -> Template:
         "anchor": lambda name: name.lower().replace(" ", "-"),
     }
     styles = Markup(text("chart.css") + text("page.css"))
-    return environment.from_string(text("page.html"), {"styles": styles})
+    return environment.from_string(text("page.html"), {"styles": styles, "blank": Cell("")})

@@ -19,8 +19,8 @@ from quantlab.runs.reports.metrics import (
     size,
     span,
 )
-from quantlab.runs.reports.page import Block, Cell, Charts, Note, numeric, table
-from quantlab.runs.reports.reading import Run
+from quantlab.runs.reports.page import Block, Cell, Charts, Note, Table, numeric
+from quantlab.runs.reports.reading import Run, package_row
 
 BITS = "Bits per weight"
 INTERVALS = "Bars on the charts and the ranges under figures are 95% intervals."
@@ -33,11 +33,10 @@ _PITCH, _FAN = 11, 70
 def size_and_quality(run: Run) -> list[Block]:
     if not run.results:
         return []
-    ours = run.row("quantized") or run.results[-1]
+    ours = package_row(run.results)
     alike = [row for row in run.results if not differences(row, ours)]
     others = [row for row in alike if row is not ours and row["variant"] != "float"]
-    series = {row["variant"]: [("", row)] for row in (ours, *others)}
-    charts = quality_charts(series)
+    charts = quality_charts({row["variant"]: [("", row)] for row in (ours, *others)})
     rows, looks = [], []
     for row in run.results:
         differing = ", ".join(differences(row, ours))
@@ -45,7 +44,7 @@ def size_and_quality(run: Run) -> list[Block]:
         cells = {"Variant": Cell(plain(row["variant"]), made)} | score_cells(row)
         rows.append(cells | {"Protocol differs in": Cell(differing)})
         looks.append("flagged" if differing else "chosen" if row is ours else "")
-    variants = table("All variants", rows, looks)
+    variants = Table("All variants", rows, looks)
     return [Charts(charts), variants, Note(INTERVALS)] if charts else [variants]
 
 
@@ -57,12 +56,9 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
         metric = METRICS[name]
         # Samples differ far more than models do, so only a paired change has a useful interval.
         is_paired = all(change(name, row) for row in rows)
-        marks = []
+        marks, locate = [], _change_point if is_paired else point
         for style, (title, labelled) in enumerate(series.items()):
-            found = (
-                (_change_point if is_paired else point)(row, name, title, label)
-                for label, row in labelled
-            )
+            found = (locate(row, name, title, label) for label, row in labelled)
             marks.append(Series(title, list(filter(None, found)), style=style))
         if not any(one.points for one in marks):
             continue
@@ -120,8 +116,6 @@ def score_cells(row: Cells, most: int = 3) -> dict[str, Cell]:
         metric = METRICS[name]
         value = figure(row[name], metric.style)
         cells[metric.title] = numeric(value, span(bounds(row, name), metric.style))
-        is_source = row["variant"] == "float"
-        cells[f"{metric.label} change"] = numeric(
-            *("", "") if is_source else change_text(name, row)
-        )
+        shift = ("", "") if row["variant"] == "float" else change_text(name, row)
+        cells[f"{metric.label} change"] = numeric(*shift)
     return cells

@@ -9,30 +9,22 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantlab.runs.reports.metrics import is_figure
+from quantlab.runs.reports.metrics import Cells, is_figure
 from quantlab.runs.reports.tables import FORMAT_VERSION, Row
+from quantlab.support import filenames
 from quantlab.support.csv_file import CsvFile, filled
 from quantlab.support.errors import InputError
-from quantlab.support.filenames import (
-    LAYERS,
-    PARETO,
-    RECIPE,
-    RESULTS,
-    SAMPLES,
-    SENSITIVITY,
-    STEPS,
-    TRIALS,
-)
+from quantlab.support.filenames import RECIPE, RESULTS
 from quantlab.support.text_file import read_text_file
 
 TABLES = {
     RESULTS: "variant",
-    LAYERS: "name",
-    SAMPLES: "sample",
-    STEPS: "step",
-    TRIALS: "number",
-    PARETO: "point",
-    SENSITIVITY: "name",
+    filenames.LAYERS: "name",
+    filenames.SAMPLES: "sample",
+    filenames.STEPS: "step",
+    filenames.TRIALS: "number",
+    filenames.PARETO: "point",
+    filenames.SENSITIVITY: "name",
 }
 """Each table of a run, and a column that identifies its header."""
 
@@ -56,7 +48,6 @@ _GUARDED = re.compile(r"'[=+\-@\t\r\n]")
 class Run:
     """The rows of each table in a folder. A missing file has no rows."""
 
-    folder: Path
     results: Sequence[Row]
     layers: Sequence[Row]
     samples: Sequence[Row]
@@ -75,6 +66,11 @@ class Run:
         return any("run" in row for row in self.results)
 
 
+def package_row(results: Sequence[Cells]) -> Cells:
+    """The results of a run's package, or the last row if it wrote none."""
+    return next((row for row in results if row["variant"] == "quantized"), [{}, *results][-1])
+
+
 def read_run(folder: Path) -> Run:
     results = read_results(folder / RESULTS) if (folder / RESULTS).exists() else []
     others = {
@@ -83,7 +79,7 @@ def read_run(folder: Path) -> Run:
         if name != RESULTS
     }
     recipe = folder / RECIPE
-    return Run(folder, results, recipe=read_text_file(recipe) if recipe.exists() else "", **others)
+    return Run(results, recipe=read_text_file(recipe) if recipe.exists() else "", **others)
 
 
 def read_results(path: Path) -> list[Row]:

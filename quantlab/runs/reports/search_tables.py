@@ -1,4 +1,4 @@
-"""The rows of the CSV files that a search adds to a run's folder."""
+"""Build the rows of the CSV files that a search adds to a run's folder."""
 
 from collections.abc import Sequence
 

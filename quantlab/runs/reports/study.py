@@ -16,7 +16,7 @@ from quantlab.runs.reports.metrics import (
     plain,
     span,
 )
-from quantlab.runs.reports.page import Block, Cell, Charts, Note, Table, numeric, table
+from quantlab.runs.reports.page import Block, Cell, Charts, Note, Table, numeric
 from quantlab.runs.reports.quality import BITS, point
 from quantlab.runs.reports.reading import Run
 
@@ -59,7 +59,7 @@ def front_of_study(run: Run) -> list[Block]:
     title = f"{counted(len(rows), 'point')} on the front"
     heading = f"Pareto front: {OBJECTIVES[objective]}"
     chart = Chart(BITS, heading, series, log=True, height=260, note=_OWN_SAMPLES, least_x=1)
-    return [Charts([chart]), table(title, rows, looks, is_folded=True)]
+    return [Charts([chart]), Table(title, rows, looks, is_folded=True)]
 
 
 def study_progress(run: Run) -> list[Block]:
@@ -90,7 +90,7 @@ def fitting_steps(run: Run) -> list[Block]:
         for row in steps
     ]
     note = "Each step is checked on validation samples, which are held out of the calibration."
-    return [table("Fitting steps, in order", rows), Note(note)]
+    return [Table("Fitting steps, in order", rows), Note(note)]
 
 
 def _progress(trials: Sequence[Cells], objective: str, has_best: bool) -> Chart:
@@ -102,10 +102,8 @@ def _progress(trials: Sequence[Cells], objective: str, has_best: bool) -> Chart:
         points[group].append(Point(place, loss, f"trial {place}: {figure(loss) or _state(trial)}"))
         lowest = best[-1].y if best else loss
         if lowest is not None:
-            best += [
-                Point(place, lowest),
-                Point(place, lowest if loss is None else min(lowest, loss)),
-            ]
+            after = lowest if loss is None else min(lowest, loss)
+            best += [Point(place, lowest), Point(place, after)]
     series = [Series(name, points[name], style=style) for style, name in enumerate(_ORIGINS)]
     series.append(Series("pruned or failed", points["pruned or failed"], "dots", None))
     if has_best:
@@ -127,7 +125,7 @@ def _trials(trials: Sequence[Cells], objective: str) -> Table:
         }
         for trial in trials
     ]
-    return table(f"All {counted(len(rows), 'trial')}", rows, is_folded=True)
+    return Table(f"All {counted(len(rows), 'trial')}", rows, is_folded=True)
 
 
 def _state(trial: Cells) -> str:

@@ -1,21 +1,19 @@
-"""Prints the table of results at the end of a command."""
+"""Print the table of results at the end of a run or a sweep."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from quantlab.runs.reports.metrics import METRICS, Cells, figure, number, present
 from quantlab.tasks import TASKS, FromTasks
 
 _WORST = 3
 _QUOTED = 160
 
 
-def print_summary(
-    rows: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str, Any]] = ()
-) -> None:
+def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
     """A column per variant and a line per figure, with its interval below it."""
     table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
     table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))
@@ -30,9 +28,7 @@ def print_summary(
     paired = (key for row in rows for key in row if key.endswith("_over_winner"))
     for name in dict.fromkeys(paired):
         table.add_row("loss - winner's", *(_figure(row, name, "+.2g") for row in rows))
-    console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = 200
+    console = _console(200)
     console.print(table)
     if "samples" in rows[0]:
         first = rows[0]
@@ -46,10 +42,30 @@ def print_summary(
         console.print("\n".join(lines))
 
 
-def _worst(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+def print_sweep(rows: Sequence[Cells]) -> None:
+    """A line for each cell's package. Intervals and the other variants are in `results.csv`."""
+    written = [row for row in rows if row["variant"] == "quantized"]
+    metrics = {name: METRICS[name].style for name in present(written)[:2]}
+    table = Table("", "megabytes", "bits/weight", *metrics, box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    styles = {"bits_per_weight": ".3f"} | metrics
+    for row in written:
+        figures = (figure(number(row, name), style) for name, style in styles.items())
+        table.add_row(row["run"], f"{row['weight_bytes'] / 1e6:.2f}", *figures)
+    _console(300).print(table)
+
+
+def _console(piped_width: int) -> Console:
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = piped_width
+    return console
+
+
+def _worst(samples: Sequence[Cells]) -> list[str]:
     """The utterances with the most word errors, beyond the float model's if there is one."""
 
-    def errors(sample: Mapping[str, Any]) -> int:
+    def errors(sample: Cells) -> int:
         own = sample["substitutions"] + sample["deletions"] + sample["insertions"]
         return sample.get("extra_errors", own)
 
@@ -64,7 +80,7 @@ def _worst(samples: Sequence[Mapping[str, Any]]) -> list[str]:
     return ["The worst samples:", *lines] if lines else []
 
 
-def _figure(row: Mapping[str, Any], name: str, style: str) -> str:
+def _figure(row: Cells, name: str, style: str) -> str:
     value, low, high = (row.get(name + suffix) for suffix in ("", "_low", "_high"))
     if value is None:
         return ""

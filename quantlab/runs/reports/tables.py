@@ -38,9 +38,8 @@ def size_columns(package: Package, count: int) -> Row:
 
 def version_columns() -> Row:
     libraries = ("quantlab", "torch", "coremltools", "transformers", "optuna")
-    return {f"{name}_version": version(name) for name in libraries} | {
-        "format_version": FORMAT_VERSION
-    }
+    versions = {f"{name}_version": version(name) for name in libraries}
+    return versions | {"format_version": FORMAT_VERSION}
 
 
 def scheme_counts(names: Sequence[str]) -> str:

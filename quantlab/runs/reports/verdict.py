@@ -1,7 +1,6 @@
 """Summarize a run: its size, its change in quality, and the gain from its search."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from quantlab.runs.reports.metrics import (
     METRICS,
@@ -21,7 +20,7 @@ from quantlab.runs.reports.metrics import (
     warnings_of,
 )
 from quantlab.runs.reports.page import Alert, Block, Card, Cards, Note
-from quantlab.runs.reports.reading import Run
+from quantlab.runs.reports.reading import Run, package_row
 
 _SEARCH_BASELINES = {"allocation": "the allocation", "uniform": "the uniform plan"}
 
@@ -29,7 +28,7 @@ _SEARCH_BASELINES = {"allocation": "the allocation", "uniform": "the uniform pla
 def verdict(run: Run) -> list[Block]:
     if not run.results:
         return [Alert("No results", ["The run has not finished; run its recipe again to resume."])]
-    ours, source = run.row("quantized") or run.results[-1], run.row("float")
+    ours, source = package_row(run.results), run.row("float")
     metrics = present([ours])[:2]
     cards = [*_sizes(ours, source), *(_quality(name, ours, source) for name in metrics)]
     blocks: list[Block] = [Cards(cards)]
@@ -49,9 +48,9 @@ def _sizes(ours: Cells, source: Cells) -> Iterator[Card]:
     stored, before = number(ours, "weight_bytes"), number(source, "weight_bytes")
     if stored is not None:
         share = f"{stored / before:.1%} of float's {size(before)}" if before else ""
-        yield Card("Weights", size(stored), [share])
+        yield "Weights", size(stored), [share]
     if (bits := number(ours, "bits_per_weight")) is not None:
-        yield Card("Bits per weight", figure(bits, ".2f"), [plain(ours.get("schemes"))])
+        yield "Bits per weight", figure(bits, ".2f"), [plain(ours.get("schemes"))]
 
 
 def _quality(name: str, ours: Cells, source: Cells) -> Card:
@@ -61,10 +60,10 @@ def _quality(name: str, ours: Cells, source: Cells) -> Card:
     if shift:
         unit = "%" if metric.unit == "%" else ""
         levels = f"From {before}{unit} to {value}{unit}" if before else f"Now {value}{unit}"
-        return Card(f"{metric.label} change", shift, [interval and f"95%: {interval}", levels])
+        return f"{metric.label} change", shift, [interval and f"95%: {interval}", levels]
     interval = span(bounds(ours, name), metric.style)
     basis = (before and f"Float has {before}") if metric.change else "Against the float model"
-    return Card(metric.title, value, [interval and f"95%: {interval}", basis])
+    return metric.title, value, [interval and f"95%: {interval}", basis]
 
 
 def _judgement(name: str, ours: Cells) -> str:
@@ -82,15 +81,15 @@ def _judgement(name: str, ours: Cells) -> str:
 
 def _basis(row: Cells) -> str:
     backend = plain(row.get("backend"))
-    parts = [
+    text = (
         f"Scored on {counted(row.get('samples'), 'sample')} of {plain(row.get('data'))} "
-        f"by {backend}, in {plain(row.get('precision'))} precision.",
-        "" if backend.startswith("coreml") else "That is not a measurement on Apple hardware.",
-        "One sample gives no interval."
-        if row.get("samples") == 1
-        else "Intervals are bootstrapped over samples, and are too narrow if there are few.",
-    ]
-    return " ".join(filter(None, parts))
+        f"by {backend}, in {plain(row.get('precision'))} precision. "
+    )
+    if not backend.startswith("coreml"):
+        text += "That is not a measurement on Apple hardware. "
+    if row.get("samples") == 1:
+        return text + "One sample gives no interval."
+    return text + "Intervals are bootstrapped over samples, and are too narrow if there are few."
 
 
 def _search_gains(run: Run) -> Iterator[str]:
@@ -99,8 +98,9 @@ def _search_gains(run: Run) -> Iterator[str]:
     if goal := run.row("quantized").get("goal"):
         yield f"The search's goal: {plain(goal)}."
     for variant, noun in _SEARCH_BASELINES.items():
-        gains = (find(run, variant, noun) for find in (_paired_gain, _in_trials, _unpaired))
-        yield from islice(filter(None, gains), 1)
+        compared = run, variant, noun
+        if gain := _paired_gain(*compared) or _in_trials(*compared) or _unpaired(*compared):
+            yield gain
     winner, ours = run.row("winner"), run.row("quantized")
     if winner and winner.get("method") != ours.get("method"):
         yield (

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from statistics import median
 
 from quantlab.runs.reports.metrics import Cells, capital, counted, figure, number, plain
-from quantlab.runs.reports.page import Block, Cell, Facts, Note, Words, numeric, table
+from quantlab.runs.reports.page import Block, Cell, Facts, Note, Table, Words, numeric
 from quantlab.runs.reports.reading import Run
 
 _SHOWN = 5
@@ -31,13 +31,8 @@ def worst_samples(run: Run) -> list[Block]:
                 f"The median {label} is {figure(typical)} and the worst {figure(losses[0][0])}; "
                 f"{_share(far, losses, 'sample')} lost more than twice the median."
             )
-            return [*_got_worse(ours), spread, table(f"The worst by {label}", rows)]
+            return [*_got_worse(ours), spread, Table(f"The worst by {label}", rows)]
     return []
-
-
-def _cosine_distance(row: Cells) -> float | None:
-    cosine = number(row, "cosine")
-    return None if cosine is None else 1 - cosine
 
 
 def _relative_error(row: Cells) -> float | None:
@@ -52,7 +47,7 @@ def _relative_error(row: Cells) -> float | None:
 
 _LOSSES: dict[str, Callable[[Cells], float | None]] = {
     "KL": lambda row: number(row, "kl"),
-    "cosine distance": _cosine_distance,
+    "cosine distance": lambda row: None if (c := number(row, "cosine")) is None else 1 - c,
     "relative error": _relative_error,
 }
 

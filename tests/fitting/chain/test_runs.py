@@ -77,9 +77,7 @@ def test_a_step_that_does_harm_is_undone_and_reported(run):
     plain = run(["gptq", "same"], methods={"same": lambda layer: layer})
     result = run(["gptq", "wreck"], methods=methods)
     assert weight_file(result.folder).read_bytes() == weight_file(plain.folder).read_bytes()
-    assert re.search(
-        r"step wreck raised the validation kl .* undone", " ".join(result.warnings)
-    )
+    assert re.search(r"step wreck raised the validation kl .* undone", " ".join(result.warnings))
     assert read_csv(result.folder / "steps.csv", "step")["wreck"]["kept"] == "False"
 
 
