@@ -192,7 +192,7 @@ def estimate_losses(
             hook.remove()
     if (broken := ~np.isfinite(losses).all(axis=(0, 2))).any():
         raise InputError(
-            f"the gradient of '{sites[broken.argmax()].name}' holds NaN or inf on the calibration "
+            f"the gradient of '{sites[int(broken.argmax())].name}' holds NaN or inf on the calibration "
             "data; fix its scheme by a rule, to leave it out of the search."
         )
     return losses

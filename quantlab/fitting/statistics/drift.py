@@ -61,8 +61,10 @@ class FloatStream:
         for tap, (reader, parameter) in self._streams.items():
             if reader is op:
                 expected, actual = self._current.get(parameter), _operand(arguments[parameter])
-                is_paired = expected is not None and expected.shape == actual.shape
-                self._stream_gaps[tap].append(expected - actual if is_paired else None)
+                if expected is None or expected.shape != actual.shape:
+                    self._stream_gaps[tap].append(None)
+                else:
+                    self._stream_gaps[tap].append(expected - actual)
 
     def gaps(self, tap: Tap, arguments: Mapping[str, Any], rows: Tensor) -> dict[str, Tensor]:
         """The float model's input rows and residual stream, less the quantized model's."""

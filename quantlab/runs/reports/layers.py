@@ -63,7 +63,7 @@ def _worst_loss(row: Cells, losses: _Losses) -> float:
 
 
 def _sensitivity(layers: Sequence[Cells], losses: _Losses) -> Chart:
-    series = []
+    series: list[Series] = []
     for name, loss_of in (("as stored", _stored_loss), ("in its worst scheme", _worst_loss)):
         points = [
             Point(place, loss, f"{row['name']}: {figure(loss)}")
