@@ -192,8 +192,8 @@ def estimate_losses(
             hook.remove()
     if (broken := ~np.isfinite(losses).all(axis=(0, 2))).any():
         raise InputError(
-            f"the gradient of '{sites[int(broken.argmax())].name}' holds NaN or inf on the calibration "
-            "data; fix its scheme by a rule, to leave it out of the search."
+            f"the gradient of '{sites[int(broken.argmax())].name}' holds NaN or inf on the "
+            "calibration data; fix its scheme by a rule, to leave it out of the search."
         )
     return losses
 
