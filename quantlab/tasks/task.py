@@ -1,6 +1,8 @@
 """The base class of tasks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantlab.runtime.model import Model
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -27,6 +30,7 @@ class Task:
 
     A subclass sets `name` and `criterion`, and defines `samples`. It extends `measure` and
     `summarize` to add metrics, and overrides `runner` if a sample is not one call's inputs.
+    It overrides `used` if more than a sample's own digest decides what is fed or scored.
 
     `calibration_samples` and `search_samples` are the default counts. Unrelated texts share a few
     stock passages, so an overlap up to `tolerated_overlap` gives no warning.
@@ -61,10 +65,17 @@ class Task:
         """All the samples of a source. Only a task that cuts text into windows takes `context`."""
         if context is not None:
             raise InputError("`context` applies only to the causal-lm task; remove it.")
-        return self.samples(source, purpose)
+        return replace(self.samples(source, purpose), identify=cache(self._identify))
 
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         raise NotImplementedError
+
+    def used(self, sample: Sample) -> object:
+        """What decides a sample's measures besides its digest and the model, as JSON values.
+
+        Caches, studies and sweeps are keyed on this, so it describes loaded values, never files.
+        """
+        return None
 
     def check(self, data: Dataset) -> None:
         """Raise if the model cannot take one of these samples."""
@@ -110,6 +121,9 @@ class Task:
 
     def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Any, Any]:
         return self._compared(sample, outputs), self._compared(sample, reference)
+
+    def _identify(self, sample: Sample) -> str:
+        return fingerprint(sample.digest, used) if (used := self.used(sample)) else sample.digest
 
     def _digests(self, sample: Sample) -> list[str]:
         return [part.digest for part in sample.parts.values() or [sample]]

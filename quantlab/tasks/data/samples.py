@@ -1,12 +1,18 @@
 """Samples and data sets, and taking an evenly spaced subset."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
+from quantlab.support import progress
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import warn
+
+_FEW = 200
+"""Up to this many samples are hashed with no progress bar."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Sample:
-    """One call's inputs, read when needed. `digest` is a hash of their content.
+    """One call's inputs, read when needed. `digest` is a hash of the data that they come from.
 
     For a package with several functions, `parts` holds a sample for each one that is called.
     """
@@ -33,14 +39,29 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`name` and a table's `column` tell a reader where the samples came from, with no path."""
+    """`name` and a table's `column` tell a reader where the samples came from, with no path.
+
+    `identify` hashes one sample as a task uses it: the tensors that the model is fed, and all that
+    its outputs are judged by. It runs only on the samples that are taken.
+    """
 
     name: str
     samples: Sequence[Sample]
     column: str | None = None
+    identify: Callable[[Sample], str] | None = None
+
+    @cached_property
+    def digest(self) -> str:
+        """The key of all work that is done on these samples."""
+        if self.identify is None:
+            return self.released_digest
+        is_few = len(self.samples) <= _FEW
+        samples = self.samples if is_few else progress.track(self.samples, f"Hashing {self.name}")
+        return fingerprint([self.identify(sample) for sample in samples])
 
     @property
-    def digest(self) -> str:
+    def released_digest(self) -> str:
+        """What the first release stored in runs and studies. It misses how the data is used."""
         return fingerprint([sample.digest for sample in self.samples])
 
     def take(self, count: int | None) -> "Dataset":
@@ -56,3 +77,12 @@ class Dataset:
     def without(self, other: "Dataset") -> "Dataset":
         used = {sample.digest for sample in other.samples}
         return replace(self, samples=[s for s in self.samples if s.digest not in used])
+
+
+def array_digest(arrays: Mapping[str, np.ndarray]) -> str:
+    return fingerprint(
+        {
+            name: (array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).hexdigest())
+            for name, array in arrays.items()
+        }
+    )
