@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 LENGTH = 32
 VOCABULARY = 256
@@ -64,6 +64,17 @@ def byte_tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save_beginning(folder, template, chat_template=None):
+    """The byte tokenizer, which adds the special tokens `^` and `~` where `template` has them."""
+    backend = byte_tokenizer().backend_tokenizer
+    marks = [(mark, backend.token_to_id(mark)) for mark in "^~"]
+    backend.post_processor = processors.TemplateProcessing(template, special_tokens=marks)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="^", eos_token="~", chat_template=chat_template
+    ).save_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def load_source(folder):

@@ -14,7 +14,7 @@ METRICS = FromTasks(lambda entry: {name: m for name, m in entry.metrics.items() 
 OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error": "relative error"}
 
 PROTOCOL = (
-    *("task", "data_hash", "samples", "unit", "context", "stride", "tokens", "words"),
+    *("task", "data_hash", "samples", "unit", "context", "stride", "bos", "tokens", "words"),
     *("neighbours", "normalizer", "decoding", "precision", "backend"),
 )
 """Scores are comparable when these agree. Data is compared by its hash, not its name."""

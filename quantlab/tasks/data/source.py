@@ -23,7 +23,8 @@ _FILE_SUFFIXES = (
 @dataclass(frozen=True)
 class DataSource:
     """`columns` maps fields to columns, by name, or by position from 0 in a file with no header.
-    `column` is short for the field `text`. `rows` limits how many rows are read."""
+    `column` is short for the field `text`. `rows` limits how many rows are read. With `bos`,
+    every window of text starts with the beginning-of-text token, if the tokenizer adds one."""
 
     data: str
     split: str | None = None
@@ -32,6 +33,7 @@ class DataSource:
     streaming: bool = False
     rows: int | None = None
     columns: Mapping[str, str | int] | None = field(default=None, hash=False)
+    bos: bool = True
 
     @property
     def path(self) -> Path:

@@ -21,6 +21,7 @@ from quantlab.tasks.data.text import read_text
 from quantlab.tasks.decoding.decoder import TokensOf, decoder
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
+from quantlab.tasks.language.windows import Beginning, Window, beginning_of, cut
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
 from quantlab.tasks.runner import OneCall, Outputs, Rows, Runner, whole
@@ -37,7 +38,7 @@ _SHARED_RUN = (8, 50)
 """Text overlaps where it shares half a window of tokens in a row, within these bounds."""
 
 
-class _Window(OneCall):
+class _WholeWindow(OneCall):
     """Runs a whole window in one call. Its one output is named `logits`."""
 
     def __init__(self, model: Model, interface: LanguageInputs, tokens_of: TokensOf) -> None:
@@ -90,7 +91,7 @@ class CausalLm(Task):
                 "was made from."
             )
         if isinstance(interface, LanguageInputs):
-            return _Window(model, interface, self._tokens)
+            return _WholeWindow(model, interface, self._tokens)
         return decoder(model, interface, self._tokens)
 
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
@@ -101,16 +102,16 @@ class CausalLm(Task):
                 f"{self._interface.length} or less."
             )
         text = read_text(source, purpose)
-        tokens = self._tokenize(text.content)
-        if len(tokens) >= length:
-            windows = tokens[: len(tokens) // length * length].reshape(-1, length)
-            return Dataset(text.name, [self._sample(i, w) for i, w in enumerate(windows)])
-        if purpose == "evaluation" or len(tokens) < 2:
+        beginning = beginning_of(self._tokenizer) if source.bos else ()
+        windows = list(cut(self._tokenize(text.content), length, beginning))
+        count = len(windows[0]) if windows else 0
+        if count < (length if purpose == "evaluation" else 2):
             raise InputError(
-                f"{text.name} has {len(tokens)} token(s), less than one window of {length}; give "
+                f"{text.name} has {count} token(s), less than one window of {length}; give "
                 "more text, set a shorter `context`, or convert the model with a shorter length."
             )
-        return Dataset(text.name, [self._sample(0, tokens)])
+        samples = [self._sample(i, w, beginning) for i, w in enumerate(windows) if len(w) == count]
+        return Dataset(text.name, samples)
 
     def check(self, data: Dataset) -> None:
         largest = max(self._tokens(sample).max() for sample in data.samples)
@@ -125,30 +126,30 @@ class CausalLm(Task):
         run = int(np.clip(shortest // 2, *_SHARED_RUN))
 
         def runs(samples: Sequence[Sample]) -> list[int]:
-            texts = [self._tokens(sample) for sample in samples]
+            texts = [self._tokens(sample)[len(_beginning(sample)) :] for sample in samples]
             return [hash(t[i : i + run].tobytes()) for t in texts for i in range(len(t) - run + 1)]
 
         known = set(runs(seen))
         return float(np.mean([digest in known for digest in runs(scored)] or [False]))
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
-        tokens = self._tokens(sample)
+        tokens, beginning = self._tokens(sample), _beginning(sample)
+        is_target = ~np.isin(tokens, beginning)
         pieces = self._pieces(sample, outputs)
         float_pieces = None if reference is None else self._pieces(sample, reference)
         totals: dict[str, float] = {}
         start = 1
         for logits in pieces:
-            targets = (
-                torch.tensor(tokens[start : start + len(logits), None]).to(logits.device).long()
-            )
-            start += len(logits)
+            part = slice(start, start := start + len(logits))
+            targets = torch.tensor(tokens[part, None]).to(logits.device).long()
+            skipped = torch.tensor(~is_target[part, None]).to(logits.device)
             log_q = logits.log_softmax(-1)
-            sums = {"nll": -log_q.gather(1, targets).sum()}
+            sums = {"nll": -log_q.gather(1, targets).masked_fill(skipped, 0).sum()}
             if float_pieces is not None:
                 log_p = (
                     log_q.clone() if reference is outputs else next(float_pieces).log_softmax(-1)
                 )
-                sums["float_nll"] = -log_p.gather(1, targets).sum()
+                sums["float_nll"] = -log_p.gather(1, targets).masked_fill(skipped, 0).sum()
                 sums["top1"] = (log_p.max(-1).indices == log_q.max(-1).indices).sum()
                 # A token that both models rule out with -inf would give 0 * NaN.
                 p = log_p.exp()
@@ -157,30 +158,43 @@ class CausalLm(Task):
                 totals[key] = totals.get(key, 0.0) + value.item()
         if not np.isfinite(list(totals.values())).all():
             raise NonFiniteOutputError(f"the model's logits hold NaN or inf on {sample.name}.")
-        means = {key: total / (len(tokens) - 1) for key, total in totals.items()}
-        return means | {"context": len(tokens)}
+        count = int(is_target[1:].sum())
+        # KL and top-1 agreement need no target, so they cover every position.
+        means = {
+            key: total / (max(count, 1) if key.endswith("nll") else len(tokens) - 1)
+            for key, total in totals.items()
+        }
+        own = {"stride": len(tokens) - len(beginning), "tokens": count} if beginning else {}
+        return means | {"context": len(tokens)} | own
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
-        metrics = with_interval("perplexity", [m["nll"] for m in measures], _exp)
+        length = int(measures[0]["context"])
+        counts = np.array([m.get("tokens", length - 1) for m in measures])
+
+        def per_token(name: str, means: list[float]) -> Metrics:
+            return with_interval(name, np.c_[counts * means, counts].tolist(), _exp_of_ratio)
+
+        metrics = per_token("perplexity", [m["nll"] for m in measures])
         if "kl" in measures[0]:
-            gaps = [m["nll"] - m["float_nll"] for m in measures]
-            metrics |= with_interval("perplexity_ratio", gaps, _exp)
+            metrics |= per_token("perplexity_ratio", [m["nll"] - m["float_nll"] for m in measures])
             metrics |= self.criterion.summarize(measures)
             metrics |= with_interval("top1", [m["top1"] for m in measures])
-        length = int(measures[0]["context"])
-        protocol = {"context": length, "stride": length, "tokens": len(measures) * (length - 1)}
-        return metrics | {"unit": "token"} | protocol
+        stride = int(measures[0].get("stride", length))
+        protocol = {"context": length, "stride": stride, "tokens": int(counts.sum())}
+        # Without the token the cell is blank, so that it agrees with results that have no column.
+        return metrics | {"unit": "token"} | protocol | ({"bos": True} if stride < length else {})
 
     def _compared(self, sample: Sample, outputs: Outputs) -> Tensor:
         return self._logits(outputs)[: len(self._tokens(sample)) - 1]
 
-    def _sample(self, index: int, tokens: np.ndarray) -> Sample:
+    def _sample(self, index: int, tokens: np.ndarray, beginning: Beginning) -> Sample:
         padding, length = None, self._interface.length
         if isinstance(self._interface, LanguageInputs) and len(tokens) < length:
             padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
-        feeding = f"{padding!r}{self._names or ''}"
+        feeding = f"{padding!r}{self._names or ''}{beginning or ''}"
         digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
-        return Sample(f"window {index}", digest, partial(self._interface.inputs, tokens), padding)
+        load = partial(self._interface.inputs, tokens)
+        return Window(f"window {index}", digest, load, padding, beginning=beginning)
 
     def _tokens(self, sample: Sample) -> np.ndarray:
         tokens = sample.load()[self._interface.tokens].reshape(-1)
@@ -235,5 +249,9 @@ def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
     return np.pad(tokens, (0, length - len(tokens)), mode="edge")
 
 
-def _exp(mean: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(mean[..., 0], 700.0))
+def _beginning(sample: Sample) -> Beginning:
+    return sample.beginning if isinstance(sample, Window) else ()
+
+
+def _exp_of_ratio(mean: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(mean[..., 0] / mean[..., 1], 700.0))
