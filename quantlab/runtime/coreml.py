@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,7 @@ from PIL import Image
 from quantlab.mil.compiled import is_compiled
 from quantlab.mil.package import Package, pipeline_of
 from quantlab.runtime.executor import Watchers, Weights
-from quantlab.runtime.features import Feature, Shapes
+from quantlab.runtime.features import Feature, Shapes, read_feature
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
 from quantlab.runtime.tensors import carrier, to_tensor
@@ -144,18 +145,46 @@ class CoreMLModel(Model):
 
 def loaded(package: Package, function: str | None, unit: str) -> Any:
     """coremltools' model, which has `predict` and `make_state` and needs no op of the executor."""
-    path, function = package.path, function if package.spec.description.functions else None
+    path = package.path
     with _explained(package, unit), silenced():
         import coremltools as ct
 
-        options = {"compute_units": ct.ComputeUnit[UNITS[unit]], "function_name": function}
+        options = {
+            "compute_units": ct.ComputeUnit[UNITS[unit]],
+            "function_name": function if package.spec.description.functions else None,
+        }
+        if is_hinted(package, function, unit):
+            options["optimization_hints"] = {"reshapeFrequency": ct.ReshapeFrequency.Infrequent}
         if is_compiled(path):
-            return ct.models.CompiledMLModel(str(path if path.is_dir() else path.parent), **options)
+            return ct.models.CompiledMLModel(compiled_folder(path), **options)
         model = ct.models.MLModel(str(path), **options)
-        # MLModel only warns of a package that Core ML refuses.
-        if model._framework_error is not None:
-            raise model._framework_error
+        # MLModel only warns of a package that Core ML refuses, and says nothing if it never asked.
+        if model.__proxy__ is None:
+            raise model._framework_error or RuntimeError(
+                "coremltools lacks its native library, or is older than the package"
+            )
         return model
+
+
+def is_hinted(package: Package, function: str | None, unit: str) -> bool:
+    """Whether to say that shapes seldom change. By Apple's guide, a range of shapes reaches the
+    Neural Engine only then. The other units would just recompile for each new shape, and
+    coremltools refuses hints before macOS 15."""
+    if unit not in ("ane", "all") or why_no_coreml(18):
+        return False
+    for stage in package.stages:
+        name = function if function in stage.functions else stage.default_function
+        described = [*package.spec.description.input, *stage.description(name).input]
+        for key, declared in stage.functions[name].inputs.items() if stage.functions else ():
+            shapes = read_feature(key, declared, described).shapes
+            if not shapes.enumerated and any(low != high for low, high in shapes.ranges or ()):
+                return True
+    return False
+
+
+def compiled_folder(path: Path) -> str:
+    """A compiled model may have been named by the program in it."""
+    return str(path if path.is_dir() else path.parent)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Checking a run's packages: their files, their structure, the executor, and Core ML."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from quantlab.mil.package import Package
 from quantlab.mil.parts import read_model
@@ -17,12 +18,15 @@ from quantlab.runs.reports.reading import read_results
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.reports.tables import Row, write_csv
 from quantlab.runs.verify.cases import Case, Cases, file_digests, read_cases
+from quantlab.runs.verify.child import CrashError, HangError, child_process
 from quantlab.runs.verify.recording import make_cases, title
-from quantlab.runs.verify.replay import Agreement, latency_ms, replay, worst
-from quantlab.runtime.coreml import UNITS, CoreMLModel, loaded, macos_version, why_no_coreml
+from quantlab.runs.verify.replay import replay, worst
+from quantlab.runs.verify.units import LEAST_SHARE, Measurement, machine, measure
+from quantlab.runtime.compute_plan import DEVICES
+from quantlab.runtime.coreml import UNITS, is_hinted, why_no_coreml
 from quantlab.runtime.model import Model
 from quantlab.support import filenames, progress
-from quantlab.support.errors import InputError
+from quantlab.support.errors import InputError, warn
 from quantlab.weights.prepare import raised_to
 
 _PREFIX = "coreml_"
@@ -45,8 +49,11 @@ class Findings:
     figures: Row = field(default_factory=dict)
 
 
-def verify(path: Path) -> Findings:
-    """Check a run's folder, or packages alone. A damaged or changed one is an `InputError`."""
+def verify(path: Path, timeout: float) -> Findings:
+    """Check a run's folder, or packages alone. A damaged or changed one is an `InputError`.
+
+    Core ML gets `timeout` seconds to load and run each function on each unit.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist; give a run's folder or a package.")
     found, results = Findings(), path / filenames.RESULTS
@@ -63,11 +70,11 @@ def verify(path: Path) -> Findings:
                 f"Whether Core ML loads the model, what it computes, and how fast: {reason}."
             )
             return found
-        found.figures[f"{_PREFIX}machine"] = f"macOS {macos_version()} {platform.machine()}"
+        found.figures[f"{_PREFIX}machine"] = machine()
         for unit in UNITS:
             with progress.stage(f"Running in Core ML on {unit}"):
-                _check_unit(packages, cases, unit, found)
-            # A driver may end the process on the next unit.
+                _check_unit(packages, cases, unit, timeout, found)
+            # The user may not wait for the next unit.
             if rows:
                 write_csv(results, [_with_figures(row, found.figures) for row in rows])
         if rows:
@@ -144,30 +151,87 @@ def _check_executor(
 
 
 def _check_unit(
-    packages: Mapping[str, Package], cases: Sequence[Case], unit: str, found: Findings
+    packages: Mapping[str, Package],
+    cases: Sequence[Case],
+    unit: str,
+    timeout: float,
+    found: Findings,
 ) -> None:
-    agreements: list[Agreement] = []
-    times: dict[str, float] = {}
-    for case in cases:
-        try:
-            if not case.calls:
-                loaded(packages[case.package], case.function, unit)
-                continue
-            model = CoreMLModel(packages[case.package], case.function, unit)
-            agreements.append(replay(model, case))
+    measured: dict[str, Measurement] = {}
+    cautions = []
+    with child_process(timeout) as child:
+        for case in cases:
+            package, name = packages[case.package], title(case, cases)
+            try:
+                result = measure(child, package, case, unit)
+            except (InputError, CrashError) as error:
+                found.failed.append(_failure(error, name, unit))
+                found.figures[f"{_PREFIX}{unit}_error"] = found.failed[-1]
+                return
             stem = Path(case.package).stem
-            name = stem if case.function == "main" else f"{stem}.{case.function}"
-            times[name] = latency_ms(model, case)
-        except InputError as error:
-            found.figures[f"{_PREFIX}{unit}_error"] = str(error)
-            found.failed.append(str(error))
-            return
-    if not times:
-        found.checked.append(f"Core ML on {unit}: it loads.")
-        return
-    agreement, total = worst(agreements), sum(times.values())
-    figures = {"sqnr_db": agreement.sqnr_db, "agreement": agreement.share, "ms": total}
-    figures |= {f"ms.{name}": time for name, time in times.items() if len(times) > 1}
+            measured[stem if case.function == "main" else f"{stem}.{case.function}"] = result
+            if not result.shares:
+                cautions.append(f"Where {name} runs on '{unit}' is unknown: {result.why_no_plan}.")
+                found.unchecked.append(cautions[-1])
+            elif caution := _misplaced(package, case.function, name, unit, result):
+                cautions.append(caution)
+                warn(caution)
+    figures = _figures(measured) | {"warning": " ".join(cautions) or None}
     found.figures |= {f"{_PREFIX}{unit}_{k}": v for k, v in figures.items() if v is not None}
-    line = f"Core ML on {unit}: {agreement} against the executor, {total:.3g} ms."
+    agreement = worst(m.agreement for m in measured.values() if m.agreement)
+    ms = figures.get("ms")
+    outcome = "it loads" if ms is None else f"{agreement} against the executor, {ms:.3g} ms"
+    plans = [
+        f"{f'{name} on ' * (len(measured) > 1)}{m.placement}"
+        for name, m in measured.items()
+        if m.shares
+    ]
+    line = f"Core ML on {unit}: {outcome}." + f" Planned: {'; '.join(plans)}." * bool(plans)
     (found.checked if agreement.reaches(*_USABLE) else found.failed).append(line)
+
+
+def _failure(error: Exception, name: str, unit: str) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    remedy = "raise --timeout" if isinstance(error, HangError) else "a scheme that suits this one"
+    return (
+        f"Core ML cannot run {name} on the compute unit '{unit}' (its process {error}); try "
+        f"another unit, or {remedy}."
+    )
+
+
+def _misplaced(package: Package, function: str, name: str, unit: str, result: Measurement) -> str:
+    """A warning if the unit's own device does little. Under `all`, that is the recipe's target."""
+    device: Any = unit
+    if unit == "all":
+        device = read_provenance(package)
+        for key in ("recipe", "target", "compute"):
+            device = device.get(key) if isinstance(device, dict) else None
+    if device not in ("gpu", "ane") or result.shares[device] >= LEAST_SHARE:
+        return ""
+    text = (
+        f"On '{unit}', Core ML plans only {result.shares[device]:.0%} of the cost of {name} for "
+        f"the {DEVICES[device]} ({result.placement}), so these figures say little about it."
+    )
+    if is_hinted(package, function, unit):
+        return (
+            f"{text} The timed calls had the hint `reshapeFrequency`, which the plan cannot have."
+        )
+    return text + " `quantlab inspect` lists likely causes." * (device == "ane")
+
+
+def _figures(measured: Mapping[str, Measurement]) -> Row:
+    """The unit's columns over all functions, and each function's own if there are several."""
+    agreement = worst(m.agreement for m in measured.values() if m.agreement)
+    figures: Row = {"sqnr_db": agreement.sqnr_db, "agreement": agreement.share}
+    times = {name: m.ms for name, m in measured.items() if m.ms is not None}
+    if times:
+        figures["ms"] = sum(times.values())
+        figures |= {f"ms.{name}": time for name, time in times.items() if len(times) > 1}
+    for device in DEVICES:
+        shares = {name: m.shares[device] for name, m in measured.items() if m.shares}
+        if len(shares) == len(measured):
+            figures[f"share_{device}"] = fmean(shares.values())
+        if len(measured) > 1:
+            figures |= {f"share_{device}.{name}": share for name, share in shares.items()}
+    return figures
