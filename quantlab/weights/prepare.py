@@ -24,6 +24,7 @@ class SitePartition:
     fixed: Plan
     free: tuple[Site, ...]
     limits: Mapping[Site, Rule]
+    protect: bool = True
 
     def options(self, site: Site, schemes: Sequence[Scheme]) -> Sequence[Scheme]:
         """What a free site may take: `schemes`, unless its rule lists others."""
@@ -40,11 +41,15 @@ class SitePartition:
 
 
 def prepare(
-    package: Package, schemes: Sequence[Scheme], rules: Sequence[Rule], os: int | None
+    package: Package,
+    schemes: Sequence[Scheme],
+    rules: Sequence[Rule],
+    os: int | None,
+    protect: bool = True,
 ) -> SitePartition:
     """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
     package = raised_to(package, os or package.os)
-    prepared = divide(package, rules)
+    prepared = divide(package, rules, protect)
     asked = [(site, scheme) for site in prepared.free for scheme in prepared.options(site, schemes)]
     asked += prepared.fixed.items()
     wanted = [pair for site, scheme in asked for pair in changes({site: scheme}).items()]
@@ -64,7 +69,7 @@ def prepare(
         )
     _warn_of_large_others(prepared)
     upgraded = _upgraded(package, needed) if needed > package.os else package
-    return prepared if upgraded is package else divide(upgraded, rules)
+    return prepared if upgraded is package else divide(upgraded, rules, protect)
 
 
 def raised_to(package: Package, os: int) -> Package:
@@ -84,7 +89,7 @@ def _upgraded(package: Package, os: int) -> Package:
     return joined({name: upgrade(part, os) for name, part in package.parts.items()})
 
 
-def divide(package: Package, rules: Sequence[Rule]) -> SitePartition:
+def divide(package: Package, rules: Sequence[Rule], protect: bool = True) -> SitePartition:
     """The package as it is, with its weights split into fixed and free ones."""
     found = survey_parts(package)
     ruled = apply_rules(found.sites, rules)
@@ -96,7 +101,7 @@ def divide(package: Package, rules: Sequence[Rule]) -> SitePartition:
             f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
             f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
         )
-    return SitePartition(package, found, fixed, free, limits)
+    return SitePartition(package, found, fixed, free, limits, protect)
 
 
 def _warn_of_large_others(prepared: SitePartition) -> None:
