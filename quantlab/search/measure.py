@@ -61,11 +61,13 @@ class PackageScorer:
     samples: Sequence[Sample]
     candidates: Candidates
     place: Path
+    unsigned_int8: bool = False
     _expected: dict[int, Outputs] = field(default_factory=dict)
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
-        source = self.reference.model.package
-        runner = self.runner_of(write_plan(source, plan, self.place, self.candidates.codes))
+        source, codes = self.reference.model.package, self.candidates.codes
+        written = write_plan(source, plan, self.place, codes, unsigned_int8=self.unsigned_int8)
+        runner = self.runner_of(written)
         for index, sample in enumerate(self.samples):
             with torch.inference_mode():
                 if index not in self._expected:

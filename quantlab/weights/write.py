@@ -9,6 +9,7 @@ from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
 from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes import Codes, Scheme
+from quantlab.weights.schemes.affine import as_unsigned
 from quantlab.weights.sites import Site
 
 
@@ -24,10 +25,12 @@ def write_plan(
     codes: Callable[[Site, Scheme], Codes] = rounded,
     metadata: Mapping[str, str] | None = None,
     extra: Sequence[Replacement] = (),
+    unsigned_int8: bool = False,
 ) -> Package:
     """Write the package with each site stored as planned, and return it as read back.
 
     `extra` replaces constants that are not sites. Several packages go in the folder `out`.
+    `unsigned_int8` avoids signed codes before iOS 18, which some devices are reported to misread.
     """
     changed = changes(plan)
     with progress.stage(f"Writing {out.name}", len(changed)) as advance:
@@ -35,7 +38,7 @@ def write_plan(
         def build(site: Site, scheme: Scheme) -> StoredConstant:
             stored = scheme.store(codes(site, scheme), site.layout, site.dtype, site.os)
             advance()
-            return stored
+            return as_unsigned(stored) if unsigned_int8 else stored
 
         replacements = [
             Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()

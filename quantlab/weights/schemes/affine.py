@@ -167,3 +167,15 @@ class Affine(Scheme):
             offset = layout.from_blocks(encoded.zero_point)
             parameters["offset"] = offset, weight_dtype if self.float_offset else self.dtype
         return StoredConstant("constexpr_blockwise_shift_scale", parameters)
+
+
+def as_unsigned(stored: StoredConstant) -> StoredConstant:
+    """Signed codes from before iOS 18 as the same values in unsigned codes, with the zero point
+    128. Any other constant is returned as it is."""
+    parameters = dict(stored.parameters)
+    if stored.op_type == "constexpr_affine_dequantize":
+        for name in ("quantized_data", "zero_point"):
+            values, dtype = parameters[name]
+            if dtype.name == "int8":
+                parameters[name] = values.view(np.uint8) ^ np.uint8(128), DTYPES["uint8"]
+    return replace(stored, parameters=parameters)

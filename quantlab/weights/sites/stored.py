@@ -80,6 +80,8 @@ def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bo
         name, offset = name if is_unsigned else f"{name}-offset", "-float"
     elif zero_point:
         if (values := known_value(function, zero_point)) is not None:
+            if op.type == "constexpr_affine_dequantize" and (values == 128).all():
+                return "int8"  # As `as_unsigned` stores it.
             symmetric = bool((values == (2 ** (codes.bits - 1) - 1 if is_unsigned else 0)).all())
         if is_unsigned and symmetric:
             name += "-sym"

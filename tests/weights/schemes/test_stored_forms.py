@@ -6,7 +6,14 @@ import coremltools as ct
 import coremltools.optimize.coreml as cto
 import numpy as np
 import pytest
-from builders import build, decoded_by_coremltools, linear_package, mb, normal
+from builders import (
+    build,
+    decoded_by_coremltools,
+    linear_package,
+    mb,
+    normal,
+    reload_with_coremltools,
+)
 
 from quantlab.mil.read import read_package
 from quantlab.mil.upgrade import upgrade
@@ -154,3 +161,37 @@ def test_the_command_raises_the_os_only_for_the_newer_palettes(layouts, cli, tmp
 
     assert "lut3 needs iOS 18" in quantize("lut3", "--os", "ios17")
     assert [quantize(name) for name in ("lut4", "lut3", "lut4-g16")] == [16, 18, 18]
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_unsigned_int8_holds_the_same_values_and_is_still_int8(layouts, dtype, tmp_path, cli):
+    def with_lowest_code(site, scheme):
+        encoded = rounded(site, scheme)
+        encoded.codes[0, 0] = -128
+        return encoded
+
+    source = layouts(16, dtype)
+    signed, unsigned = (
+        write_plan(source, uniform(source, "int8"), out, with_lowest_code, unsigned_int8=flag)
+        for flag, out in enumerate([tmp_path / "s.mlpackage", tmp_path / "u.mlpackage"])
+    )
+    for package, zero_point in ((signed, np.int8(0)), (unsigned, np.uint8(128))):
+        function = reload_with_coremltools(package.path).functions["main"]
+        ops = function.find_ops(op_type="constexpr_affine_dequantize")
+        assert len(ops) == 8
+        assert all(op.quantized_data.val.dtype == zero_point.dtype for op in ops)
+        assert all((op.zero_point.val == zero_point).all() for op in ops)
+    np.testing.assert_equal(*(decoded_by_coremltools(p.path) for p in (signed, unsigned)))
+    assert weight_bytes(unsigned) == weight_bytes(signed)
+    assert not changes(uniform(unsigned, "int8"))
+    assert "scheme: int8" in cli("inspect", unsigned.path, "--recipe")[1]
+
+
+@pytest.mark.parametrize(("name", "os"), [("int8", 18), ("uint8-sym", 16), ("lut4", 16)])
+def test_unsigned_int8_changes_no_other_form(layouts, name, os, tmp_path):
+    source = layouts(os, "fp16")
+    first, second = (
+        write_plan(source, uniform(source, name), tmp_path / f"{on}.mlpackage", unsigned_int8=on)
+        for on in (False, True)
+    )
+    assert first.digest == second.digest
