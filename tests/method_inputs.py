@@ -29,7 +29,7 @@ def tensor(array):
     return torch.tensor(np.asarray(array), dtype=torch.float32)
 
 
-def layer_of(weight, inputs, scheme, groups, split="rows", negative_scales=True, **fields):
+def layer_of(weight, inputs, scheme, groups, split="rows", negative_scales=False, **fields):
     """`inputs` has a matrix of rows for each problem."""
     statistics = Statistics(tensor([x.T @ x for x in inputs]), len(inputs[0]), split)
     form = Format(parse_scheme(scheme), groups, weight.dtype, negative_scales)

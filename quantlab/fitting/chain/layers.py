@@ -40,7 +40,7 @@ class Calibration:
     data: Dataset
     sites: Sequence[Site]
     seed: int = 0
-    negative_scales: bool = True
+    negative_scales: bool = False
 
     @cached_property
     def key(self) -> str:

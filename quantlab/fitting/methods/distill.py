@@ -26,6 +26,9 @@ _FEWEST_STEPS = 32
 _CHECKS = 3
 _WARM_UP_STEPS = 4
 
+_LEAST_SCALE = 0.6
+"""As a share of its first value. Above a half, not even the smallest scale rounds to zero."""
+
 
 class _Tuned:
     """A gain, and the relative `moves` that are learnt for it. A `_Weight` has several arrays."""
@@ -52,7 +55,7 @@ class _Tuned:
             # The spread of the inner entries, which outliers do not stretch.
             ordered, quarter = first.sort(dim=1).values, first.shape[1] // 4
             return first + move * (ordered[:, -quarter - 1] - ordered[:, quarter])[:, None]
-        return first * (1 + move)
+        return first * ((1 + move).clamp(min=_LEAST_SCALE) if kind == "scale" else 1 + move)
 
     def _array(self, kind: ParameterKind) -> np.ndarray:
         """The current values, as the package will hold them."""

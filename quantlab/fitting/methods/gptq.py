@@ -99,9 +99,10 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
     targets, errors, done = torch.empty_like(W), torch.empty_like(W), 0
     for rows in order.chunk(_ROW_BLOCKS):
         block = slice(done, done + len(rows))
-        feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
-        moved = W[rows] + feedback.float().to(W.device) @ errors[:done]
+        moved = W[rows]
         if done:
+            feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
+            moved += feedback.float().to(W.device) @ errors[:done]
             grid.refit_rows(rows, moved, cost[: len(rows)])
         targets[rows], rounded = _round(moved, rows, grid, statistics)
         errors[block], done = W[rows] - rounded, block.stop
@@ -124,11 +125,13 @@ def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple
         T, E = own.clone(), torch.empty_like(own)
         for start in range(0, own.shape[1], _PANEL):
             stop = min(start + _PANEL, own.shape[1])
-            T[:, start:stop].baddbmm_(Ut[:, start:stop, :start], E[:, :start])
+            # MPS is reported to mishandle products that are empty, or written in place to a view.
+            if start:
+                T[:, start:stop] = T[:, start:stop].baddbmm(Ut[:, start:stop, :start], E[:, :start])
             # The panel's errors start at zero, so that each column can take the whole panel.
             errors = E[:, start:stop].zero_()
             panel = (t[:, start:stop].split(1, dim=1) for t in (T, own, E, Ut[:, :, start:stop]))
             for i, (t, w, e, u) in enumerate(zip(*panel, strict=True), start):
-                torch.sub(w, snap(i, t.baddbmm_(u, errors)), out=e)
+                torch.sub(w, snap(i, t.copy_(t.baddbmm(u, errors))), out=e)
         targets[r, c], rounded[r, c] = T, own - E
     return targets, rounded

@@ -21,7 +21,7 @@ class Format:
     scheme: Scheme
     groups: int
     dtype: np.dtype
-    negative_scales: bool = True
+    negative_scales: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,7 +88,7 @@ def encode(weight, method, family, groups, inputs=None):
     for name, array in vars(encoded).items():
         assert array.dtype == vars(checked)[name].dtype
     if not layer.format.scheme.uses_tables:
-        assert (encoded.scale > 0).all() if method == "rtn" else (encoded.scale != 0).all()
+        assert (encoded.scale > 0).all()
     return encoded.decode().astype(weight.dtype).astype(np.float64) * factors
 
 

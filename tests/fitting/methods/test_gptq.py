@@ -69,14 +69,14 @@ def test_output_error_on_new_inputs_is_well_below_rounding(name):
     assert errors[0] < 0.5 * errors[1]
 
 
-def test_negative_scales_put_the_largest_value_on_minus_eight_and_can_be_switched_off():
+def test_negative_scales_put_the_largest_value_on_minus_eight_and_only_on_request():
     weight, x = weight_of(64, 64), np.eye(64)
-    signed = gptq(weight, [x], "int4", 2)
+    signed = gptq(weight, [x], "int4", 2, negative_scales=True)
     blocks = weight.reshape(64, 2, 32)
     peak = np.take_along_axis(blocks, np.abs(blocks).argmax(2)[..., None], 2)[..., 0]
     np.testing.assert_array_equal(np.sign(signed.scale), -np.sign(peak))
-    assert (gptq(weight, [x], "int4", 2, negative_scales=False).scale > 0).all()
-    assert (gptq(weight, [x], "int8", 2).scale > 0).all()
+    assert (gptq(weight, [x], "int4", 2).scale > 0).all()
+    assert (gptq(weight, [x], "int8", 2, negative_scales=True).scale > 0).all()
 
 
 def test_palette_codes_equal_the_plain_algorithm():
