@@ -3,6 +3,7 @@
 import atexit
 import errno
 import io
+import re
 import signal
 import sys
 import warnings
@@ -11,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from quantlab.support import progress
-from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.support.errors import InputError, QuantlabWarning, warn
 from quantlab.support.quiet import without_logs
 
 _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR)
@@ -19,7 +20,8 @@ _BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.
 
 @contextmanager
 def only_own_messages() -> Iterator[None]:
-    """Show quantlab's progress and warnings, and no other library's warnings or logs."""
+    """Show quantlab's progress and warnings. Of other libraries' warnings and logs, show only
+    torch's warning of an op that it cannot repeat exactly."""
     # A name that the terminal cannot encode must not fail a command whose work is done.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -82,3 +84,6 @@ def _stop(message: str, status: int) -> NoReturn:
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
     if issubclass(category, QuantlabWarning):
         progress.say(f"warning: {message}")
+    elif "use_deterministic_algorithms" in str(message):
+        cause = re.split(r", but you set|\. ", str(message))[0]
+        warn(f"the same recipe may not give the same file twice on this GPU. torch says: {cause}.")

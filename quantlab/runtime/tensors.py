@@ -4,6 +4,7 @@ Every float is a float32 tensor, every integer an int32 tensor, and every bool a
 Strings and class labels stay NumPy arrays.
 """
 
+import re
 import warnings
 from typing import Any
 
@@ -13,22 +14,55 @@ from torch import Tensor
 
 from quantlab.mil.dtypes import DType
 from quantlab.runtime.names import DEVICES
-from quantlab.support.errors import InputError, unknown
+from quantlab.support.errors import InputError, first_line, unknown, warn
+
+_HAS_NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", re.IGNORECASE)
+"""The reasons that a machine gives if it simply has no CUDA, which need no warning."""
 
 
 def pick_device(name: str) -> torch.device:
+    """`auto` is CUDA or the CPU. MPS has not been tested, so it is used only on request."""
     if name not in DEVICES:
         raise unknown("device", name, DEVICES)
-    available = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available(),
-        "cpu": True,
-    }
-    if name == "auto":
-        return torch.device(next(kind for kind, present in available.items() if present))
-    if not available[name]:
-        raise InputError(f"torch finds no {name} device on this machine; use 'auto' or 'cpu'.")
-    return torch.device(name)
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("torch finds no mps device on this machine; use 'auto' or 'cpu'.")
+    if name in ("cpu", "mps"):
+        return torch.device(name)
+    if (reason := _why_no_cuda()) is None:
+        return torch.device("cuda")
+    if name == "cuda":
+        raise InputError(
+            f"torch finds no cuda device on this machine ({reason}); use 'auto' or 'cpu'."
+        )
+    if not _HAS_NO_GPU.search(reason):
+        warn(f"torch cannot use CUDA, so the work runs on the CPU. It says: {reason}.")
+    return torch.device("cpu")
+
+
+def _why_no_cuda() -> str | None:
+    """torch's reason, or None if it has a CUDA device."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return None
+    if caught:
+        return first_line(UserWarning(caught[0].message)).partition(" (Triggered")[0].rstrip(".")
+    # torch warns once, and another library may have asked first. Starting CUDA fails each time.
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return first_line(error)
+    return "No CUDA GPUs are available"
+
+
+def describe_device(device: torch.device) -> str:
+    """The device in words, such as "the CPU (8 threads)"."""
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"the CPU ({threads} thread{'s' * (threads > 1)})"
+    if device.type == "cuda":
+        found = torch.cuda.get_device_properties(device)
+        return f"CUDA ({found.name}, {found.total_memory / 2**30:.0f} GiB)"
+    return f"{device.type.upper()} (untested)"
 
 
 def keep_freed_memory() -> None:
