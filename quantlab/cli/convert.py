@@ -41,6 +41,10 @@ def convert_command(
     ] = None,
     task: TaskOption = None,
     os: OsOption = None,
+    fused_attention: Annotated[
+        bool,
+        typer.Option("--fused-attention", help="Write attention as one op, which needs iOS 18."),
+    ] = False,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
@@ -48,7 +52,7 @@ def convert_command(
     from quantlab.mil.provenance import without_folder
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
-    from quantlab.models.convert import is_hugging_face
+    from quantlab.models.convert import DEFAULT_OS, check_fusing, is_hugging_face
     from quantlab.tasks import TASKS
     from quantlab.weights.prepare import raised_to
 
@@ -58,11 +62,13 @@ def convert_command(
         raise InputError(
             f"{model} is not a Hugging Face model, so --layout and --length cannot apply."
         )
+    if fused_attention and not (is_hugging_face(model) or model.endswith(".pt2")):
+        raise InputError(f"{model} is already converted, so --fused-attention cannot apply.")
     target = None if os is None else parse_os(os)
+    check_fusing(fused_attention, target or DEFAULT_OS)
+    options = {"layout": layout, "length": length, "fused_attention": fused_attention}
     with trusting(trust_remote_code):
-        package, out = open_for_writing(
-            model, out, force, layout=layout, length=length, os=target, task=task
-        )
+        package, out = open_for_writing(model, out, force, os=target, task=task, **options)
     raised = raised_to(package, target or package.os)
     written = write_package(raised, out, metadata=without_folder(package))
     print(f"Wrote {out} for iOS {written.os}")

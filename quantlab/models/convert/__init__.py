@@ -12,7 +12,7 @@ from quantlab.mil.read import read_package
 from quantlab.models.convert.source import find_source
 from quantlab.support import progress
 from quantlab.support.cache import cached, file_digest, fingerprint, reading
-from quantlab.support.errors import InputError, unknown
+from quantlab.support.errors import InputError, unknown, warn
 from quantlab.support.files import user_path
 from quantlab.support.quiet import silenced
 
@@ -85,19 +85,21 @@ def open_model(
     length: int | None = None,
     os: int | None = None,
     task: str | None = None,
+    fused_attention: bool = False,
 ) -> Package:
     """Read a package, or convert a hub id, a model folder or a `.pt2` file.
 
     A model of several packages is a folder of them, or a mapping from part names to paths.
+    With `fused_attention`, a conversion for iOS 18 or later writes attention as one op.
     """
     if not isinstance(model, str):
-        return joined({name: _open_part(name, path, os) for name, path in model.items()})
+        return joined({n: _open_part(n, path, os, fused_attention) for n, path in model.items()})
     if is_package(model):
         return read_package(model)
     if _holds_packages(model):
         return read_model(user_path(model))
     if not is_hugging_face(model):
-        return _open_pt2(user_path(model), os or DEFAULT_OS)
+        return _open_pt2(user_path(model), os or DEFAULT_OS, fused_attention)
     _check_options(layout, length, os)
     source, os = find_source(model, task), os or DEFAULT_OS
     converter = CONVERTERS[source.kind]
@@ -115,19 +117,24 @@ def open_model(
             from quantlab.models.convert.pretrained import Job
 
             function = resolve_name(f"{__name__}.{converter.place}")
-        function(Job(source, converter.task, os, out), *options)
+        function(Job(source, converter.task, os, out, fused_attention), *options)
 
     kind: tuple[object, ...] = (source.kind, converter.version)
     if kind == ("causal-lm", 1):
         kind = ()  # Existing cache entries of this version have keys without either value.
     identity = source.name, source.digest, *options, os, *kind, *source.code
-    return _converted(source.name, convert, *identity, has_parts=converter.has_parts)
+    return _converted(source.name, convert, identity, fused_attention, converter.has_parts)
 
 
-def _open_part(name: str, path: str, os: int | None) -> Package:
+def check_fusing(fused_attention: bool, os: int) -> None:
+    if fused_attention and os < 18:
+        warn(f"iOS {os} has no fused attention, so it is spelled out; target iOS 18 or later.")
+
+
+def _open_part(name: str, path: str, os: int | None, fused_attention: bool) -> Package:
     if not is_package(path) and Path(path).suffix != ".pt2":
         raise InputError(f"the part '{name}', {path}, must be one package or a .pt2 file.")
-    return open_model(path, os=os)
+    return open_model(path, os=os, fused_attention=fused_attention)
 
 
 def _check_options(layout: str | None, length: int | None, os: int | None) -> None:
@@ -142,26 +149,30 @@ def _check_options(layout: str | None, length: int | None, os: int | None) -> No
         )
 
 
-def _open_pt2(path: Path, os: int) -> Package:
+def _open_pt2(path: Path, os: int, fused_attention: bool) -> Package:
     if not path.is_file():
         raise InputError(f"the model {path} does not exist; check the path.")
 
     def convert(out: Path) -> None:
         from quantlab.models.convert.torch_model import convert_pt2
 
-        convert_pt2(path, os, out)
+        convert_pt2(path, os, out, fused_attention)
 
-    return _converted(path.name, convert, file_digest(path), os)
+    return _converted(path.name, convert, (file_digest(path), os), fused_attention)
 
 
 def _converted(
-    name: str, convert: Callable[[Path], None], *identity: object, has_parts: bool = False
+    name: str,
+    convert: Callable[[Path], None],
+    identity: tuple[object, ...],
+    fused_attention: bool,
+    has_parts: bool = False,
 ) -> Package:
     def make(out: Path) -> None:
         with progress.stage(f"Converting {name}"):
             convert(out)
 
     libraries = [version(library) for library in ("coremltools", "torch", "transformers")]
-    key = fingerprint(_VERSION, libraries, *identity)
+    key = fingerprint(_VERSION, libraries, *identity, *([] if fused_attention else ["spelled out"]))
     with reading(cached(f"conversions/{key}{'' if has_parts else '.mlpackage'}", make)) as entry:
         return read_model(entry)

@@ -12,6 +12,7 @@ import coremltools as ct
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+from torch import fx
 from torch.export import ExportedProgram
 
 from quantlab.mil.package import Package
@@ -24,6 +25,8 @@ from quantlab.support.files import scratch_folder
 from quantlab.support.quiet import silenced
 
 Parameters = Iterable[tuple[str, torch.Tensor]]
+
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
 @register_torch_op(override=True)
@@ -45,6 +48,7 @@ def write_program(
     os: int,
     out: Path,
     metadata: Mapping[str, str],
+    fused_attention: bool,
 ) -> Package:
     """Write a package with the program's input names, and weights named after `parameters`."""
     passes = ct.PassPipeline.DEFAULT
@@ -53,7 +57,7 @@ def write_program(
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):
             program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
-            _drop_default_scales(program)
+            (_fuse_attention if fused_attention else _spell_out_attention)(program.graph)
             ct.convert(
                 program,
                 outputs=[ct.TensorType(name=name) for name in outputs],
@@ -96,10 +100,20 @@ def _converting_in(scratch: Path) -> Iterator[None]:
         gc.collect()
 
 
-def _drop_default_scales(program: ExportedProgram) -> None:
-    """coremltools keeps attention as one op only if no scale is given, even the default one."""
-    attention = torch.ops.aten.scaled_dot_product_attention.default
-    for node in program.graph.find_nodes(op="call_function", target=attention):
-        default = node.args[0].meta["val"].shape[-1] ** -0.5
+def _spell_out_attention(graph: fx.Graph) -> None:
+    """coremltools writes attention as products and a softmax if it has a scale, even the default
+    one. It then also turns a causal or boolean mask into a finite one."""
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        if node.kwargs.get("scale") is None:
+            node.update_kwarg("scale", _default_scale(node))
+
+
+def _fuse_attention(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        default = _default_scale(node)
         if math.isclose(node.kwargs.get("scale") or default, default):
             node.kwargs = {key: value for key, value in node.kwargs.items() if key != "scale"}
+
+
+def _default_scale(attention: Any) -> float:
+    return float(attention.args[0].meta["val"].shape[-1] ** -0.5)

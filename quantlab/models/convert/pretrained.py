@@ -24,6 +24,7 @@ class Job:
     task: str
     os: int
     out: Path
+    fused_attention: bool
 
     def write(
         self, program: ExportedProgram, outputs: Iterable[str], weights: Parameters, part: str = ""
@@ -31,7 +32,9 @@ class Job:
         facts = {"source": self.source.name, "revision": self.source.digest, "task": self.task}
         metadata = {f"quantlab.{key}": value for key, value in facts.items()}
         out = self.out / f"{part}.mlpackage" if part else self.out
-        return write_program(program, outputs, weights, self.os, out, metadata)
+        return write_program(
+            program, outputs, weights, self.os, out, metadata, self.fused_attention
+        )
 
 
 def load_pretrained(

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
+from quantlab.models.convert import check_fusing
 from quantlab.models.convert.check import MAX_ERROR, discarded
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
@@ -37,13 +38,16 @@ def convert_module(
     fixed: Mapping[str, Any] | None = None,
     os: str = "ios18",
     force: bool = False,
+    fused_attention: bool = False,
 ) -> Path:
     """Write a module as a float package with the shapes of the example `inputs`, and check it.
 
     `fixed` gives arguments of `forward` that stay the same on every call and become constants.
+    `fused_attention` writes attention as one op, which needs iOS 18.
     """
     out, target = user_path(out), parse_os(os)
     check_package_out(out, force, "pass force=True")
+    check_fusing(fused_attention, target)
     arguments, keywords = _split(inputs)
     example = [*arguments, *keywords.values()]
 
@@ -60,11 +64,12 @@ def convert_module(
             program = export(graph, *example)
         else:
             program = export(module, *arguments, **keywords)
-        _convert(program, call, example, module, target, draft, type(module).__name__)
+        name = type(module).__name__
+        _convert(program, call, example, module, target, draft, name, fused_attention)
     return out
 
 
-def convert_pt2(path: Path, os: int, out: Path) -> None:
+def convert_pt2(path: Path, os: int, out: Path, fused_attention: bool) -> None:
     program, module = load_pt2(path)
     if program.example_inputs is None:
         raise InputError(
@@ -78,7 +83,7 @@ def convert_pt2(path: Path, os: int, out: Path) -> None:
         arguments, keywords = pytree.tree_unflatten(filled, structure)
         return module(*arguments, **keywords)
 
-    _convert(program, call, _tensors(leaves), module, os, out, path.name)
+    _convert(program, call, _tensors(leaves), module, os, out, path.name, fused_attention)
 
 
 def _convert(
@@ -89,6 +94,7 @@ def _convert(
     os: int,
     out: Path,
     name: str,
+    fused_attention: bool,
 ) -> None:
     with conversion_errors():
         outputs = _output_names(call(example))
@@ -98,7 +104,8 @@ def _convert(
             f"{name} returns one tensor twice, which Core ML cannot; return it once, and export "
             "the model again."
         )
-    package = write_program(program, outputs, module.named_parameters(), os, out, {})
+    weights = module.named_parameters()
+    package = write_program(program, outputs, weights, os, out, {}, fused_attention)
     if (written := list(package.functions[0].block.outputs)) != outputs:
         warn(f"the outputs {outputs} are named {written}, as Core ML does not allow those names.")
     # A second input catches a graph that stored values of the first as constants.

@@ -36,7 +36,7 @@ def _keys_and_values(attention: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 def _attend(
     attention: Any, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None
 ) -> Tensor:
-    """transformers scales the query itself, which keeps coremltools from fusing attention."""
+    """transformers scales the query itself, which would rule out the fused op."""
     query = _heads(attention, attention.q_proj(x))
     mixed = F.scaled_dot_product_attention(query, keys, values, mask)
     return attention.out_proj(mixed.transpose(1, 2).flatten(2))

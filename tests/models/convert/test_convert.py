@@ -72,7 +72,8 @@ def test_a_conversion_is_cached_until_the_weights_change(tmp_path, monkeypatch):
 
 
 def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):
-    first, source = open_model(str(llama), length=LENGTH), find_source(str(llama))
+    first = open_model(str(llama), length=LENGTH, fused_attention=True)
+    source = find_source(str(llama))
     libraries = [version(name) for name in ("coremltools", "torch", "transformers")]
     released_key = fingerprint(1, libraries, source.name, source.digest, "prefill", LENGTH, 18)
     assert first.path.stem == released_key
@@ -84,7 +85,7 @@ def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):
     for number in (2, 3):
         newer = replace(CONVERTERS["causal-lm"], version=number)
         monkeypatch.setitem(CONVERTERS, "causal-lm", newer)
-        paths.add(open_model(str(llama), length=LENGTH).path)
+        paths.add(open_model(str(llama), length=LENGTH, fused_attention=True).path)
     assert len(paths) == 3
 
 
