@@ -78,6 +78,13 @@ def is_hugging_face(model: str | Mapping[str, str]) -> bool:
     )
 
 
+def pinned(model: str) -> str:
+    """A hub model's name as `id@commit`. Any other name is returned as it is."""
+    if not is_hugging_face(model) or user_path(model).exists():
+        return model
+    return find_source(model).pinned
+
+
 def open_model(
     model: str | Mapping[str, str],
     *,

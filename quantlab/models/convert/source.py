@@ -1,13 +1,14 @@
 """Find a Hugging Face model's files, on disk or on the hub."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from quantlab.support import progress
 from quantlab.support.cache import file_digest, fingerprint
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import user_path
-from quantlab.support.hub import HUB_ID
+from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.quiet import silenced
 from quantlab.support.text_file import read_json
 from quantlab.support.trust import is_trusted
@@ -40,6 +41,11 @@ class Source:
     kind: str
 
     @property
+    def pinned(self) -> str:
+        """A name under which the hub gives these files, whatever it is given later."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    @cached_property
     def digest(self) -> str:
         if self.revision:
             return self.revision
@@ -57,14 +63,14 @@ class Source:
 
 def find_source(model: str, task: str | None = None) -> Source:
     """`task` decides the kind of a model that could serve several."""
-    path = user_path(model)
+    path, (hub_id, asked) = user_path(model), split_revision(model)
     if path.is_dir():
         name, folder, revision = str(path.resolve()), path, ""
     elif path.exists():
         raise InputError(f"{path} is not a model: give a package, a model folder or a hub id.")
-    elif HUB_ID.fullmatch(model):
-        folder = _download(model)
-        name, revision = model, folder.name
+    elif HUB_ID.fullmatch(hub_id):
+        folder = _download(hub_id, asked, _MODEL_FILES + _OTHER_FILES + [_CODE] * is_trusted())
+        name, revision = hub_id, folder.name
     else:
         raise InputError(f"the model {model} does not exist; check the path.")
     if not (folder / "config.json").is_file():
@@ -102,13 +108,13 @@ def _kind(model: str, folder: Path, task: str | None) -> str:
     return wanted[0]
 
 
-def _download(model: str) -> Path:
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = _MODEL_FILES + _OTHER_FILES + ([_CODE] if is_trusted() else [])
+    model = f"{hub_id}@{revision}" if revision else hub_id
     try:
         with progress.stage(f"Fetching {model}"), silenced():
-            return Path(snapshot_download(model, allow_patterns=patterns))
+            return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
         raise InputError(
             f"'{model}' is not a path here, and the Hugging Face hub did not give it "
