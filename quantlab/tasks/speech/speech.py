@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -18,7 +19,8 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
 from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.speech.ctc import Ctc
-from quantlab.tasks.speech.wer import Normalizer, count_errors, normalizer, summarize_errors
+from quantlab.tasks.speech.normalizers import Normalizer, normalizer
+from quantlab.tasks.speech.wer import count_errors, summarize_errors
 from quantlab.tasks.speech.whisper import UtteranceOutputs, Whisper
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
 from quantlab.tasks.tokenizer import tokenizer_name
@@ -54,7 +56,6 @@ class Speech(Task):
             Whisper(model, name, names, language) if model.parts else Ctc(model, name)
         )
         self._language = language
-        self._normalizer: Normalizer | None = None
         if model.parts:
             # An utterance gives the decoder only some 25 rows, and its layers have 1,536 inputs.
             self.calibration_samples = 96
@@ -67,8 +68,7 @@ class Speech(Task):
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         corpus, is_scored = read_utterances(source, purpose), purpose == "evaluation"
         if is_scored:
-            own = user_path(self._source) / "normalizer.json"
-            self._normalizer = normalizer(self._language, read_json(own) if own.is_file() else None)
+            self._normalizer.warn_if_unsuited(u.transcript or "" for u in corpus.utterances)
         samples = [self._sample(each, is_scored) for each in corpus.utterances]
         return Dataset(corpus.name, samples, corpus.column)
 
@@ -81,7 +81,7 @@ class Speech(Task):
         if not (isinstance(sample, _Spoken) and sample.is_scored):
             return super().measure(sample, outputs, reference)
         truth, decode = sample.utterance.transcript, self._recognizer.decode
-        assert truth is not None and self._normalizer is not None
+        assert truth is not None
         float_text = None if reference is None else decode(reference)
         measures = count_errors(truth, decode(outputs), float_text, self._normalizer)
         measures["seconds"] = sample.utterance.seconds
@@ -93,7 +93,6 @@ class Speech(Task):
         return measures
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
-        assert self._normalizer is not None
         metrics = summarize_errors(measures)
         if "kl" in measures[0]:
             metrics |= self.criterion.summarize(measures)
@@ -110,6 +109,11 @@ class Speech(Task):
             "normalizer": self._normalizer.name,
             "decoding": self._recognizer.decoding,
         }
+
+    @cached_property
+    def _normalizer(self) -> Normalizer:
+        own = user_path(self._source) / "normalizer.json"
+        return normalizer(self._language, read_json(own) if own.is_file() else None)
 
     def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Tensor, Tensor]:
         if isinstance(outputs, UtteranceOutputs) and isinstance(reference, UtteranceOutputs):

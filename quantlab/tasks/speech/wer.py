@@ -1,65 +1,25 @@
-"""Word and character error rates, after Whisper's text normalization (Radford et al. 2022)."""
+"""Word and character error rates."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jiwer
 import numpy as np
 
-from quantlab.support.errors import InputError, first_line, warn
-from quantlab.support.quiet import silenced
+from quantlab.support.errors import InputError
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.metrics import Measures, Metrics
-
-SPELLINGS_SOURCE = "openai/whisper-tiny"
-"""Its `normalizer.json` is the British-to-American table of the standard normalization."""
-
-_UNSPACED = {
-    "zh": "chinese",
-    "yue": "cantonese",
-    "ja": "japanese",
-    "th": "thai",
-    "lo": "lao",
-    "my": "myanmar",
-}
-"""Written without spaces, so that Whisper's evaluation counts each character as a word."""
-
-
-@dataclass(frozen=True)
-class Normalizer:
-    """`name` is for the protocol: error rates compare only under the same one."""
-
-    name: str
-    clean: Callable[[str], str]
-
-    def __call__(self, text: str) -> str:
-        return " ".join(self.clean(text).split())
-
-
-def normalizer(language: str | None, spellings: Mapping[str, str] | None = None) -> Normalizer:
-    """No language means English. Without `spellings`, the standard table comes from the hub."""
-    with silenced():
-        from transformers.models.whisper import english_normalizer as whisper
-
-    code = (language or "en").strip("<|>").lower().replace("_", "-").partition("-")[0]
-    if code in _UNSPACED or code in _UNSPACED.values():
-        return Normalizer("whisper-basic (by character)", whisper.BasicTextNormalizer(False, True))
-    if code not in ("en", "eng", "english"):
-        return Normalizer("whisper-basic", whisper.BasicTextNormalizer())
-    table = _standard_spellings() if spellings is None else spellings
-    name = f"whisper-english ({len(table) or 'no'} spellings)"
-    return Normalizer(name, whisper.EnglishTextNormalizer(table))
+from quantlab.tasks.speech.normalizers import Normalizer
 
 
 def count_errors(
-    reference: str, hypothesis: str, float_hypothesis: str | None, normalize: Callable[[str], str]
+    reference: str, hypothesis: str, float_hypothesis: str | None, normalize: Normalizer
 ) -> dict[str, Any]:
     """One utterance's measures. Where the reference has no words, `wer` counts as if it had one."""
     truth, heard = normalize(reference), normalize(hypothesis)
     words, count = jiwer.process_words(truth, heard), len(truth.split())
+    # The spaces that make each character a word are not characters of the text.
+    spelled = [t.replace(" ", "") if normalize.is_by_character else t for t in (truth, heard)]
     measures = {
         "reference": reference,
         "transcript": hypothesis,
@@ -68,8 +28,8 @@ def count_errors(
         "substitutions": words.substitutions,
         "deletions": words.deletions,
         "insertions": words.insertions,
-        "characters": len(truth),
-        "character_errors": _errors(jiwer.process_characters(truth, heard)),
+        "characters": len(spelled[0]),
+        "character_errors": _errors(jiwer.process_characters(spelled[0], spelled[1])),
     }
     if float_hypothesis is not None:
         before = jiwer.process_words(truth, normalize(float_hypothesis))
@@ -114,21 +74,3 @@ def _rate(name: str, errors: np.ndarray, units: np.ndarray) -> Metrics:
     least, rows = 1 / len(units), np.stack([errors, units], axis=1).tolist()
     interval = with_interval(name, rows, lambda m: 100 * m[..., 0] / np.maximum(m[..., 1], least))
     return interval | {name: float(100 * errors.sum() / units.sum())}
-
-
-def _standard_spellings() -> Mapping[str, str]:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        with silenced():
-            file = try_to_load_from_cache(SPELLINGS_SOURCE, "normalizer.json")
-            if not isinstance(file, str):
-                file = hf_hub_download(SPELLINGS_SOURCE, "normalizer.json")
-        return json.loads(Path(file).read_bytes())
-    except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
-        warn(
-            f"British spellings count as errors against American ones, so WER may be above "
-            f"published figures: normalizer.json of {SPELLINGS_SOURCE} cannot be fetched "
-            f"({first_line(error)})."
-        )
-        return {}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantlab.support.errors import InputError, unknown
+from quantlab.tasks.speech.normalizers import language_code
 from quantlab.tasks.tokenizer import load
 
 _MULTILINGUAL_VOCABULARY = 51865
@@ -22,10 +23,9 @@ class Prompt:
 
 def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
     """To transcribe `language`, a code or an English name, with no timestamps."""
-    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-    asked = (language or "en").strip("<|>").lower()
-    code = TO_LANGUAGE_CODE.get(asked, asked)
+    code = language_code(language)
     vocabulary = tokenizer.get_added_vocab()
     config = load(_generation_config, "Whisper's decoding settings", name, "generation_config.json")
 

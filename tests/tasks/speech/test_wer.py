@@ -3,11 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from quantlab.support.errors import InputError, QuantlabWarning
-from quantlab.tasks.speech.wer import count_errors, normalizer, summarize_errors
+from quantlab.tasks.speech.normalizers import Normalizer, normalizer
+from quantlab.tasks.speech.wer import count_errors, summarize_errors
 
 SENTENCES = st.lists(st.sampled_from(["a", "b", "ab", "é"]), max_size=7).map(" ".join)
+PLAIN = Normalizer("plain", str)
 
 
 def distance(first, second):
@@ -20,12 +24,12 @@ def distance(first, second):
 
 
 def summary(rows):
-    return summarize_errors([count_errors(*row, str) for row in rows])
+    return summarize_errors([count_errors(*row, PLAIN) for row in rows])
 
 
 @given(SENTENCES, SENTENCES, SENTENCES)
 def test_counts_are_edit_distances(truth, heard, before):
-    found = count_errors(truth, heard, before, str)
+    found = count_errors(truth, heard, before, PLAIN)
     errors = distance(truth.split(), heard.split())
     assert found["substitutions"] + found["deletions"] + found["insertions"] == errors
     assert found["deletions"] - found["insertions"] == len(truth.split()) - len(heard.split())
@@ -78,6 +82,42 @@ def test_normalization_follows_the_language():
     assert normalizer("<|en|>", {}).name == normalizer("English", {}).name != english.name
     assert normalizer("fr")("L'été, twenty!") == "l été twenty"
     assert normalizer("zh")("你好。") == "你 好"
+
+
+def test_every_name_of_a_language_selects_the_normalizer_of_its_code():
+    others = {"zh-CN": "zh", "cmn": "zh", "ja_JP": "ja", "<|th|>": "th", "en-GB": "en"}
+    for name, code in (TO_LANGUAGE_CODE | others).items():
+        assert normalizer(name.title(), {}).name == normalizer(code, {}).name
+    assert all(normalizer(name).is_by_character for name in ("mandarin", "burmese", "cantonese"))
+
+
+@pytest.mark.parametrize(
+    ("language", "truth", "heard", "words", "characters"),
+    [
+        ("mandarin", "我们明天去北京。", "我们今天去北京", (1, 7), (1, 7)),
+        ("hindi", "दिल मिला।", "दाल मेला", (2, 2), (2, 8)),
+        ("tamil", "கல்", "கால்", (1, 1), (1, 3)),
+        ("thai", "ดี มาก", "ดูมาก", (1, 5), (1, 5)),
+        ("yoruba", "\u1ecdk\u1ecd\u0301", "\u1ecdk\u1ecd\u0300", (1, 1), (1, 4)),
+        ("vietnamese", "Vie\u0323\u0302t!", "vi\u1ec7t", (0, 1), (0, 4)),
+        ("turkish", "\u0130yi \u2764\ufe0f", "iyi", (0, 1), (0, 3)),
+    ],
+)
+def test_marks_and_characters_count(language, truth, heard, words, characters):
+    found = summarize_errors([count_errors(truth, heard, None, normalizer(language))])
+    expected = [100 * errors / count for errors, count in (words, characters)]
+    assert [found["wer"], found["cer"]] == pytest.approx(expected)
+
+
+@given(st.text("aZéßЖ1 .,'-$()[]<>½"))
+def test_text_without_marks_is_normalized_as_whisper_does(text):
+    assert normalizer("de")(text).split() == BasicTextNormalizer()(text).split()
+
+
+@pytest.mark.parametrize(("language", "text"), [(None, "दिल मिला"), ("fr", "我们明天")])
+def test_a_normalizer_that_does_not_suit_the_script_is_told(language, text):
+    with pytest.warns(QuantlabWarning, match="set `language`"):
+        normalizer(language, {}).warn_if_unsuited([text])
 
 
 def test_the_standard_spellings_are_fetched_or_their_absence_is_told(tmp_path, monkeypatch):
