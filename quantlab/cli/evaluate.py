@@ -17,7 +17,7 @@ def eval_command(
     data: Annotated[
         str, Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty)
     ],
-    tokenizer: Annotated[str | None, Option(help="A hub id or a folder.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub id, id@revision or a folder.")] = None,
     reference: Annotated[
         str | None, Option(help="The float model to compare with.", callback=not_empty)
     ] = None,

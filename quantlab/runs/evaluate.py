@@ -1,6 +1,5 @@
 """Score one package, alone or against a reference."""
 
-from quantlab.mil.provenance import source_of
 from quantlab.models.convert import is_hugging_face, open_model
 from quantlab.models.convert.source import find_source
 from quantlab.runs.reports.tables import Row, size_columns
@@ -11,6 +10,7 @@ from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.score import Report, is_rebuilt, score
+from quantlab.tasks.tokenizer import pinned_source
 from quantlab.weights.sites.parts import survey_parts
 
 
@@ -63,7 +63,7 @@ def evaluate(
     if reference is not None:
         against = against or opened(reference, "fp32", scored)
         if TASKS[task].load().uses_tokenizer:
-            tokenizer = tokenizer or source_of(against.package)
+            tokenizer = tokenizer or pinned_source(against.package)
 
     chosen = TASKS[task](scored, tokenizer, None, **options)
     if against is not None:

@@ -1,19 +1,40 @@
 """Find and load the tokenizer that goes with a package."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from quantlab.mil.package import Package
 from quantlab.mil.provenance import source_of
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import user_path
+from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.quiet import silenced
 from quantlab.support.trust import check_for_code, is_trusted
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def pinned_source(package: Package) -> str | None:
+    """The folder that a package was converted from, or the hub id with the commit of that day."""
+    name, commit = source_of(package), package.metadata.get("quantlab.revision", "")
+    repository, _ = split_revision(name or "")
+    is_remote = HUB_ID.fullmatch(repository) and not user_path(repository).exists()
+    return f"{repository}@{commit}" if is_remote and _COMMIT.fullmatch(commit) else name
+
+
+def locate(name: str) -> tuple[Path, str | None]:
+    """Split a folder, a hub id or `id@revision` into a place and a revision."""
+    repository, revision = split_revision(name)
+    if revision and user_path(repository).exists():
+        raise InputError(f"{repository} is a path, so it has no revisions; remove @{revision}.")
+    return user_path(repository), revision
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:
     """The one given, or else that of the model which the package was converted from."""
-    if name := given or source_of(package):
+    if name := given or pinned_source(package):
         return name
     raise InputError(
         f"{package.path.name} does not say which tokenizer it needs; set `tokenizer` or "
@@ -23,12 +44,12 @@ def tokenizer_name(package: Package, given: str | None) -> str:
 
 def load(loader: Callable[..., Any], what: str, name: str, file: str) -> Any:
     """Call one of transformers' loaders. `file` is what a folder needs for `what`."""
-    place = user_path(name)
+    place, revision = locate(name)
     if name.startswith((".", "/", "~")) and not place.exists():
         raise InputError(f"cannot load {what} from {name}, which does not exist; check the path.")
     try:
         with silenced():
-            return loader(str(place), trust_remote_code=is_trusted())
+            return loader(str(place), revision=revision or "main", trust_remote_code=is_trusted())
     except Exception as error:  # transformers and the hub's client raise many kinds.
         check_for_code(error, name)
         raise InputError(

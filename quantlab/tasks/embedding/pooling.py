@@ -15,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantlab.support.errors import InputError, first_line, unknown, warn
-from quantlab.support.files import user_path
 from quantlab.support.quiet import silenced
 from quantlab.support.text_file import read_text_file
+from quantlab.tasks.tokenizer import locate
 
 _SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
-_STAGE_FILES = ["*/config.json", "*/model.safetensors"]
 
 _UNSTATED_LENGTH = 512
 _SMALLEST = torch.finfo(torch.float16).tiny
@@ -123,14 +122,15 @@ def token_limit(*limits: int | None) -> int:
 
 def model_folder(name: str, with_stages: bool) -> Path:
     """A folder with the model's settings. The encoder's weights are not fetched."""
-    if (path := user_path(name)).is_dir():
-        return path
+    place, revision = locate(name)
+    if place.is_dir():
+        return place
     from huggingface_hub import snapshot_download
 
-    patterns = ["config.json", *_SETTINGS, *(_STAGE_FILES if with_stages else ())]
+    patterns = ["config.json", "*/config.json", *_SETTINGS, *["*/model.safetensors"] * with_stages]
     try:
         with silenced():
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            return Path(snapshot_download(str(place), revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
         raise InputError(
             f"cannot fetch the settings of {name} ({first_line(error)}); set `tokenizer` or "

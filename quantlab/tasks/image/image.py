@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.provenance import source_of
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, nearest, warn
 from quantlab.tasks import vectors
@@ -23,6 +22,7 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import CosineDistance, KlDivergence
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
+from quantlab.tasks.tokenizer import pinned_source
 
 
 class _ClassKl(KlDivergence):
@@ -38,7 +38,7 @@ class Image(Task):
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
         super().__init__(model, tokenizer, names)
-        self._source = tokenizer or source_of(model.package)
+        self._source = tokenizer or pinned_source(model.package)
         self._own = ImageModel(model, self._source, names)
         self._classes, self._has_labels = self._own.classes, False
         self.criterion = CosineDistance() if self._classes is None else _ClassKl()
