@@ -47,6 +47,10 @@ def eval_command(
     language: Annotated[
         str | None, Option(help="The language that is spoken; English by default.")
     ] = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="Text to put before an embedder's sentences, or the name of its own prompt."),
+    ] = None,
     streaming: Annotated[bool, Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, Option(min=1, help="Read only the first rows.")] = None,
     trust_remote_code: options.TrustOption = False,
@@ -69,6 +73,7 @@ def eval_command(
             task=task,
             tokenizer=tokenizer,
             language=language,
+            prompt=prompt,
             function=function,
             precision=precision,
             device=device,

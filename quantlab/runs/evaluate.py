@@ -34,7 +34,7 @@ def evaluate(
     """A row of results for a package, a folder of them, a model folder or a hub id.
 
     The backend runs only the model: the reference is always run by the executor, in fp32.
-    `options` are the task's own, such as `language`.
+    `options` are the task's own, `language` and `prompt`.
     """
     _check_backend(backend, compute, precision)
     if task is not None and task not in TASKS:

@@ -112,6 +112,7 @@ TASKS = {
             "cosine": COSINE,
         },
         converters=("embedding",),
+        options=("prompt",),
     ),
     "image": TaskEntry(
         "quantlab.tasks.image.image:Image",

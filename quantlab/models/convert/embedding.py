@@ -13,7 +13,7 @@ from quantlab.models.convert.export import conversion_errors
 from quantlab.models.convert.pretrained import Job, check_length, load_pretrained
 from quantlab.models.convert.source import Source, read_json
 from quantlab.support.errors import InputError
-from quantlab.tasks.embedding.pooling import Pooling, read_pooling, read_settings
+from quantlab.tasks.embedding.pooling import Pooling, pools_prompt, read_pooling, read_settings
 from quantlab.tasks.tokenizer import load_tokenizer
 
 _SHORTEST = 2
@@ -41,6 +41,11 @@ def convert_embedding(job: Job, length: int | None) -> None:
     """Without `length`, the package takes any length up to the model's own limit."""
     source = job.source
     pooling = read_pooling(source.folder, source.name)
+    if read_settings(source.folder).prompt and not pools_prompt(source.folder):
+        raise InputError(
+            f"{source.name} leaves its default prompt out of the pooling, which a converted "
+            "package cannot do; remove `default_prompt_name` from the model."
+        )
     # An encoder-decoder model such as T5 embeds with its encoder alone.
     is_half = read_json(source.folder / "config.json").get("model_type") in ("t5", "mt5", "umt5")
     auto_class = AutoModelForTextEncoding if is_half else AutoModel

@@ -15,7 +15,7 @@ OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error"
 
 PROTOCOL = (
     *("task", "data_hash", "samples", "unit", "context", "stride", "bos", "tokens", "words"),
-    *("neighbours", "normalizer", "decoding", "precision", "backend"),
+    *("neighbours", "normalizer", "decoding", "prompt", "precision", "backend"),
 )
 """Scores are comparable when these agree. Data is compared by its hash, not its name."""
 

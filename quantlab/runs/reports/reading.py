@@ -30,7 +30,7 @@ TABLES = {
 
 _TEXT = re.compile(
     r"run|variant|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
-    r"|recipe|calibration|revision|note|error|warnings|.*_hash|(?!format).*_version"
+    r"|recipe|prompt|calibration|revision|note|error|warnings|.*_hash|(?!format).*_version"
 )
 """Columns that stay text even where they look like numbers."""
 _COUNT = re.compile(

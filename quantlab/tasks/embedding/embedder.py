@@ -96,7 +96,7 @@ def _choose_output(model: Model) -> str:
 class Embedder(OneCall):
     """Takes a sample's `sentences` one a call, and gives `embedding` as [sentences, features].
 
-    `pooling` is for a package that returns token states.
+    `pooling` is for a package that returns token states. It leaves out the first `skipped`.
     """
 
     model: Model
@@ -104,6 +104,7 @@ class Embedder(OneCall):
     tokenize: Callable[[str], list[int]]
     padding_token: int
     pooling: Pooling | None
+    skipped: int
 
     def calls(self, sample: Sample) -> list[Sample]:
         return [self._call(sample, self.tokenize(text)) for text in sample.load()["sentences"]]
@@ -114,8 +115,9 @@ class Embedder(OneCall):
             output = whole(super().run(call, weights)[self.interface.output])
             if self.pooling is not None:
                 states = output[:1, : call.padding.real if call.padding else None]
+                skipped = min(self.skipped, states.shape[1] - 1)
                 try:
-                    output = self.pooling(states, states.new_ones(states.shape[:2]))
+                    output = self.pooling(states, states.new_ones(states.shape[:2]), skipped)
                 except RuntimeError as error:
                     raise InputError(
                         f"the stages do not fit the output '{self.interface.output}' "

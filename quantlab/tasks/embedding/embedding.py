@@ -1,6 +1,7 @@
 """Sentence embedders: correlation with scored pairs, and similarity to the float model."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,13 @@ from quantlab.tasks.data.pairs import read_sentences
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.embedding.embedder import Embedder, find_interface
-from quantlab.tasks.embedding.pooling import model_folder, read_pooling, read_settings, token_limit
+from quantlab.tasks.embedding.pooling import (
+    model_folder,
+    pools_prompt,
+    read_pooling,
+    read_settings,
+    token_limit,
+)
 from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.objectives import CosineDistance
 from quantlab.tasks.runner import Outputs, Runner, whole
@@ -33,16 +40,25 @@ class Embedding(Task):
     calibration_samples = 64
     search_samples = 16
 
-    def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: str | None,
+        names: Names | None = None,
+        prompt: str | None = None,
+    ) -> None:
         super().__init__(model, tokenizer, names)
         self._interface = find_interface(model, names)
         self._name = tokenizer_name(model.package, tokenizer)
         self._tokenizer = load_tokenizer(self._name)
-        self._settings = read_settings(model_folder(self._name, with_stages=False))
+        folder = model_folder(self._name, with_stages=False)
+        self._settings = read_settings(folder)
+        self._prompt = self._settings.chosen_prompt(prompt, self._name)
         limits = [self._interface.length]
         if model.package.metadata.get("quantlab.task") != self.name:
             limits.append(self._settings.length or self._tokenizer.model_max_length)
         self._length = token_limit(*limits)
+        self._skipped = self._unpooled_tokens(folder) if self._prompt else 0
         is_masked = not MASK_KINDS.keys().isdisjoint(self._interface.others.values())
         if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")
@@ -55,8 +71,14 @@ class Embedding(Task):
         if not interface.is_pooled:
             pooling = read_pooling(model_folder(self._name, with_stages=True), self._name)
             pooling.to(model.device)
+        elif self._skipped:
+            warn(
+                f"{self._name} leaves a prompt out of its pooling (`include_prompt` is false), but "
+                "the package pools by itself and is not told where the prompt ends, so its scores "
+                "may be below the published ones; use a package that returns its tokens' states."
+            )
         padding_token = self._tokenizer.pad_token_id or 0
-        return Embedder(model, interface, self._tokenize, padding_token, pooling)
+        return Embedder(model, interface, self._tokenize, padding_token, pooling, self._skipped)
 
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
         if context is not None:
@@ -134,20 +156,37 @@ class Embedding(Task):
             metrics |= self.criterion.summarize(measures)
             metrics |= vectors.recall(*np.concatenate(column("vectors"), axis=1))
         protocol = {"context": self._length, "truncated": sum(column("truncated"))}
-        return metrics | {"unit": "pair" if scores else "sentence"} | protocol
+        prompt = {"prompt": self._prompt} if self._prompt else {}
+        return metrics | {"unit": "pair" if scores else "sentence"} | protocol | prompt
+
+    def _unpooled_tokens(self, folder: Path) -> int:
+        """How many tokens at the start the pooling leaves out, as they are the prompt's."""
+        tokens = self._whole("")
+        if len(tokens) >= self._length:
+            raise InputError(
+                f"the prompt takes {len(tokens)} of the model's {self._length} tokens, which "
+                "leaves none for a sentence; shorten it, or raise `convert.length`."
+            )
+        if pools_prompt(folder):
+            return 0
+        return len(tokens) - any(token in self._tokenizer.all_special_ids for token in tokens[-1:])
 
     def _sample(self, name: str, sentences: list[str], score: float | None = None) -> Sample:
         loaded = {"sentences": np.array(sentences, object)}
         if score is not None:
             loaded["score"] = np.array(score)
-        digest = fingerprint([self._settings.prepare(s) for s in sentences], score, self._length)
+        digest = fingerprint([self._prepared(s) for s in sentences], score, self._length)
         return Sample(name, digest, loaded.copy)
 
+    def _prepared(self, sentence: str) -> str:
+        text = self._prompt + sentence
+        return text.lower() if self._settings.lowers_case else text
+
     def _whole(self, sentence: str) -> list[int]:
-        return self._tokenizer(self._settings.prepare(sentence), verbose=False)["input_ids"]
+        return self._tokenizer(self._prepared(sentence), verbose=False)["input_ids"]
 
     def _tokenize(self, sentence: str) -> list[int]:
-        text = self._settings.prepare(sentence)
+        text = self._prepared(sentence)
         tokens = self._tokenizer(text, truncation=True, max_length=self._length)["input_ids"]
         return tokens or [self._tokenizer.unk_token_id or 0]
 

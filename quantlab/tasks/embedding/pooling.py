@@ -4,8 +4,9 @@ The stages are written to be safe in fp16, as they are also converted into packa
 """
 
 import json
+import re
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,21 +99,45 @@ class Pooling(nn.Module):
         self.modes = modes
         self.stages = nn.Sequential(*stages)
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        pooled = [_MODES[mode][1](states, mask.float()) for mode in self.modes]
+    def forward(self, states: Tensor, mask: Tensor, skipped: int = 0) -> Tensor:
+        """The first `skipped` tokens are left out, but still count towards positions."""
+        if skipped:
+            states, mask = states[:, skipped:], mask[:, skipped:]
+        pooled = [
+            _average(states, (mask.cumsum(1) + skipped) * mask)
+            if skipped and mode == "weightedmean"
+            else _MODES[mode][1](states, mask.float())
+            for mode in self.modes
+        ]
         return self.stages(torch.cat(pooled, -1))
 
 
 @dataclass(frozen=True)
 class TextSettings:
-    """`length` is the most tokens that the model is meant to see, if it says."""
+    """`length` is the most tokens that the model is meant to see, if it says. `prompts` holds the
+    model's prompts by name, and `prompt` is its default one."""
 
     length: int | None
-    prompt: str
+    prompt: str | None
+    prompts: Mapping[str, str]
     lowers_case: bool
 
-    def prepare(self, sentence: str) -> str:
-        return (self.prompt + sentence).lower() if self.lowers_case else self.prompt + sentence
+    def chosen_prompt(self, asked: str | None, name: str) -> str:
+        """`asked` is the text itself, or the name of one of the model's prompts."""
+        listed = ", ".join(self.prompts)
+        if asked is None:
+            if self.prompt is None and listed:
+                warn(
+                    f"{name} lists prompts ({listed}) and none is chosen, so the sentences go in "
+                    "bare; set `prompt` or --prompt to one of them, or to '' for none."
+                )
+            return self.prompt or ""
+        if asked not in self.prompts and re.fullmatch(r"[\w.-]*\w", asked, re.ASCII):
+            warn(
+                f"{name} has no prompt named '{asked}' (it lists {listed or 'none'}), so that word "
+                f"is joined to each sentence with no space; you may mean '{asked}: '."
+            )
+        return self.prompts.get(asked, asked)
 
 
 def token_limit(*limits: int | None) -> int:
@@ -140,8 +165,21 @@ def model_folder(name: str, with_stages: bool) -> Path:
 
 def read_settings(folder: Path) -> TextSettings:
     encoder, model = (_json(folder / file, {}) for file in _SETTINGS[1:])
-    prompt = (model.get("prompts") or {}).get(model.get("default_prompt_name")) or ""
-    return TextSettings(encoder.get("max_seq_length"), prompt, bool(encoder.get("do_lower_case")))
+    listed = model.get("prompts") or {}
+    if not isinstance(listed, dict) or not all(isinstance(t or "", str) for t in listed.values()):
+        raise InputError(f"`prompts` in {folder / _SETTINGS[2]} must map names to text; mend it.")
+    # sentence-transformers saves empty prompts for a model that has none.
+    prompts = {key: text for key, text in listed.items() if text}
+    default = listed.get(model.get("default_prompt_name"))
+    lowers_case = bool(encoder.get("do_lower_case"))
+    return TextSettings(encoder.get("max_seq_length"), default, prompts, lowers_case)
+
+
+def pools_prompt(folder: Path) -> bool:
+    """Whether a prompt's own tokens count in the pooling."""
+    modules = [module for module in _json(folder / "modules.json", []) if isinstance(module, dict)]
+    paths = (m.get("path", "") for m in modules if str(m.get("type")).endswith("Pooling"))
+    return all(_json(folder / p / "config.json", {}).get("include_prompt", True) for p in paths)
 
 
 def read_pooling(folder: Path, name: str) -> Pooling:
@@ -159,7 +197,7 @@ def read_pooling(folder: Path, name: str) -> Pooling:
             )
         folders = [folder / module["path"] for module in modules]
         stages = [_stage(kind, path) for kind, path in zip(kinds[2:], folders[2:], strict=True)]
-        modes = _modes(folders[1] / "config.json", read_settings(folder))
+        modes = _modes(folders[1] / "config.json")
     except InputError:
         raise
     except Exception as error:  # The files may be wrong in any way, and safetensors has its own.
@@ -170,15 +208,10 @@ def read_pooling(folder: Path, name: str) -> Pooling:
     return Pooling(modes, stages).requires_grad_(False).eval()
 
 
-def _modes(path: Path, settings: TextSettings) -> list[str]:
+def _modes(path: Path) -> list[str]:
     if not path.is_file():
         raise InputError(f"{path} is missing; save the model again with sentence-transformers.")
     config = _json(path, {})
-    if settings.prompt and not config.get("include_prompt", True):
-        raise InputError(
-            f"{path} leaves the default prompt out of the pooling, which quantlab cannot do; "
-            "remove `default_prompt_name` from the model."
-        )
     flagged = [mode for mode, (flag, _) in _MODES.items() if config.get(f"pooling_mode_{flag}")]
     modes = config.get("pooling_mode") or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else modes
