@@ -23,6 +23,9 @@ def eval_command(
     ] = None,
     samples: Annotated[int | None, Option(min=1, help="How many samples; all by default.")] = None,
     context: Annotated[int | None, Option(min=2, help="A window shorter than the model's.")] = None,
+    no_bos: Annotated[
+        bool, Option("--no-bos", help="Do not start each window with the beginning-of-text token.")
+    ] = False,
     as_json: options.JsonOption = False,
     task: options.TaskOption = None,
     function: Annotated[str | None, Option(help="A function or a pipeline's stage.")] = None,
@@ -62,11 +65,13 @@ def eval_command(
     from quantlab.tasks.data.source import DataSource
 
     fields = _columns(columns) if columns else None
+    chosen = column and _column(column)
+    source = DataSource(data, split, config, chosen, streaming, rows, fields, bos=not no_bos)
     scored: list[dict[str, Any]] = []
     with recorded_warnings() as issued, trusting(trust_remote_code):
         row = evaluate(
             model,
-            DataSource(data, split, config, column and _column(column), streaming, rows, fields),
+            source,
             reference=reference,
             samples=samples,
             context=context,

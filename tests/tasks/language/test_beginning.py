@@ -1,5 +1,7 @@
 """The beginning-of-text token, in every window."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,10 @@ def test_a_short_calibration_text_starts_with_it(llama_package, tmp_path):
     task = task_for(llama_package, tmp_path)
     data = task.read(DataSource(str(tmp_path / "a.txt")), "calibration")
     assert tokens_of(task, data) == [[MARK, *bare]]
+
+
+def test_eval_takes_no_bos(llama_package, texts, tmp_path, cli):
+    save_beginning(tmp_path, "^ $A")
+    given = "--data", texts / "test.txt", "--tokenizer", tmp_path, "--samples", 2, "--json"
+    rows = (json.loads(cli("eval", llama_package, *given, *more)[1]) for more in ([], ["--no-bos"]))
+    assert [(row.get("bos"), row["stride"]) for row in rows] == [(True, LENGTH - 1), (None, LENGTH)]
