@@ -1,7 +1,9 @@
 """Where a graph crosses a reported limit of the Neural Engine. Only types are read, no weights."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantlab.mil.package import Package
 from quantlab.mil.program import Function
@@ -16,6 +18,19 @@ _STATE_WIDTH = 32
 
 _Shaped = tuple[str, Sequence[int | None]]
 """A variable's name and shape. None is a size that is not known, and -1 one with no bound."""
+
+_FLEXIBLE = re.compile(r'"DefaultShapes"[^;]*')
+_ENTRY = re.compile(r'\{\s*"(\w+)",\s*\[(\s*\[)?([-\d\s,\[\]]*)\]\s*\}')
+"""A function's attribute of flexible shapes, and an input in it: `{"x", [1, 8]}` for one shape,
+or `{"x", [[1, 1], [1, 512]]}` for ranges."""
+
+
+class _Flexible(NamedTuple):
+    """One enumerated shape of an input, or the top of its ranges."""
+
+    name: str
+    shape: Sequence[int]
+    is_range: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,13 +50,24 @@ def neural_engine_findings(package: Package) -> list[Finding]:
     """At most one finding for each limit, over all parts, stages and functions."""
     descriptions = [part.spec.description for part in package.parts.values()]
     descriptions += [s.description(name) for s in package.stages for name in s.functions]
-    return graph_findings(package.functions, [f for d in descriptions for f in d.input])
+    flexible = [shape for d in descriptions for feature in d.input for shape in _described(feature)]
+    return _findings(package.functions, flexible)
 
 
-def graph_findings(functions: Sequence[Function], inputs: Sequence[Message] = ()) -> list[Finding]:
-    """Only the `FeatureDescription`s in `inputs` tell flexible shapes, and a dump has none."""
+def text_findings(functions: Sequence[Function], text: str) -> list[Finding]:
+    """The same for the functions that were read from MIL text. Their flexible shapes are matched
+    in the text, as a pasted dump has often lost the types that a parser needs."""
+    flexible = []
+    for name, is_ranged, listed in _ENTRY.findall("".join(_FLEXIBLE.findall(text))):
+        sizes = [int(size) for size in re.findall(r"-?\d{1,19}", listed)]
+        top = sizes[1::2] if is_ranged else sizes
+        flexible.append(_Flexible(name, top, bool(is_ranged) and sizes[::2] != top))
+    return _findings(functions, flexible)
+
+
+def _findings(functions: Sequence[Function], flexible: Sequence[_Flexible]) -> list[Finding]:
+    largest: list[_Shaped] = [(each.name, each.shape) for each in flexible]
     tensors = [tensor for function in functions for tensor in _tensors(function)]
-    flexible = [(feature.name, shape) for feature in inputs for shape in _largest(feature.type)]
     states = [
         (name, declared.shape)
         for function in functions
@@ -52,14 +78,14 @@ def graph_findings(functions: Sequence[Function], inputs: Sequence[Message] = ()
         _finding(
             "size",
             "tensor",
-            [tensor for tensor in flexible + tensors if _is_too_large(tensor[1])],
+            [tensor for tensor in largest + tensors if _is_too_large(tensor[1])],
             f"may leave the Neural Engine, which is reported to take at most {_MAX_SIDE:,} on the "
             f"last two axes and {_MAX_CHANNELS:,} on the others.",
         ),
         _finding(
             "range",
             "input",
-            [(f.name, shape) for f in inputs if _is_range(f.type) for shape in _largest(f.type)],
+            [(each.name, each.shape) for each in flexible if each.is_range],
             "with a range of shapes may keep the model off the Neural Engine. Convert it with a "
             "fixed length or enumerated shapes, or load it with the hint `reshapeFrequency` set "
             "to infrequent.",
@@ -105,19 +131,15 @@ def _is_too_large(shape: Sequence[int | None]) -> bool:
     )
 
 
-def _ranges(kind: Message) -> Sequence[Message]:
-    if kind.imageType.HasField("imageSizeRange"):
-        return kind.imageType.imageSizeRange.heightRange, kind.imageType.imageSizeRange.widthRange
-    return kind.multiArrayType.shapeRange.sizeRanges
-
-
-def _is_range(kind: Message) -> bool:
-    return any(sizes.lowerBound != sizes.upperBound for sizes in _ranges(kind))
-
-
-def _largest(kind: Message) -> Iterator[Sequence[int]]:
-    """Each enumerated shape of a flexible input, or the top of its ranges."""
-    yield from (option.shape for option in kind.multiArrayType.enumeratedShapes.shapes)
-    yield from ((size.height, size.width) for size in kind.imageType.enumeratedSizes.sizes)
-    if ranges := _ranges(kind):
-        yield [max(sizes.upperBound, -1) for sizes in ranges]
+def _described(feature: Message) -> Iterator[_Flexible]:
+    array, image = feature.type.multiArrayType, feature.type.imageType
+    for option in array.enumeratedShapes.shapes:
+        yield _Flexible(feature.name, option.shape)
+    for size in image.enumeratedSizes.sizes:
+        yield _Flexible(feature.name, (size.height, size.width))
+    ranges = array.shapeRange.sizeRanges
+    if image.HasField("imageSizeRange"):
+        ranges = image.imageSizeRange.heightRange, image.imageSizeRange.widthRange
+    if ranges:
+        is_range = any(sizes.lowerBound != sizes.upperBound for sizes in ranges)
+        yield _Flexible(feature.name, [max(sizes.upperBound, -1) for sizes in ranges], is_range)

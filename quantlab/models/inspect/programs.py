@@ -13,6 +13,7 @@ from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
 from quantlab.models.inspect.dump import read_functions
 from quantlab.models.inspect.hazards import find_hazards, lookalikes
+from quantlab.models.inspect.neural_engine import Finding, neural_engine_findings, text_findings
 from quantlab.models.inspect.offsets import Recovery, recover
 from quantlab.models.inspect.report import Report, Signature, Weight, named
 from quantlab.models.inspect.weights import ZeroPoints, describe
@@ -33,7 +34,8 @@ def inspect_package(package: Package, format_name: str) -> Report:
         for name, function in stage.functions.items()
     }
     try:
-        report = _report(str(package.path), format_name, functions, Recovery())
+        limits = neural_engine_findings(package)
+        report = _report(str(package.path), format_name, functions, Recovery(), limits)
     except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):
         # An invalid package is still worth describing, so it is validated only if that fails.
         validate_program(upgrade(package, package.os))
@@ -52,7 +54,8 @@ def inspect_text(text: str, name: str, format_name: str) -> Report:
     if tree.is_stripped:
         recovery = recover(dumped.functions)
         dumped = read_functions(tree, recovery.restored)
-    report = _report(name, format_name, {f.name: f for f in dumped.functions}, recovery)
+    limits = text_findings(dumped.functions, text)
+    report = _report(name, format_name, {f.name: f for f in dumped.functions}, recovery, limits)
     literals = [c for f in dumped.functions for op in f.ops for c in op.literals()]
     declared = {f.name: [variable.name for variable in f.inputs] for f in tree.functions}
     missing = [n for f in dumped.functions for n in f.inputs if n not in declared[f.name]]
@@ -82,7 +85,11 @@ def inspect_text(text: str, name: str, format_name: str) -> Report:
 
 
 def _report(
-    source: str, format_name: str, functions: Mapping[str, Function], recovery: Recovery
+    source: str,
+    format_name: str,
+    functions: Mapping[str, Function],
+    recovery: Recovery,
+    limits: Sequence[Finding],
 ) -> Report:
     listed = list(functions.values())
     sites = survey_functions(listed).sites
@@ -96,7 +103,7 @@ def _report(
         for op in function.ops
         if op.is_constant and op not in covered
     )
-    warnings = find_hazards(listed, weights)
+    warnings = [*find_hazards(listed, weights), *map(str, limits)]
     return Report(
         source,
         format_name,

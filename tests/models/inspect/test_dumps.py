@@ -43,6 +43,7 @@ def test_the_embedder_has_171_weights_and_4_quantized_tables(inspected):
         "4 rotary tables quantized like a weight",
         "an infinite mask is multiplied",
         "145 of 145 norms square in fp16",
+        "96 tensors",  # Of rank 5, as grouped attention repeats its keys and values.
     ]
 
 
@@ -81,7 +82,9 @@ def test_the_language_models_tied_embedding_is_one_weight(inspected):
     assert tied["roles"] == ["embedding", "head"]
     assert len(report["weights"]) == 28 * 7 + 1
     # Its norms square in fp32.
-    [warning] = report["warnings"]
+    warning, size, rank = report["warnings"]
+    assert "[1, 1, 217232]) may leave the Neural Engine" in size
+    assert "[28, 1, 4, 2048, 128]) of a rank above 4" in rank
     assert "left in float ('tok_weight_to_fp16'" in warning
 
 

@@ -1,5 +1,6 @@
 """Each reported limit of the Neural Engine, from just within it and just past it."""
 
+import json
 from pathlib import Path
 
 import feature_packages
@@ -12,16 +13,18 @@ from quantlab.mil.text.salvage import salvage
 from quantlab.mil.text.tokens import Source
 from quantlab.mil.values import AbsentWeights
 from quantlab.models.inspect.dump import read_functions
-from quantlab.models.inspect.neural_engine import graph_findings, neural_engine_findings
+from quantlab.models.inspect.neural_engine import neural_engine_findings, text_findings
 
 
 def found(findings):
     return {finding.limit: finding.names for finding in findings}
 
 
-def in_text(inputs, body="", result="x"):
-    text = f"program(1.3) {{ func main<ios18>({inputs}) {{\n{body}\n}} -> ({result}); }}"
-    return graph_findings(read_functions(salvage(Source(text, "dump")), {}).functions)
+def in_text(inputs, body="", result="x", attributes=""):
+    text = (
+        f"program(1.3) {{ func main<ios18>({inputs}) {attributes} {{\n{body}\n}} -> ({result}); }}"
+    )
+    return text_findings(read_functions(salvage(Source(text, "dump")), {}).functions, text)
 
 
 def without_weights(*kind, edit=lambda _: None):
@@ -96,3 +99,33 @@ def test_an_enumerated_shape_can_be_too_large():
     assert found(neural_engine_findings(without_weights("enumerated", edit=edit))) == {
         "size": ("x",)
     }
+
+
+@pytest.mark.parametrize(
+    ("shapes", "limits"),
+    [
+        ('"RangeDims", {{"x", [[1, 1], [8, 512]]}}', ["range"]),
+        ('"RangeDims", {{"x", [[1, 1], [8, 8]]}}', []),
+        ('"RangeDims", {{"x", [[1, 1], [8, -1]]}}', ["size", "range"]),
+        ('"EnumeratedShapes", {{"0a", {{"x", [1, 8]}}}, {"0b", {{"x", [2, 512]}}}}', []),
+        ('"EnumeratedShapes", {{"0a", {{"x", [1, 8]}}}, {"0b", {{"x", [1, 20000]}}}}', ["size"]),
+    ],
+)
+def test_text_gives_its_flexible_shapes_even_without_their_types(shapes, limits):
+    attribute = '[FlexibleShapeInformation = tuple>>((("DefaultShapes", {{"x", [1, 8]}}), (%s)))]'
+    findings = in_text("tensor<fp16, [?, ?]> x", attributes=attribute % shapes)
+    assert found(findings) == dict.fromkeys(limits, ("x",))
+
+
+def test_inspect_warns_of_a_package(cli):
+    _, output, _ = cli("inspect", feature_packages.package("ranged"), "--json")
+    (warning,) = json.loads(output)["warnings"]
+    assert "'x'; reaches [5, 8]) with a range of shapes" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "ranges"), [("parakeet_eou_preprocessor", 1), ("minilm_l6_v2_b", 0)]
+)
+def test_inspect_warns_of_a_compiled_model_without_weights(name, ranges, shared, cli):
+    _, output, _ = cli("inspect", shared / f"models/compiled/{name}.mlmodelc", "--json")
+    assert output.count("reaches [1, 32000]) with a range") == output.count("a range") == ranges
