@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import uuid
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -89,17 +90,24 @@ class _Plan:
 
 
 class _Loads(list):
-    """The path, unit and function of each load, with each one's `hints` apart."""
+    """The path, unit and function of each load, with each one's `hints` apart. `lent` has weak
+    references to the inputs of the last call."""
 
     def __init__(self):
         self.hints = []
 
 
 def pretend_to_be_a_mac(
-    monkeypatch, macos="15.1", refused=(), spoil=None, accelerated=("linear", "conv")
+    monkeypatch,
+    macos="15.1",
+    refused=(),
+    spoil=None,
+    accelerated=("linear", "conv"),
+    is_virtual=False,
 ):
     """Returns the list of what is loaded. Units in `refused` fail to load, and `spoil(unit,
-    outputs)` may change what a call returns. A child's calls are made in this process."""
+    outputs)` may change what a call returns. A virtual Mac has no Neural Engine. A child's calls
+    are made in this process."""
     loads, version = _Loads(), tuple(map(int, macos.split(".")))
 
     class Bridge:
@@ -109,6 +117,17 @@ def pretend_to_be_a_mac(
             if unit in refused:
                 raise RuntimeError("Error compiling model")
             self._model, self._unit = quantlab.load(path, function or None, "fp16", "cpu"), unit
+            self._path = path
+
+        def get_compiled_model_path(self):
+            link = self.compileModel(self._path)
+            weakref.finalize(self, os.unlink, link)
+            return link
+
+        @staticmethod
+        def get_available_compute_devices():
+            kinds = list(_DEVICES.values())[: 2 if is_virtual else 3]
+            return [object.__new__(kind) for kind in kinds]
 
         @staticmethod
         def maximum_supported_specification_version():
@@ -138,6 +157,7 @@ def pretend_to_be_a_mac(
                 else:
                     assert value.dtype in (np.float32, np.int32)
                     assert value.flags.c_contiguous
+            loads.lent = [weakref.ref(value) for value in inputs.values()]
             returned = self._model.predict(inputs, state and state.state)
             outputs = {name: _as_coreml_gives(value) for name, value in returned.items()}
             if spoil:

@@ -4,7 +4,7 @@ import math
 import platform
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,18 +17,23 @@ from PIL import Image
 
 from quantlab.mil.compiled import is_compiled
 from quantlab.mil.package import Package, pipeline_of
+from quantlab.runtime.compute_plan import DEVICES, UNITS, compiled_folder, cost_shares, placement
 from quantlab.runtime.executor import Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes, read_feature
 from quantlab.runtime.model import Model
 from quantlab.runtime.state import StateCell
 from quantlab.runtime.tensors import carrier, to_tensor
-from quantlab.support.errors import InputError, first_line, unknown
+from quantlab.support.errors import InputError, first_line, unknown, warn
 from quantlab.support.quiet import silenced
 
 BACKENDS = ("torch", "coreml")
 
-UNITS = {"cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE", "all": "ALL"}
-"""Core ML may always fall back on the CPU, so a unit is allowed and never forced."""
+_LEAST_SHARE = 0.5
+"""With less of the cost than this, a device did not really run the model."""
+
+_LENT: dict[tuple[Path, str | None, str], object] = {}
+"""The last inputs of each function. Core ML lets go of them a second after the call, on a thread
+of its own, and freeing them there without Python's lock is reported to crash the process."""
 
 
 def macos_version() -> str:
@@ -41,7 +46,8 @@ def why_no_coreml(os: int = 0) -> str | None:
     if not (macos := macos_version()):
         return f"Core ML runs only on macOS, and this is {platform.system()}"
     needed = os if os >= 26 else os - 3  # macOS 15 has the Core ML of iOS 18.
-    if int(macos.partition(".")[0]) < needed:
+    major = int(macos.partition(".")[0])
+    if (26 if major == 16 else major) < needed:  # To an older program, macOS 26 may say it is 16.
         return f"a package for iOS {os} needs macOS {needed}, and this is macOS {macos}"
     return None
 
@@ -64,12 +70,18 @@ class CoreMLModel(Model):
     """`device` is where its outputs are put. `seconds` is what Core ML took over the last call.
 
     Core ML holds the values of a state: a `State` gives the first values, then is only a key.
+    With `reads_plan`, loading warns if the GPU or Neural Engine that `unit` names does little.
     """
 
     runs_whole = True
 
     def __init__(
-        self, package: Package, function: str | None = None, unit: str = "all", device: str = "cpu"
+        self,
+        package: Package,
+        function: str | None = None,
+        unit: str = "all",
+        device: str = "cpu",
+        reads_plan: bool = True,
     ) -> None:
         if unit not in UNITS:
             raise unknown("compute unit", unit, UNITS)
@@ -78,8 +90,10 @@ class CoreMLModel(Model):
         self.precision = "native"
         self.unit = unit
         self.seconds = math.nan
+        self._reads_plan = reads_plan
         self.parts = {
-            name: CoreMLModel(m.package, None, unit, device) for name, m in self.parts.items()
+            name: CoreMLModel(m.package, None, unit, device, reads_plan)
+            for name, m in self.parts.items()
         }
         self._held: WeakKeyDictionary[StateCell, Any] = WeakKeyDictionary()
 
@@ -88,7 +102,7 @@ class CoreMLModel(Model):
         return f"coreml-{self.unit}-macos{macos_version()}"
 
     def with_function(self, function: str) -> Model:
-        return CoreMLModel(self.package, function, self.unit, self.device.type)
+        return CoreMLModel(self.package, function, self.unit, self.device.type, self._reads_plan)
 
     def forward(
         self,
@@ -105,6 +119,7 @@ class CoreMLModel(Model):
             start = time.perf_counter()
             returned = native.predict(inputs, state=state)
             self.seconds = time.perf_counter() - start
+            _LENT[self.package.path, self.function, self.unit] = inputs
             outputs = {n: self._taken(f, returned[n]) for n, f in self.output_features.items()}
         for op, watcher in (watchers or {}).items():
             assert op.type == "classify"
@@ -118,7 +133,19 @@ class CoreMLModel(Model):
 
     @cached_property
     def _loaded(self) -> Any:
-        return loaded(self.package, self.function, self.unit)
+        package, unit = self.package, self.unit
+        native = loaded(package, self.function, unit)
+        if self._reads_plan and unit in ("gpu", "ane"):
+            function, path = self.function or package.stages[0].default_function, package.path
+            shares = None
+            with suppress(InputError), _explained(package, unit):
+                path = path if is_compiled(path) else Path(native.get_compiled_model_path())
+                shares = cost_shares(path, function, unit)
+            if shares and (
+                text := misplaced(package, function, package.path.name, unit, unit, shares)
+            ):
+                warn(text)
+        return native
 
     def _state(self, values: Mapping[str, Any]) -> Any:
         if not self.states:
@@ -182,9 +209,19 @@ def is_hinted(package: Package, function: str | None, unit: str) -> bool:
     return False
 
 
-def compiled_folder(path: Path) -> str:
-    """A compiled model may have been named by the program in it."""
-    return str(path if path.is_dir() else path.parent)
+def misplaced(
+    package: Package, function: str, name: str, unit: str, device: str, shares: Mapping[str, float]
+) -> str:
+    """A warning if `device` has little of the cost of the function, which is shown as `name`."""
+    if shares[device] >= _LEAST_SHARE:
+        return ""
+    text = (
+        f"On '{unit}', Core ML plans only {shares[device]:.0%} of the cost of {name} for the "
+        f"{DEVICES[device]} ({placement(shares)}), so these figures say little about it."
+    )
+    if is_hinted(package, function, unit):
+        return f"{text} The calls had the hint `reshapeFrequency`, which the plan cannot have."
+    return text + " `quantlab inspect` lists likely causes." * (device == "ane")
 
 
 @contextmanager

@@ -21,9 +21,9 @@ from quantlab.runs.verify.cases import Case, Cases, file_digests, read_cases
 from quantlab.runs.verify.child import CrashError, HangError, child_process
 from quantlab.runs.verify.recording import make_cases, title
 from quantlab.runs.verify.replay import replay, worst
-from quantlab.runs.verify.units import LEAST_SHARE, Measurement, machine, measure
-from quantlab.runtime.compute_plan import DEVICES
-from quantlab.runtime.coreml import UNITS, is_hinted, why_no_coreml
+from quantlab.runs.verify.units import Measurement, machine, measure, why_skipped
+from quantlab.runtime.compute_plan import DEVICES, UNITS, placement
+from quantlab.runtime.coreml import misplaced, why_no_coreml
 from quantlab.runtime.model import Model
 from quantlab.support import filenames, progress
 from quantlab.support.errors import InputError, warn
@@ -35,7 +35,7 @@ _SAME_EXECUTOR = 40.0, 0.99
 """SQNR and share of equal integers. Another machine's sums differ far less, even where a program
 rounds its activations."""
 
-_USABLE = 20.0, 0.9
+USABLE = 20.0, 0.9
 """Half precision alone does not bring the SQNR or the share of equal integers below these."""
 
 
@@ -160,6 +160,9 @@ def _check_unit(
     measured: dict[str, Measurement] = {}
     cautions = []
     with child_process(timeout) as child:
+        if reason := why_skipped(child, unit):
+            found.unchecked.append(f"Core ML on {unit}: {reason}.")
+            return
         for case in cases:
             package, name = packages[case.package], title(case, cases)
             try:
@@ -173,7 +176,9 @@ def _check_unit(
             if not result.shares:
                 cautions.append(f"Where {name} runs on '{unit}' is unknown: {result.why_no_plan}.")
                 found.unchecked.append(cautions[-1])
-            elif caution := _misplaced(package, case.function, name, unit, result):
+            elif (device := _device(package, unit)) and (
+                caution := misplaced(package, case.function, name, unit, device, result.shares)
+            ):
                 cautions.append(caution)
                 warn(caution)
     figures = _figures(measured) | {"warning": " ".join(cautions) or None}
@@ -182,12 +187,12 @@ def _check_unit(
     ms = figures.get("ms")
     outcome = "it loads" if ms is None else f"{agreement} against the executor, {ms:.3g} ms"
     plans = [
-        f"{f'{name} on ' * (len(measured) > 1)}{m.placement}"
+        f"{f'{name} on ' * (len(measured) > 1)}{placement(m.shares)}"
         for name, m in measured.items()
         if m.shares
     ]
     line = f"Core ML on {unit}: {outcome}." + f" Planned: {'; '.join(plans)}." * bool(plans)
-    (found.checked if agreement.reaches(*_USABLE) else found.failed).append(line)
+    (found.checked if agreement.reaches(*USABLE) else found.failed).append(line)
 
 
 def _failure(error: Exception, name: str, unit: str) -> str:
@@ -200,24 +205,14 @@ def _failure(error: Exception, name: str, unit: str) -> str:
     )
 
 
-def _misplaced(package: Package, function: str, name: str, unit: str, result: Measurement) -> str:
-    """A warning if the unit's own device does little. Under `all`, that is the recipe's target."""
+def _device(package: Package, unit: str) -> str | None:
+    """The accelerator that should do the work. Under `all`, that is the recipe's target."""
     device: Any = unit
     if unit == "all":
         device = read_provenance(package)
         for key in ("recipe", "target", "compute"):
             device = device.get(key) if isinstance(device, dict) else None
-    if device not in ("gpu", "ane") or result.shares[device] >= LEAST_SHARE:
-        return ""
-    text = (
-        f"On '{unit}', Core ML plans only {result.shares[device]:.0%} of the cost of {name} for "
-        f"the {DEVICES[device]} ({result.placement}), so these figures say little about it."
-    )
-    if is_hinted(package, function, unit):
-        return (
-            f"{text} The timed calls had the hint `reshapeFrequency`, which the plan cannot have."
-        )
-    return text + " `quantlab inspect` lists likely causes." * (device == "ane")
+    return device if device in ("gpu", "ane") else None
 
 
 def _figures(measured: Mapping[str, Measurement]) -> Row:

@@ -12,12 +12,9 @@ from quantlab.mil.read import read_package
 from quantlab.runs.verify.cases import Case
 from quantlab.runs.verify.child import Child, CrashError
 from quantlab.runs.verify.replay import Agreement, latency_ms, replay
-from quantlab.runtime.compute_plan import DEVICES, cost_shares
+from quantlab.runtime.compute_plan import cost_shares, why_no_unit
 from quantlab.runtime.coreml import CoreMLModel, loaded, macos_version
 from quantlab.support.errors import InputError
-
-LEAST_SHARE = 0.5
-"""With less of the cost than this, a device did not really run the model."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +29,6 @@ class Measurement:
     shares: Mapping[str, float]
     why_no_plan: str = ""
 
-    @property
-    def placement(self) -> str:
-        """Such as `Neural Engine 97%, CPU 3%`."""
-        ranked = sorted(self.shares.items(), key=lambda pair: -pair[1])
-        return ", ".join(f"{DEVICES[key]} {share:.0%}" for key, share in ranked if share >= 0.005)
-
 
 def measure(child: Child, package: Package, case: Case, unit: str) -> Measurement:
     """Raises `InputError` if Core ML refuses the package, and `CrashError` if it crashes or hangs.
@@ -50,6 +41,13 @@ def measure(child: Child, package: Package, case: Case, unit: str) -> Measuremen
     except CrashError as error:
         return Measurement(agreement, ms, {}, f"the process that read the compute plan {error}")
     return Measurement(agreement, ms, shares)
+
+
+def why_skipped(child: Child, unit: str) -> str | None:
+    """Why a unit is not to be tried. If Core ML cannot even say, trying will show the fault."""
+    with suppress(CrashError):
+        return child.call(why_no_unit, unit)
+    return None
 
 
 def machine() -> str:
@@ -66,5 +64,5 @@ def _run(path: Path, case: Case, unit: str) -> tuple[Agreement | None, float | N
     if not case.calls:
         loaded(package, case.function, unit)
         return None, None
-    model = CoreMLModel(package, case.function, unit)
+    model = CoreMLModel(package, case.function, unit, reads_plan=False)
     return replay(model, case), latency_ms(model, case)

@@ -1,13 +1,17 @@
 """Where Core ML runs a package, and what is left when it crashes or hangs."""
 
+import gc
 import json
 import multiprocessing
 import os
 import time
+import warnings
+import weakref
 from pathlib import Path
 
 import coreml_stand_in
 import feature_packages
+import numpy as np
 import pytest
 from coreml_stand_in import pretend_to_be_a_mac
 
@@ -15,8 +19,8 @@ from quantlab.mil.read import read_package
 from quantlab.runs.verify import units
 from quantlab.runs.verify.child import Child, CrashError, HangError, child_process
 from quantlab.runtime.compute_plan import cost_shares
-from quantlab.runtime.coreml import loaded
-from quantlab.support.errors import InputError
+from quantlab.runtime.coreml import CoreMLModel, loaded, why_no_coreml
+from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.support.files import check_package_out
 
 
@@ -60,6 +64,57 @@ def test_a_function_with_no_plan_gets_no_share(cli, monkeypatch):
     ]
     assert "Where function 'project'" in found["coreml_ane_warning"]
     assert found["coreml_ane_warning"] in found["not_checked"]
+
+
+def test_a_virtual_mac_is_never_asked_for_its_neural_engine(cli, monkeypatch):
+    loads = pretend_to_be_a_mac(monkeypatch, is_virtual=True)
+    status, found, _ = verified(cli, feature_packages.package("plain"))
+    assert (status, [unit for _, unit, _ in loads]) == (0, ["CPU_ONLY", "CPU_AND_GPU"])
+    assert "Core ML on ane: this Mac has no Neural Engine." in found["not_checked"]
+    assert not any(column.startswith(("coreml_ane", "coreml_all")) for column in found)
+
+
+def test_scoring_warns_if_the_named_device_does_little(monkeypatch):
+    package, inputs = read_package(feature_packages.package("plain")), {"x": np.ones((1, 8))}
+    pretend_to_be_a_mac(monkeypatch, accelerated=())
+    with pytest.warns(QuantlabWarning, match="only 0% .* for the Neural Engine"):
+        CoreMLModel(package, unit="ane").predict(inputs)
+    with warnings.catch_warnings(action="error", category=QuantlabWarning):
+        CoreMLModel(package, unit="all").predict(inputs)
+        pretend_to_be_a_mac(monkeypatch)
+        CoreMLModel(package, unit="ane").predict(inputs)
+
+
+def test_the_last_inputs_outlive_the_model(monkeypatch):
+    loads = pretend_to_be_a_mac(monkeypatch)
+    CoreMLModel(read_package(feature_packages.package("plain"))).predict({"x": np.ones((1, 8))})
+    gc.collect()
+    assert [held().tolist() for held in loads.lent] == [[[1] * 8]]
+
+
+def test_a_model_is_freed_before_its_child_is_killed(cli, monkeypatch):
+    """Only then does coremltools delete its compiled copy."""
+    models = []
+
+    def tracked(*arguments):
+        models.append(weakref.ref(model := loaded(*arguments)))
+        return model
+
+    path = feature_packages.package("stateful")
+    pretend_to_be_a_mac(monkeypatch)
+    monkeypatch.setattr("quantlab.runtime.coreml.loaded", tracked)
+    gc.disable()
+    try:
+        verified(cli, path)
+        assert [model() for model in models] == [None] * 4
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("macos", "runs"), [("15.7", False), ("16.0", True), ("26.1", True)])
+def test_macos_26_is_known_by_either_number(macos, runs, monkeypatch):
+    pretend_to_be_a_mac(monkeypatch, macos)
+    assert (why_no_coreml(26) is None) == runs
 
 
 def test_an_old_macos_has_no_plan(monkeypatch):
