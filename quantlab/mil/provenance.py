@@ -98,7 +98,7 @@ def source_of(package: Package) -> str | None:
         return name
     with suppress(OSError):
         folder = Path(_note(name, package).read_text("utf-8", "surrogateescape"))
-        if folder.is_dir():
+        if _FOLDER + folder.name == name and folder.is_dir():
             return str(folder)
     warn(
         f"{package.path.name} was converted from a folder named '{name.removeprefix(_FOLDER)}', "

@@ -26,7 +26,7 @@ from quantlab.runtime.accelerators import repeatable
 from quantlab.search.measure import PlanScorer
 from quantlab.search.space import Space
 from quantlab.support import progress
-from quantlab.support.cache import cached, entry_path, fingerprint, reading
+from quantlab.support.cache import cached, fingerprint, is_cached, reading
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset, Sample
@@ -111,7 +111,7 @@ class Estimator:
             if index not in found:
                 # The same backward passes serve every scheme that the cache lacks.
                 later = range(index + 1, len(names))
-                wanted = [index, *(i for i in later if not entry_path(names[i]).exists())]
+                wanted = [index, *(i for i in later if not is_cached(names[i]))]
                 arguments = samples, space.sites, partial(alternatives, wanted), len(wanted)
                 losses = estimate_losses(self.reference, self.task, *arguments, self.seed)
                 found.update(zip(wanted, np.moveaxis(losses, 2, 0), strict=True))

@@ -3,6 +3,9 @@
 A name is `KIND/KEY...`. The names of one kind and key form a group, which is evicted as a whole.
 Each process lists the groups that it uses in a lease, a file that it keeps locked. One file serves
 all its groups, because a lock for each would exceed the limit on open files in a long sweep.
+
+Beside each entry lies its seal. That is empty while the entry is being made, and then holds a hash
+of its files. It also tells quantlab's entries from whatever else the folder holds.
 """
 
 import fcntl
@@ -13,6 +16,7 @@ import os
 import re
 import secrets
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,15 +27,15 @@ from zipfile import BadZipFile
 from filelock import BaseFileLock, FileLock
 from platformdirs import user_cache_path
 
-from quantlab.support.errors import InputError, first_line, writing
+from quantlab.support.errors import InputError, first_line, warn, writing
 from quantlab.support.files import staged, user_path
 from quantlab.support.scratch import clear_abandoned, discard, try_lock
 
 DEFAULT_GIGABYTES = 20
 KINDS = ("conversions", "candidates", "steps", "gradients", "sensitivity", "transcripts")
-"""Eviction removes only files that are in these folders and are named by a key."""
 
-_GROUP = re.compile(r"([0-9a-f]{24})(\.(mlpackage|npy|npz|json))?(\.lock)?")
+_KEY = re.compile(r"[0-9a-f]{24}")
+_SEAL, _LOCK = ".quantlab", ".lock"
 _LEASES = "leases"
 _LEASE = re.compile(r"[0-9a-f]{16}\.lease")
 
@@ -83,24 +87,52 @@ def file_digest(path: Path) -> str:
 
 
 def cached(name: str, make: Callable[[Path], object]) -> Path:
-    """Return the entry's path. If the entry is missing, first call `make` with a path to write."""
+    """Return the entry's path. If the entry is missing or damaged, first call `make` with a path
+    to write."""
     entry, root, limit = entry_path(name), cache_root(), size_limit()
-    if entry.exists():
+    if is_cached(name):
         return entry
+    kind, seal = name.partition("/")[0], Path(f"{entry}{_SEAL}")
     with _using(root):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(entry.with_name(f"{entry.name}.lock")).acquire()
+        lock = FileLock(f"{entry}{_LOCK}").acquire()
     with lock:
-        if not entry.exists():
-            with staged(entry, within=root / name.partition("/")[0]) as draft:
+        if not is_cached(name):
+            # An empty seal is left by a run that was stopped, which is no damage.
+            if _size(seal) if seal.exists() else entry.exists():
+                warn(
+                    f"an entry of the cache in {root / kind} is damaged, or has no checksum as an "
+                    "earlier quantlab wrote it, so it is made again."
+                )
+            with _using(root):
+                seal.write_bytes(b"")
+                discard(entry)
+            with staged(entry, within=root / kind) as draft:
                 make(draft)
+            with _using(root):
+                seal.write_bytes(_checksum(name, entry))
     lease = _leases[root]
-    lease.unchecked += _measure(entry)[0]
+    lease.unchecked += _size(entry)
     # Measuring walks the whole cache, which is too slow to do for each small entry.
     if lease.unchecked > max(limit / 100, 1e6):
         lease.unchecked = 0
         trim(limit)
     return entry
+
+
+def is_cached(name: str) -> bool:
+    """Whether the entry is there, with exactly the content that it was made with."""
+    entry = entry_path(name)
+    try:
+        return Path(f"{entry}{_SEAL}").read_bytes() == _checksum(name, entry)
+    except OSError:
+        return False
+
+
+def _checksum(name: str, entry: Path) -> bytes:
+    """Leaves out hidden files, which Finder adds to any folder that it shows."""
+    files = [p for p in entry.rglob("[!.]*") if not p.is_dir()] if entry.is_dir() else [entry]
+    return fingerprint(name, {str(f.relative_to(entry)): file_digest(f) for f in files}).encode()
 
 
 def cache_lock(name: str) -> BaseFileLock:
@@ -131,13 +163,13 @@ def entry_path(name: str) -> Path:
 
 @contextmanager
 def reading(entry: Path) -> Iterator[Path]:
-    """Turn a failure to read an entry into a message with the remedy."""
+    """Give the remedy if an entry that was sound when it was checked now cannot be read."""
     try:
         yield entry
     except (ValueError, KeyError, EOFError, BadZipFile, FileNotFoundError) as error:
         raise InputError(
-            f"the cache entry {entry} is damaged ({first_line(error).partition('. ')[0]}). Delete "
-            "it or run `quantlab cache clear`, and it will be made again."
+            f"the cache entry {entry} is damaged ({first_line(error).partition('. ')[0]}). Run "
+            "the command again; if that does not help, run `quantlab cache clear`."
         ) from error
 
 
@@ -163,13 +195,15 @@ def contents() -> list[Group]:
     root = cache_root()
     in_use, found = _groups_in_use(root), []
     for kind in KINDS:
-        paths: dict[str, list[Path]] = {}
-        for path in (root / kind).glob("*"):
-            if match := _GROUP.fullmatch(path.name):
-                paths.setdefault(match[1], []).append(path)
-        for key, own in paths.items():
-            sizes, times = zip(*map(_measure, own), strict=True)
-            found.append(Group(kind, tuple(own), sum(sizes), max(times), f"{kind}/{key}" in in_use))
+        paths: dict[str, list[Path]] = defaultdict(list)
+        for path in _own_files(root / kind):
+            paths[path.name.partition(".")[0]].append(path)
+        keys = {path.name.partition(".")[0] for path in (root / kind).glob("*")}
+        for key in filter(_KEY.fullmatch, keys):
+            if own := paths[key] or _own_files(root / kind / key):
+                size = sum(_size(path) for path in own if path.suffix != _SEAL)
+                used = max(map(_time, [*own, root / kind / key]))
+                found.append(Group(kind, tuple(own), size, used, f"{kind}/{key}" in in_use))
     return sorted(found, key=lambda group: group.last_used)
 
 
@@ -191,20 +225,41 @@ def trim(limit: float) -> list[Group]:
             if (total > limit or not limit) and not group.is_in_use:
                 for path in group.paths:
                     discard(path)
+                if (folder := group.paths[0].parent).name != group.kind:
+                    with suppress(OSError):
+                        folder.rmdir()
                 total -= group.bytes
                 evicted.append(group)
     return evicted
 
 
-def _measure(path: Path) -> tuple[int, float]:
-    """Return the size and modification time of a file or folder."""
+def _own_files(folder: Path) -> list[Path]:
+    """The entries that quantlab made in a folder, each followed by its lock and its seal.
+
+    An entry of an earlier quantlab has no seal, and is known by its empty lock.
+    """
+    files = set(folder.glob("*"))
+    locks = {file for file in files if file.suffix == _LOCK and not _size(file)}
+    marks = locks | {file for file in files if file.suffix == _SEAL}
+    stems = sorted({mark.stem for mark in marks})
+    own = (folder / f"{stem}{suffix}" for stem in stems for suffix in ("", _LOCK, _SEAL))
+    return [path for path in own if path in files]
+
+
+def _size(path: Path) -> int:
+    """Of a file or folder. Another process may remove it meanwhile."""
     try:
         status = path.lstat()
-        if stat.S_ISDIR(status.st_mode):
-            return sum(_measure(inner)[0] for inner in path.iterdir()), status.st_mtime
+        return sum(map(_size, path.iterdir())) if stat.S_ISDIR(status.st_mode) else status.st_size
     except FileNotFoundError:
-        return 0, 0.0
-    return status.st_size, status.st_mtime
+        return 0
+
+
+def _time(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except FileNotFoundError:
+        return 0.0
 
 
 @contextmanager

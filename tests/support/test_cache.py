@@ -5,7 +5,7 @@ import pytest
 from faults import forked, kill, start, tree, wait
 
 from quantlab.support import cache
-from quantlab.support.errors import InputError
+from quantlab.support.errors import InputError, QuantlabWarning
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,10 @@ def test_clearing_spares_what_another_process_uses_until_that_is_killed(root, cl
 
 def test_clearing_removes_only_what_quantlab_made(root, cli):
     key = cache.fingerprint("x")
-    for file in ("notes.txt", "steps/notes.txt", f"steps/{key}.txt", f"photos/{key}", "leases/a"):
+    plain = ["notes.txt", "steps/notes.txt", f"steps/{key}.txt", f"photos/{key}", "leases/a"]
+    # Other programs, such as MongoDB, also name things by 24 hexadecimal digits.
+    alike = [f"transcripts/{key}.json", f"gradients/{key}/a.npz", f"sensitivity/{key}.npy.lock"]
+    for file in (*plain, *alike, f"conversions/{key}.mlpackage/a", f"candidates/{key}/mine.npz"):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_text("the user's")
     before = tree(root)
@@ -92,6 +95,56 @@ def test_clearing_removes_only_what_quantlab_made(root, cli):
     assert "1.00 MB used" in cli("cache")[1]
     assert cli("cache", "clear")[0] == 0
     assert {file: data for file, data in tree(root).items() if data} == before
+
+
+def test_entries_of_the_release_are_cleared_or_made_again(root, cli):
+    key = cache.fingerprint("x")
+    for file in (name("a"), name("b"), f"candidates/{key}/one.npz"):
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).write_text("unchecked")
+        (root / f"{file}.lock").touch()
+    with cache.session(), pytest.warns(QuantlabWarning, match="no checksum"):
+        assert add("a").read_bytes() == bytes(10**6)
+    cli("cache", "clear")
+    assert not [*root.glob("steps/*"), *root.glob("candidates/*")]
+
+
+def _change_unseen(file):
+    before = file.stat()
+    file.write_bytes(b"!" + file.read_bytes()[1:])
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("inner", ["", "Data/weights"])
+@pytest.mark.parametrize("of_seal", [False, True])
+@pytest.mark.parametrize("damage", [_change_unseen, os.unlink, lambda file: os.truncate(file, 3)])
+def test_a_damaged_entry_is_made_again_once(damage, of_seal, inner):
+    made, key = [], f"gradients/{cache.fingerprint('a')}"
+
+    def make(out):
+        made.append(out)
+        if inner:
+            (out / inner).parent.mkdir(parents=True)
+            (out / "manifest").write_text("two files")
+        (out / inner).write_text("0123456789")
+
+    entry = cache.cached(key, make)
+    seal = entry.with_suffix(".quantlab")
+    damage(seal if of_seal else entry / inner)
+    assert not cache.is_cached(key)
+    with pytest.warns(QuantlabWarning, match="cache .* is damaged"):
+        assert (cache.cached(key, make) / inner).read_text() == "0123456789"
+    if inner:
+        (entry / ".DS_Store").touch()
+    cache.cached(key, make)
+    assert len(made) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_killed_maker_is_no_damage():
+    forked(lambda: cache.cached(name("a"), lambda out: (out.write_text("half"), kill())))
+    assert add("a").stat().st_size == 10**6
 
 
 def test_an_absent_cache_is_not_made_by_looking_at_it(root, cli):
@@ -120,7 +173,7 @@ def test_two_processes_make_each_entry_once_while_a_third_clears(root, tmp_path)
 
 
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04", b"not an archive"])
-def test_a_damaged_entry_gives_the_remedy(content):
+def test_an_entry_that_cannot_be_read_gives_the_remedy(content):
     entry = cache.cached(name("a"), lambda out: out.write_bytes(content))
     remedy = pytest.raises(InputError, match=r"damaged.*quantlab cache clear")
     with remedy, cache.reading(entry), entry.open("rb") as file:

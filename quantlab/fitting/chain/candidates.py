@@ -17,7 +17,7 @@ from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.runtime.accelerators import repeatable
 from quantlab.runtime.tensors import to_tensor
 from quantlab.support import progress
-from quantlab.support.cache import cached, entry_path, fingerprint, reading
+from quantlab.support.cache import cached, entry_path, fingerprint, is_cached, reading
 from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
@@ -42,7 +42,7 @@ class Candidates:
         """Compute the codes that the cache lacks."""
         calibration = self._calibration
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
-        missing = [s for s in stored if not all(self._path(s, to).exists() for to in stored[s])]
+        missing = [s for s in stored if not all(is_cached(self._name(s, to)) for to in stored[s])]
         if missing:
             with (
                 progress.stage(f"Calibrating with {self.step.name}", len(missing)) as advance,
