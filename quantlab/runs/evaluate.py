@@ -40,6 +40,7 @@ def evaluate(
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
     is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
+    is_implied = task is None
     purpose = task or (implied_task(source) if is_converted else None)
 
     def opened(name: str, precision: str, like: Model | None = None, by: str = "torch") -> Model:
@@ -49,7 +50,7 @@ def evaluate(
             kind = find_source(name, purpose).kind
             entry = next(entry for entry in TASKS.values() if kind in entry.converters)
             length = entry.load().input_length(like)
-        package = open_model(name, length=length, task=purpose)
+        package = open_model(name, length=length, task=purpose, is_task_implied=is_implied)
         # A reference with one function is compared with whichever function is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
         if by == "coreml":

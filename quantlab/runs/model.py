@@ -60,7 +60,13 @@ def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
     data = recipe.calibration or recipe.evaluate
     task = recipe.task or (implied_task(data.source) if data else None)
     given = (recipe.convert or Convert()).model_dump(exclude_none=True)
-    source = open_model(recipe.model, **given, os=recipe.target.os_number, task=task)
+    source = open_model(
+        recipe.model,
+        **given,
+        os=recipe.target.os_number,
+        task=task,
+        is_task_implied=not recipe.task,
+    )
     converter = CONVERTERS.get(source.metadata.get("quantlab.task", ""))
     defaults = {k: v for k, v in converter.options.items() if v is not None} if converter else {}
     return source, Convert.model_validate(defaults | given) if defaults else recipe.convert

@@ -52,12 +52,14 @@ def test_a_models_own_code_runs_only_when_trusted(llama, tmp_path, monkeypatch):
     assert not mark.exists()
     source = find_source(str(folder))
     with trusting(True):
-        assert type(load_pretrained(AutoModelForCausalLM, source, "model")).__name__ == "OwnModel"
-        code = source.code
+        assert (
+            type(load_pretrained(AutoModelForCausalLM, source, "model")[0]).__name__ == "OwnModel"
+        )
+        code = source.further_digests
         (folder / "own.py").write_text("")
-        assert source.code != code
+        assert source.further_digests != code
     assert mark.exists()
-    assert not source.code
+    assert not source.further_digests
 
 
 def test_pickled_weights_are_refused_even_when_trusted(llama, tmp_path):

@@ -92,11 +92,13 @@ def open_model(
     length: int | None = None,
     os: int | None = None,
     task: str | None = None,
+    is_task_implied: bool = False,
     fused_attention: bool = False,
 ) -> Package:
     """Read a package, or convert a hub id, a model folder or a `.pt2` file.
 
     A model of several packages is a folder of them, or a mapping from part names to paths.
+    A `task` lets the conversion leave out a head or tower, unless only the data implied it.
     With `fused_attention`, a conversion for iOS 18 or later writes attention as one op.
     """
     if not isinstance(model, str):
@@ -108,7 +110,7 @@ def open_model(
     if not is_hugging_face(model):
         return _open_pt2(user_path(model), os or DEFAULT_OS, fused_attention)
     _check_options(layout, length, os)
-    source, os = find_source(model, task), os or DEFAULT_OS
+    source, os = find_source(model, task, is_task_implied), os or DEFAULT_OS
     converter = CONVERTERS[source.kind]
     given = {"layout": layout, "length": length}
     for key, value in given.items():
@@ -129,8 +131,13 @@ def open_model(
     kind: tuple[object, ...] = (source.kind, converter.version)
     if kind == ("causal-lm", 1):
         kind = ()  # Existing cache entries of this version have keys without either value.
-    identity = source.name, source.digest, *options, os, *kind, *source.code
-    return _converted(source.name, convert, identity, fused_attention, converter.has_parts)
+    identity = source.name, source.digest, *options, os, *kind, *source.further_digests
+    package = _converted(source.name, convert, identity, fused_attention, converter.has_parts)
+    # The cache may hold a conversion for which a task was given.
+    if lacks := package.metadata.get("quantlab.lacks"):
+        source.check_may_lack(lacks)
+        warn(f"{source.title} is converted for the {converter.task} task, without its {lacks}.")
+    return package
 
 
 def check_fusing(fused_attention: bool, os: int) -> None:

@@ -11,7 +11,7 @@ from quantlab.mil.package import Package
 from quantlab.models.convert.check import check_logits
 from quantlab.models.convert.export import export
 from quantlab.models.convert.layouts import Prefill, Stateful, StepDecoder, rotary_tables
-from quantlab.models.convert.pretrained import Job, check_length, load_pretrained
+from quantlab.models.convert.pretrained import Job, check_length
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
 from quantlab.tasks.data.samples import Sample
@@ -25,13 +25,14 @@ _LAYOUTS: dict[str, Any] = {"prefill": Prefill, "step": StepDecoder, "stateful":
 
 def convert_causal_lm(job: Job, layout: str, length: int) -> None:
     source = job.source
-    lm = load_pretrained(AutoModelForCausalLM, source, "causal language model")
+    lm = job.load(AutoModelForCausalLM, "causal language model", spare="ForCausalLM")
     config = lm.config.get_text_config()
     check_length(source, length, getattr(config, "max_position_embeddings", None))
     if getattr(config, "attn_logit_softcapping", None):
         lm.set_attn_implementation("eager")  # The fused attention would ignore the cap.
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (1, length), generator=generator, dtype=torch.int32)
+    job.check_used(lm, lambda: lm(input_ids=tokens[:, :2].long(), use_cache=False))
     with nullcontext() if layout == "prefill" else rotary_tables(lm, length):
         with silenced():
             module = _LAYOUTS[layout](lm, length).eval()

@@ -11,13 +11,14 @@ from transformers import AutoModelForCTC
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import export_encoder
 from quantlab.models.convert.export import conversion_errors
-from quantlab.models.convert.pretrained import Job, load_pretrained
+from quantlab.models.convert.pretrained import Job
 from quantlab.support.errors import InputError
 
 LONGEST = 640_000
 """40 s at 16 kHz, which holds any utterance of LibriSpeech. Longer audio is chunked."""
 
 _FEWEST_FRAMES = 4
+_PRETRAINING = "quantizer|project_q|project_hid"
 
 _CHECKED_LENGTH = 2**16 + 1001
 """Too large for 16 bits, so the check catches a graph that computes with the length."""
@@ -48,7 +49,7 @@ def convert_ctc(job: Job, length: int | None) -> None:
     """`length` is in samples. Without it the package takes any length, since zero padding
     changes the result of a norm over time."""
     source = job.source
-    model = load_pretrained(AutoModelForCTC, source, "CTC model", optional=("masked_spec_embed",))
+    model = job.load(AutoModelForCTC, "CTC model", ("masked_spec_embed",), _PRETRAINING)
     if model.main_input_name != "input_values":
         raise InputError(
             f"{source.name} takes spectrograms, and quantlab converts only CTC models that take "
@@ -63,6 +64,7 @@ def convert_ctc(job: Job, length: int | None) -> None:
     generator = torch.Generator().manual_seed(0)
     sizes = [length] if length else [_CHECKED_LENGTH, shortest]
     cases = [{"input_values": torch.randn(1, n, generator=generator)} for n in sizes]
+    job.check_used(model, lambda: model(**cases[-1]))
     with conversion_errors():
         expected = [model(**case).logits for case in cases]
     _simplify(model)

@@ -1,6 +1,7 @@
 """Convert a sentence embedder: an encoder with its pooling, dense and normalizing stages."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from transformers import AutoModel, AutoModelForTextEncoding
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import Inputs, export_encoder
 from quantlab.models.convert.export import conversion_errors
-from quantlab.models.convert.pretrained import Job, check_length, load_pretrained
-from quantlab.models.convert.source import Source, read_json
+from quantlab.models.convert.pretrained import Job, check_length
+from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError
 from quantlab.tasks.embedding.pooling import Pooling, pools_prompt, read_pooling, read_settings
 from quantlab.tasks.tokenizer import load_tokenizer
@@ -20,6 +21,9 @@ _SHORTEST = 2
 _UNSTATED_LENGTH = 512
 _CHECKED_LENGTH = 600
 """Longer than the usual sliding windows, but short enough for a quick check."""
+
+_PRETRAINING = r"For[A-Z]\w*|cls|m?lm_\w+|vocab_\w+|\w*predictions|generator_lm_head|sop_classifier"
+"""An embedder often keeps the class, and the head that predicted tokens, of its pretraining."""
 
 
 class _Embedder(torch.nn.Module):
@@ -47,9 +51,13 @@ def convert_embedding(job: Job, length: int | None) -> None:
             "package cannot do; remove `default_prompt_name` from the model."
         )
     # An encoder-decoder model such as T5 embeds with its encoder alone.
-    is_half = read_json(source.folder / "config.json").get("model_type") in ("t5", "mt5", "umt5")
+    is_half = source.config.get("model_type") in ("t5", "mt5", "umt5")
     auto_class = AutoModelForTextEncoding if is_half else AutoModel
-    model = load_pretrained(auto_class, source, "text encoder", optional=("pooler.",))
+    is_language_model = re.search(
+        "LM|PreTraining|Generation", source.architecture.partition("For")[2]
+    )
+    spare = _PRETRAINING + ("|head|decoder" if is_language_model else "")
+    model = job.load(auto_class, "text encoder", ("pooler.",), spare)
     if model.main_input_name != "input_ids":
         raise InputError(f"{source.name} does not take text; set `task` or --task to what it does.")
     positions = _positions(model)
@@ -57,6 +65,7 @@ def convert_embedding(job: Job, length: int | None) -> None:
     longest = length or _longest(source, positions)
     sizes = [length] if length else [min(longest, _CHECKED_LENGTH), _SHORTEST]
     cases = [_tokens(model, size) for size in sizes]
+    job.check_used(model, lambda: model(input_ids=_tokens(model, _SHORTEST)["input_ids"].long()))
     lengths = None if length else (_SHORTEST, longest)
     named = torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling})
     program = export_encoder(_Embedder(model, pooling), cases[0], lengths)
@@ -84,7 +93,7 @@ def _positions(model: Any) -> int | None:
 def _longest(source: Source, positions: int | None) -> int:
     stated = read_settings(source.folder).length
     if stated is None:
-        stated = load_tokenizer(source.name).model_max_length
+        stated = load_tokenizer(source.pinned).model_max_length
     longest = min(stated, positions or stated)
     # A tokenizer with no limit gives 1e30.
     return longest if longest < 2**31 else _UNSTATED_LENGTH

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from safetensors import safe_open
 from torch import Tensor
 
 from quantlab.models.convert.check import check_encoder
 from quantlab.models.convert.encoders import export_encoder, finite_masks
 from quantlab.models.convert.export import conversion_errors
-from quantlab.models.convert.pretrained import Job, load_pretrained
-from quantlab.models.convert.source import Source, read_json
+from quantlab.models.convert.heads import stored_shapes
+from quantlab.models.convert.pretrained import Job
+from quantlab.models.convert.source import Source
 from quantlab.models.convert.specialize import specialize
 from quantlab.support.errors import InputError
 from quantlab.tasks.preprocessors import load_image_processor
@@ -22,7 +22,7 @@ from quantlab.tasks.preprocessors import load_image_processor
 def convert_image(job: Job) -> None:
     source = job.source
     cases = [{"pixel_values": pixels} for pixels in _examples(source)]
-    model = _load(source)
+    model = _load(job)
     has_pooler = _has_pooler(model, source)
 
     def outputs(pixels: Tensor) -> dict[str, Tensor]:
@@ -36,6 +36,7 @@ def convert_image(job: Job) -> None:
             pooled = states[:, 0] if states.ndim == 3 else states.mean((2, 3))
         return {"embedding": pooled.flatten(1), "last_hidden_state": states}
 
+    job.check_used(model, lambda: outputs(cases[0]["pixel_values"]))
     with conversion_errors():
         expected = [outputs(case["pixel_values"]) for case in cases]
         _fold_batch_norms(model)
@@ -47,27 +48,26 @@ def convert_image(job: Job) -> None:
     check_encoder(package, cases, firsts, source.name)
 
 
-def _load(source: Source) -> Any:
-    architecture = str((read_json(source.folder / "config.json").get("architectures") or [""])[0])
+def _load(job: Job) -> Any:
+    architecture = job.source.architecture
     auto_class: Any = transformers.AutoModel
     if "ForImageClassification" in architecture:
         auto_class = transformers.AutoModelForImageClassification
     elif architecture.endswith("VisionModelWithProjection"):
         auto_class = getattr(transformers, architecture, auto_class)
-    return load_pretrained(auto_class, source, "image model", optional=("pooler.", "mask_token"))
+    return job.load(auto_class, "image model", optional=("pooler.", "mask_token"))
 
 
 def _has_pooler(model: Any, source: Source) -> bool:
     """transformers gives random weights to a pooler that was never trained, as in DINO's ViT."""
     if not any("pooler." in name for name, _ in model.named_parameters()):
         return True
-    files = (safe_open(file, "pt") for file in source.folder.glob("model*.safetensors"))
-    return any("pooler." in key for file in files for key in file.keys())  # noqa: SIM118
+    return any("pooler." in key for key in stored_shapes(source.folder))
 
 
 def _examples(source: Source) -> list[Tensor]:
     """Two smooth random pictures, of different proportions, as the processor prepares them."""
-    processor, generator = load_image_processor(source.name), np.random.default_rng(0)
+    processor, generator = load_image_processor(source.pinned), np.random.default_rng(0)
     examples = []
     for size in ((320, 240), (240, 400)):
         coarse = Image.fromarray(generator.integers(256, size=(9, 9, 3), dtype=np.uint8))

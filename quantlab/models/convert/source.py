@@ -1,8 +1,14 @@
 """Find a Hugging Face model's files, on disk or on the hub."""
 
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import isfile, relpath
 from pathlib import Path
+from typing import Any
 
 from quantlab.support import progress
 from quantlab.support.cache import file_digest, fingerprint
@@ -10,7 +16,7 @@ from quantlab.support.errors import InputError, first_line
 from quantlab.support.files import user_path
 from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.quiet import silenced
-from quantlab.support.text_file import read_json
+from quantlab.support.text_file import read_json, read_text_file
 from quantlab.support.trust import is_trusted
 from quantlab.tasks import TASKS
 
@@ -28,17 +34,48 @@ _OTHER_FILES = [
 ]
 """The files that affect the conversion of any model but a language model."""
 
+_STAGE_FILES = ["config.json", "model.safetensors"]
+_SETTINGS = ["config.json", "*processor_config.json", "tokenizer_config.json"]
+"""The files that may name code of the model's own."""
+
 _CODE = "*.py"
 
 
 @dataclass(frozen=True)
 class Source:
-    """`name` is a hub id or a path, `revision` is the hub's commit, and `kind` a converter."""
+    """`name` is a hub id or a path, `revision` is the hub's commit, and `kind` a converter.
+
+    `is_asked` says that the user chose this kind, and so accepts a package of part of the model.
+    """
 
     name: str
     folder: Path
     revision: str
     kind: str
+    is_asked: bool = False
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    @property
+    def architecture(self) -> str:
+        """The class that the checkpoint was saved from, if it says."""
+        return str((self.config.get("architectures") or [""])[0])
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.architecture})" if self.architecture else self.name
+
+    def check_may_lack(self, parts: str) -> None:
+        # Only a task, be it one that the data implies, makes an image model of one such as CLIP.
+        is_pair = "text_config" in self.config and not re.search("For[A-Z]", self.architecture)
+        if not (self.is_asked or (is_pair and self.kind == "image")):
+            raise InputError(
+                f"{self.title} has a head or tower that its package would lack: {parts}. Convert "
+                "the whole model with quantlab.convert_module, or ask for the rest alone with "
+                "`task` in a recipe or `quantlab convert --task`."
+            )
 
     @property
     def pinned(self) -> str:
@@ -47,21 +84,52 @@ class Source:
 
     @cached_property
     def digest(self) -> str:
-        if self.revision:
-            return self.revision
-        patterns = _MODEL_FILES + (_OTHER_FILES if self.kind != "causal-lm" else [])
-        files = (file for pattern in patterns for file in self.folder.glob(pattern))
-        return fingerprint({f.relative_to(self.folder).as_posix(): file_digest(f) for f in files})
+        return self.revision or self._digest_of(self._usual_files())
 
     @property
-    def code(self) -> list[str]:
-        """Identifies the model's own code, if it has any and that may run."""
-        if not is_trusted() or "auto_map" not in read_json(self.folder / "config.json"):
-            return []
-        return [fingerprint({file.name: file_digest(file) for file in self.folder.glob(_CODE)})]
+    def further_digests(self) -> list[str]:
+        """Identifies what a conversion reads besides the files of `digest`."""
+        unusual = set() if self.revision else self._named_files() - self._usual_files()
+        found = [self._digest_of(unusual)] if unusual else []
+        settings = self._files(_SETTINGS) if is_trusted() else ()
+        if classes := _strings([read_json(file).get("auto_map") for file in settings]):
+            found.append(self._digest_of(self._files([_CODE, f"*/{_CODE}"])))
+            # A class named `owner/name--module.Class` comes from another repository.
+            others = sorted({name.partition("--")[0] for name in classes if "--" in name})
+            found += [_download(other, None, [_CODE]).name for other in others]
+        return found
+
+    def _usual_files(self) -> set[Path]:
+        return self._files(_MODEL_FILES + (_OTHER_FILES if self.kind != "causal-lm" else []))
+
+    def _named_files(self) -> set[Path]:
+        """Those that the model's own settings point to, and an adapter, which peft would apply."""
+        indexes = map(read_json, self._files(["*.safetensors.index.json"]))
+        names = _strings([self.config, *indexes])
+        if self.kind == "embedding":
+            with suppress(InputError, ValueError):  # The converter says what is wrong with it.
+                stages = _strings(json.loads(read_text_file(self.folder / "modules.json")))
+                names |= {f"./{stage}/{file}" for stage in stages for file in _STAGE_FILES}
+        named = (self.folder / name for name in names)
+        return set(filter(isfile, named)) | self._files(["adapter_*"])
+
+    def _files(self, patterns: Iterable[str]) -> set[Path]:
+        return {
+            file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()
+        }
+
+    def _digest_of(self, files: Iterable[Path]) -> str:
+        return fingerprint({relpath(file, self.folder): file_digest(file) for file in files})
 
 
-def find_source(model: str, task: str | None = None) -> Source:
+def _strings(value: Any) -> set[str]:
+    """All the text among JSON values."""
+    if isinstance(value, dict | list):
+        return set().union(*map(_strings, value.values() if isinstance(value, dict) else value))
+    return {value} if isinstance(value, str) else set()
+
+
+def find_source(model: str, task: str | None = None, is_task_implied: bool = False) -> Source:
     """`task` decides the kind of a model that could serve several."""
     path, (hub_id, asked) = user_path(model), split_revision(model)
     if path.is_dir():
@@ -83,7 +151,8 @@ def find_source(model: str, task: str | None = None) -> Source:
             f"{model} has no model.safetensors. quantlab does not load pickled weights, which "
             "can run code; load the model yourself and call save_pretrained."
         )
-    return Source(name, folder, revision, _kind(model, folder, task))
+    is_asked = bool(task and TASKS[task].converters) and not is_task_implied
+    return Source(name, folder, revision, _kind(model, folder, task), is_asked)
 
 
 def _kind(model: str, folder: Path, task: str | None) -> str:

@@ -16,7 +16,7 @@ from quantlab.mil.parts import Parts
 from quantlab.models.convert.check import check_logits
 from quantlab.models.convert.export import export
 from quantlab.models.convert.layouts import MASKED
-from quantlab.models.convert.pretrained import Job, load_pretrained
+from quantlab.models.convert.pretrained import Job
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
 from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
@@ -114,7 +114,7 @@ class Decoder(torch.nn.Module):
 
 def convert_whisper(job: Job) -> None:
     """`job.out` becomes a folder of two packages."""
-    whisper = load_pretrained(WhisperForConditionalGeneration, job.source, "Whisper model")
+    whisper = job.load(WhisperForConditionalGeneration, "Whisper model")
     config = whisper.config
     generator = torch.Generator().manual_seed(0)
     shape = 1, config.num_mel_bins, 2 * config.max_source_positions
