@@ -69,12 +69,16 @@ class Masks:
         for op in reversed(graph.function.ops):
             if not op.is_constant:
                 self._fates.update((name, self._fate_of(name)) for name in op.outputs)
-        scales = dict(self._candidates())
-        count = self._most_added(list(scales))
+        uses = dict(self._uses())
+        risky = {mask: fate.scale or 0 for mask, fate in uses.items() if _is_risky(mask, fate)}
+        constants = {mask.constant for mask in risky}
+        # A use that is only compared with zero follows the others, so that no copy is needed.
+        masks = [m for m in uses if m in risky or (m.constant in constants and not uses[m].scale)]
+        count = self._most_added(masks)
         # One share of the room is left to a mask that the caller passes in.
         self.magnitude = float(np.float16(_ROOM / (count + 1)))
-        is_deep = self.magnitude * min(scales.values(), default=0) >= _MIN_DEPTH
-        self.found = [m for m in scales if is_deep and m.level * count > _ROOM]
+        is_deep = self.magnitude * min(risky.values(), default=0) >= _MIN_DEPTH
+        self.found = [mask for mask in masks if is_deep and mask.level * count > _ROOM]
 
     @property
     def inputs(self) -> set[str]:
@@ -120,8 +124,8 @@ class Masks:
         operation.attributes["val"].CopyFrom(inline_message(finite, declared.dtype))
         return name
 
-    def _candidates(self) -> Iterator[tuple[Mask, float]]:
-        """Each use of a huge constant that is a mask and can overflow, with its `scale`."""
+    def _uses(self) -> Iterator[tuple[Mask, _Fate]]:
+        """Each use of a huge constant that would do the same with a less huge one."""
         graph = self._graph
         for op in graph.function.ops:
             for key in (*_DATA, "attn_mask") if len(op.outputs) == 1 else ():
@@ -130,12 +134,8 @@ class Masks:
                     is_literal = not isinstance(argument, str) or (maker and maker.is_constant)
                     if not is_literal or (op.type in _BOUNDS and graph.is_scalar(argument)):
                         continue
-                    fate = self._fate_through(op, key)
-                    if not fate or not fate.is_half or (fate.scale or 0) * _ROOM / 2 < _MIN_DEPTH:
-                        continue
-                    level = self._level(argument)
-                    if level > FP16_MAX or (level and fate.can_grow):
-                        yield Mask(op, key, argument, level), fate.scale or 0
+                    if (fate := self._fate_through(op, key)) and (level := self._level(argument)):
+                        yield Mask(op, key, argument, level), fate
 
     def _level(self, constant: Argument) -> float:
         """The largest magnitude in a constant that can be a mask, else 0."""
@@ -226,6 +226,12 @@ class Masks:
             return None
         found = [self._switch(a) for key in _DATA for a in op.inputs.get(key, ())]
         return None if None in found else frozenset(name for f in found for name in f or ())
+
+
+def _is_risky(mask: Mask, fate: _Fate) -> bool:
+    """Whether a use hides positions from a softmax, and can be infinite in fp16."""
+    hides = (fate.scale or 0) * _ROOM / 2 >= _MIN_DEPTH
+    return hides and fate.is_half and (mask.level > FP16_MAX or fate.can_grow)
 
 
 def _joined(fates: list[_Fate | None]) -> _Fate | None:

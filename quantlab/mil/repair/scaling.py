@@ -5,6 +5,7 @@ the choice of `s` only has to keep every value inside fp16's range.
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -34,9 +35,7 @@ class Scaling:
         count = _FLEXIBLE_COUNT if None in counts else math.prod(n or 1 for n in counts)
         self._peak = _peak(norm, count)
         # Below this, an epsilon decides the result, and a smaller `s` would make it overflow.
-        roots = [
-            s.epsilon ** (1 / p.degree) for p, s in zip(norm.steps, norm.steps[1:], strict=False)
-        ]
+        roots = [s.epsilon ** (1 / p.degree) for p, s in pairwise(norm.steps) if s.epsilon]
         self._floor = max([_TINY, _TINY / self._peak, *roots])
         self._is_centred = any(step.kind == "centre" for step in norm.steps)
         self._scaled = self._size = ""
@@ -46,7 +45,7 @@ class Scaling:
         last = steps[-1].op.output
         direct = {op: key for op, key in graph.readers(last) if self._normalizes(op, key)}
         is_shared = graph.escapes(last) or len(direct) < len(graph.readers(last))
-        for before, step in zip((steps[0], *steps), steps, strict=False):
+        for before, step in pairwise((steps[0], *steps)):
             patch.replace(step.op)
             is_renamed = is_shared and step is steps[-1]
             result = patch.emit.fresh("scaled") if is_renamed else step.op.output
