@@ -54,12 +54,8 @@ def check_repair(
         run = partial(_run_samples, task, samples, function, device, seed)
         gaps.append(_compare(source, repaired, run, run(source), "the samples"))
         if gaps[0] is not None:
-            checked = {
-                executor.function
-                for executor in Model(
-                    source, function, device=device, leading_programs=True
-                ).executors
-            }
+            model = Model(source, function, device=device, leading_programs=True)
+            checked = {executor.function for executor in model.executors}
     for part, new, name, old, place in _changed(source, repaired):
         if old not in checked:
             gaps.append(_check_synthetic(part, new, name, old, place, device, seed))
@@ -94,6 +90,7 @@ def _check_synthetic(
     except InputError as error:
         tries, reason = [], first_line(error)
     switches = Masks(Graph(function)).inputs
+    gaps = []
     for calls in tries:
         for inputs in calls:
             inputs.update({key: _padding_mask(inputs[key]) for key in switches & inputs.keys()})
@@ -104,8 +101,12 @@ def _check_synthetic(
             reason = first_line(error)
             continue
         gap = _compare(source, repaired, run, expected, f"synthetic inputs to {place}")
-        if gap is not None:
+        # No difference at all may mean that only zeros reached the norms, so try on.
+        if gap:
             return gap
+        gaps.append(gap)
+    if 0 in gaps:
+        return 0.0
     reason = reason.rstrip(".")
     warn(f"the repair of {place} is not checked, as it takes no synthetic input ({reason}).")
     return None

@@ -417,8 +417,12 @@ def test_huge_values_that_are_no_masks_or_cannot_overflow_are_left(tmp_path):
         mask = mb.mul(x=hidden(seen), y=LOWEST)
         return mb.select(cond=mb.equal(x=mask, y=LOWEST), a=x, b=attend(x, mask))
 
+    def nan_to_zero(x, seen):
+        weights = attend(mb.select(cond=is_hidden(seen), a=INF, b=x))
+        return mb.select(cond=mb.not_equal(x=weights, y=weights), a=H(0), b=weights)
+
     bodies = {
-        **{body.__name__: body for body in (pooled, read_twice, compared)},
+        **{body.__name__: body for body in (pooled, read_twice, compared, nan_to_zero)},
         "bound": lambda x, _: attend(mb.maximum(x=mb.clip(x=x, alpha=INF, beta=-INF), y=INF)),
         "returned": lambda x, _: mb.add(x=x, y=causal()),
         "soft": lambda x, _: attend(mb.mul(x=mb.sigmoid(x=x), y=LOWEST)),

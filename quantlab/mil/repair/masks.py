@@ -32,7 +32,8 @@ _MOVES = (
 _SCATTERS = ("scatter", "scatter_along_axis", "scatter_nd")
 _BOUNDS = ("clip", "maximum", "minimum")
 _DATA = ("a", "b", "constant_val", "data", "update", "updates", "value", "values", "x", "y")
-_COMPARISONS = ("equal", "greater", "greater_equal", "less", "less_equal", "not_equal")
+_EQUALITIES = ("equal", "not_equal")
+_COMPARISONS = (*_EQUALITIES, "greater", "greater_equal", "less", "less_equal")
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,8 @@ class Masks:
         graph = self._graph
         is_half = graph.is_half(op.inputs[parameter][0])
         if op.type == "softmax" or parameter == "attn_mask":
-            return _Fate(1.0, is_half, can_grow=op.type != "softmax")
+            is_plain = op.type == "softmax"
+            return None if self._is_tested_for_nan(op) else _Fate(1.0, is_half, not is_plain)
         if op.type in _COMPARISONS:
             bound = graph.number(op, other(parameter))
             return _Fate() if bound is not None and abs(bound) < _MIN_DEPTH else None
@@ -188,6 +190,13 @@ class Masks:
         scale = None if fate.scale is None else fate.scale * factor
         can_grow = fate.can_grow or op.type in ("add", "sub") or factor > 1
         return replace(fate, scale=scale, is_half=fate.is_half or is_half, can_grow=can_grow)
+
+    def _is_tested_for_nan(self, op: Op) -> bool:
+        """A graph may count on the NaN that an infinite mask makes of a wholly hidden row."""
+        return any(
+            self._is_tested_for_nan(reader) if reader.type == "cast" else reader.type in _EQUALITIES
+            for reader, _ in self._graph.readers(op.output)
+        )
 
     def _factor(self, op: Op, parameter: str) -> float | None:
         """What an op multiplies a huge value by, unless it drops it. None if that is unknown."""

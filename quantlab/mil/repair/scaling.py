@@ -16,6 +16,7 @@ from quantlab.mil.repair.graph import FP16_MAX, Graph, Patch, other
 from quantlab.mil.repair.norms import MOVES, Norm, Step
 from quantlab.mil.values import ValueType
 
+_FP32_MAX = float(np.finfo(np.float32).max)
 _TINY = 2.0**-14
 """The smallest normal fp16 number."""
 
@@ -92,7 +93,7 @@ class Scaling:
             x = patch.like("sub", x, y=self._reduce("reduce_mean", x))
         largest = self._reduce("reduce_max", patch.like("abs", x))
         # The upper bound keeps `s` finite where the peak is below 1.
-        limit = float(np.finfo(self._type.dtype.numpy).max) * min(peak, 1)
+        limit = (FP16_MAX if self._graph.is_half(self._norm.x) else _FP32_MAX) * min(peak, 1)
         self._size = patch.like("clip", largest, alpha=self._floor * peak, beta=limit)
         if peak != 1:
             self._size = patch.like("mul", self._size, y=1 / peak)
