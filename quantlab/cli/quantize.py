@@ -1,6 +1,6 @@
 """`quantlab quantize`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,12 +8,25 @@ from quantlab.cli.options import Force, ModelArgument, OsOption, PackageOut, Tru
 from quantlab.cli.output import open_for_writing
 from quantlab.support.trust import trusting
 
+if TYPE_CHECKING:
+    from quantlab.mil.package import Package
+
 
 def quantize_command(
     model: ModelArgument,
     scheme: Annotated[str, typer.Option(help="The storage format, such as int8 or int4-b32.")],
     out: PackageOut,
     os: OsOption = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rewrite the norms and masks that overflow fp16.")
+    ] = False,
+    protect: Annotated[
+        bool,
+        typer.Option(help="Leave fixed tables, routers and weights that would grow as they are."),
+    ] = True,
+    unsigned_int8: Annotated[
+        bool, typer.Option("--unsigned-int8", help="Before iOS 18, store int8 as unsigned codes.")
+    ] = False,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
@@ -30,12 +43,25 @@ def quantize_command(
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
     with trusting(trust_remote_code):
         source, out = open_for_writing(model, out, force, os=target)
-    prepared = prepare(source, [parsed], [], target)
+    prepared = prepare(_repaired(source) if repair else source, [parsed], [], target, protect)
     plan = prepared.uniform(parsed)
     warn_of_surprises(plan, None)
-    metadata = quantize_metadata(source, model, parsed.name, prepared.package.os)
-    written = write_plan(prepared.package, plan, out, metadata=metadata)
+    options = {"scheme": parsed.name, "protect": protect, "unsigned_int8": unsigned_int8}
+    metadata = quantize_metadata(source, model, prepared.package.os, repair, options)
+    written = write_plan(
+        prepared.package, plan, out, metadata=metadata, unsigned_int8=unsigned_int8
+    )
     packages = {"float": source, "quantized": written}
     count = prepared.survey.weight_count
     print_summary([{"variant": name} | size_columns(p, count) for name, p in packages.items()])
     print(f"Wrote {out} for iOS {prepared.package.os}")
+
+
+def _repaired(source: "Package") -> "Package":
+    from quantlab.mil.repair import repair, summary
+    from quantlab.runs.repair_check import check_repair
+
+    repaired, repairs = repair(source)
+    check_repair(source, repaired)
+    print(summary(repairs) + (":" if repairs else "."), *(r.sentence for r in repairs), sep="\n  ")
+    return repaired

@@ -9,7 +9,7 @@ import typer
 from quantlab.cli.options import Force, not_empty
 from quantlab.support.errors import InputError, warn
 from quantlab.support.filenames import RECORD, REPORT, RESULTS
-from quantlab.support.files import user_path
+from quantlab.support.files import is_same, user_path
 
 _STEM = "comparison"
 
@@ -102,11 +102,11 @@ def _outputs(out: str | None, folders: Sequence[Path], force: bool) -> tuple[Pat
         raise InputError(f"{path} is a file; give --out a folder, or a name that ends in .html.")
     else:
         page, table = path / f"{_STEM}.html", path / f"{_STEM}.csv"
-    inputs = {(folder / name).resolve() for folder in folders for name in TABLES}
+    inputs = [folder / name for folder in folders for name in TABLES]
     if len(folders) > 1:
-        inputs |= {(folder / REPORT).resolve() for folder in folders}
+        inputs += [folder / REPORT for folder in folders]
     for target in (page, table):
-        if target.resolve() in inputs:
+        if any(is_same(target, path) for path in inputs):
             raise InputError(f"{target} belongs to a run that is read; choose another --out.")
         _check_free(target, force)
     return page, table

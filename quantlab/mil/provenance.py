@@ -47,13 +47,16 @@ def as_metadata(source: Package, record: Mapping[str, Any]) -> dict[str, str]:
     return without_folder(source) | {KEY: json.dumps(record)}
 
 
-def quantize_metadata(source: Package, model: str, scheme: str, os: int) -> dict[str, str]:
+def quantize_metadata(
+    source: Package, model: str, os: int, repair: bool, options: Mapping[str, object]
+) -> dict[str, str]:
     """For plain rounding, which is recorded as the recipe that does the same."""
     path = user_path(model)
     recipe = {
         "model": str(path.resolve()) if path.exists() else model,
         "target": {"os": f"ios{os}"},
-        "quantize": {"scheme": scheme, "method": "rtn"},
+        "repair": repair,
+        "quantize": {**options, "method": "rtn"},
     }
     return as_metadata(source, describe(source, recipe))
 

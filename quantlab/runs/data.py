@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from quantlab.mil.package import Package
 from quantlab.runs.recipe.schema import Data, Recipe
 from quantlab.runtime.model import Model
+from quantlab.runtime.tensors import describe_device
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.data.samples import Dataset
@@ -31,6 +32,18 @@ class RunData:
         }
         return {purpose: data for purpose, data in named.items() if data}
 
+    def describe(self) -> list[str]:
+        """Where the work runs and how its data begins, for the user to check."""
+        firsts = [
+            first_sample(self.task, data) for data in (self.calibration, self.evaluation) if data
+        ]
+        return [f"Computing on {describe_device(self.reference.model.device)}.", *firsts]
+
+
+def first_sample(task: Task, data: Dataset) -> str:
+    column = f" (column {data.column})" if data.column else ""
+    return f"First sample of {data.name}{column}: {task.preview(data.samples[0])!r}"
+
 
 def open_data(recipe: Recipe, package: Package) -> RunData | None:
     """None if the recipe reads no data."""
@@ -42,7 +55,9 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     name = recipe.task or infer_task(data.source, package)
     model = load_model(package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
-    task = TASKS[name](model, recipe.tokenizer, names, language=recipe.language)
+    task = TASKS[name](
+        model, recipe.tokenizer, names, language=recipe.language, prompt=recipe.prompt
+    )
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)

@@ -2,9 +2,12 @@
 
 from quantlab.models.convert import is_hugging_face, open_model
 from quantlab.models.convert.source import find_source
+from quantlab.runs.advice import warn_if_poor
+from quantlab.runs.data import first_sample
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
 from quantlab.runtime.model import Model
+from quantlab.runtime.tensors import describe_device
 from quantlab.support import progress
 from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
@@ -73,11 +76,13 @@ def evaluate(
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
     data = chosen.read(source, "evaluation", context).take(samples)
     chosen.check(data)
-    column = f" (column {data.column})" if data.column else ""
-    progress.say(f"First sample of {data.name}{column}: {chosen.preview(data.samples[0])!r}")
+    progress.say(f"Computing on {describe_device(scored.device)}.")
+    progress.say(first_sample(chosen, data))
     sizes = size_columns(scored.package, survey_parts(scored.package).weight_count)
     float_runner = None if against is None else chosen.runner(against)
     scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
+    if not is_rebuilt(scored.package):
+        warn_if_poor(scores["model"])
     return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
 
 

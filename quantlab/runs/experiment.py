@@ -1,17 +1,19 @@
 """Open and check all that a recipe needs, so that a fault shows before the long work starts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quantlab.mil.parts import file_names
+from quantlab.models.convert import pinned
 from quantlab.runs import folder
 from quantlab.runs.data import RunData, open_data
 from quantlab.runs.goals import fix_unjudged, make_goal
 from quantlab.runs.model import FloatModel, open_float_model
 from quantlab.runs.recipe import RecipeFile
+from quantlab.runs.recipe.first_defaults import warn_of_first_defaults
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.search.goal import Goal
@@ -61,9 +63,21 @@ class Experiment:
         return self.data.sets if self.data else {}
 
     @property
+    def outputs(self) -> list[str]:
+        return folder.outputs_of(self.recipe, file_names(self.model.source))
+
+    @property
     def digests(self) -> dict[str, str]:
         """Of the inputs that decide what is written. Run folders and studies store these."""
-        fitted_on = [data.digest for use, data in self.sets.items() if use != "evaluation"]
+        return self._digests(lambda data: data.digest)
+
+    @property
+    def released_digests(self) -> dict[str, str]:
+        """The same, as format 1 stored them."""
+        return self._digests(lambda data: data.released_digest)
+
+    def _digests(self, digest: Callable[[Dataset], str]) -> dict[str, str]:
+        fitted_on = [digest(data) for use, data in self.sets.items() if use != "evaluation"]
         return {"model": self.model.source.digest, "calibration data": " ".join(fitted_on)}
 
 
@@ -79,9 +93,10 @@ def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Exp
     """The experiment, once it is known that it may write to `out`. Nothing is written there."""
     recipe, path = file.recipe, file.document.path
     with trusting(recipe.trust_remote_code), cache.session():
-        folder.check_folder(out, recipe, path, force)
+        folder.check_folder(out, recipe, path, force, folder.outputs_of(recipe))
+        warn_of_first_defaults(file)
         experiment = set_up(file)
-        folder.check_folder(out, recipe, path, force, file_names(experiment.model.source))
+        folder.check_folder(out, recipe, path, force, experiment.outputs)
         yield experiment
 
 
@@ -102,5 +117,7 @@ def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe
     if recipe.search:
         sections["search"]["schemes"] = [scheme.name for scheme in model.schemes]
     update = {key: getattr(recipe, key).model_copy(update=own) for key, own in sections.items()}
-    task = data.task.name if data else recipe.task
-    return recipe.model_copy(update=update | {"convert": model.convert, "task": task})
+    update |= {"convert": model.convert, "repair": recipe.repairs}
+    update["task"] = data.task.name if data else recipe.task
+    update["model"] = pinned(recipe.model) if isinstance(recipe.model, str) else recipe.model
+    return recipe.model_copy(update=update)

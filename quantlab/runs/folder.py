@@ -1,9 +1,10 @@
 """A run's folder: who may write to it, and when running again resumes."""
 
 import fcntl
-import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,19 +12,19 @@ from filelock import FileLock
 
 from quantlab.mil.package import Package
 from quantlab.mil.parts import check_no_other_packages
-from quantlab.mil.provenance import check_version
 from quantlab.models.convert import is_package
 from quantlab.runs.recipe import dump_recipe
+from quantlab.runs.recipe.first_defaults import ADDED_KEYS
 from quantlab.runs.recipe.schema import Recipe
-from quantlab.support.errors import DiskFullError, InputError, writing
-from quantlab.support.filenames import ABOUT_THE_PACKAGE, ABOUT_THE_SEARCH, RECIPE, RECORD, RESULTS
-from quantlab.support.files import check_apart, staged
+from quantlab.runs.record import REMEDY, RunRecord, read_record
+from quantlab.support import filenames
+from quantlab.support.errors import DiskFullError, InputError, warn, writing
+from quantlab.support.filenames import RECIPE, RESULTS, STUDY
+from quantlab.support.files import check_apart, lies_in, staged
 from quantlab.support.scratch import clear_abandoned, discard, try_lock
 
-_LONE_PACKAGE = "model.mlpackage"
-_HEADER = "# Resolved by quantlab. Running this file repeats the run.\n"
+_HEADER = "# Resolved by quantlab, in format 2. Running this file repeats the run.\n"
 
-_RECORD_VERSION = 1
 
 # A rerun may change these keys and still make the same model. Models and data count by content.
 _RESUMABLE = (
@@ -44,72 +45,85 @@ _RESUMABLE = (
     "calibration.data",
 )
 
-_REMEDY = "choose another folder, or replace it with --force."
-
 
 def model_path(out: Path, package: Package) -> Path:
     """Where a model goes in a folder: several packages lie in the folder itself."""
-    return out if len(package.parts) > 1 else out / _LONE_PACKAGE
+    return out if len(package.parts) > 1 else out / "model.mlpackage"
+
+
+def outputs_of(recipe: Recipe, packages: Sequence[str] = ()) -> list[str]:
+    """The names of the files that a run may write."""
+    search = recipe.search
+    is_written = {
+        filenames.SAMPLES: recipe.evaluate,
+        filenames.STEPS: recipe.calibrated_method,
+        filenames.REPAIRS: recipe.repairs,
+        filenames.PARETO: search and (search.pareto or search.limit),
+    } | dict.fromkeys((filenames.TRIALS, filenames.SENSITIVITY, STUDY), search)
+    names = (*filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)
+    return [*(name for name in names if is_written.get(name, True)), *packages, RECIPE]
 
 
 def check_folder(
-    out: Path, recipe: Recipe, source: Path, force: bool, packages: Sequence[str] = ()
+    out: Path, recipe: Recipe, source: Path, force: bool, outputs: Sequence[str]
 ) -> None:
-    """Refuse a folder in which the run would replace an input, or a file that no run made.
-
-    `packages` are the names of those to be written, once they are known.
-    """
-    products = _products(out, packages)
+    """Refuse a folder in which writing `outputs` would replace an input or a user's file."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the run.")
-    for model in map(Path, recipe.model_paths):
-        if len(packages) > 1 and model.exists() and model.resolve() == out.resolve():
-            check_apart(out, model)
-    check_inputs_outside([recipe], [out / name for name in products])
     if any(is_package(str(folder)) for folder in (out, *out.resolve().parents) if folder.suffix):
         raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
-    if len(packages) > 1:
-        check_no_other_packages(out, products)
-    if not (out / RECORD).exists():
-        check_unused(out, [*products, RECIPE], source, force, "run")
+    own = read_record(out, force).as_found(out).files
+    has_parts = sum(name.endswith(".mlpackage") for name in outputs) > 1
+    for model in map(Path, recipe.model_paths):
+        if has_parts and lies_in(model, out) and lies_in(out, model):
+            check_apart(out, model)
+    check_inputs_outside([recipe], [out / name for name in (*outputs, *own)])
+    if has_parts:
+        check_no_other_packages(out, [*outputs, *own])
+    check_unused(out, [name for name in outputs if name not in own], source, force, "run")
 
 
-def check_inputs_outside(recipes: Sequence[Recipe], products: Sequence[Path]) -> None:
+def check_inputs_outside(recipes: Sequence[Recipe], outputs: Sequence[Path]) -> None:
     inputs = {model for recipe in recipes for model in recipe.model_paths}
     inputs |= {data.data for r in recipes for data in (r.calibration, r.evaluate) if data}
     for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
-        for product in products:
-            if given.resolve().is_relative_to(product.resolve()):
-                check_apart(product, given)
+        for output in outputs:
+            if lies_in(given, output):
+                check_apart(output, given)
 
 
-def check_unused(out: Path, products: Sequence[str], source: Path, force: bool, job: str) -> None:
-    """For a folder with no record of such a `job`, whose files are therefore someone else's."""
-    if (out / RECIPE).exists() and (out / RECIPE).samefile(source):
+def check_unused(out: Path, names: Sequence[str], source: Path, force: bool, job: str) -> None:
+    """A file with one of these names is not from an earlier `job`, so only `force` replaces it."""
+    if RECIPE in names and lies_in(source, out / RECIPE):
         raise InputError(
             f"the {job} would overwrite its own recipe, {source}; choose another folder."
         )
-    present = [name for name in products if (out / name).exists()]
+    present = [name for name in names if os.path.lexists(out / name)]
     if present and not force:
-        raise InputError(f"{out / present[0]} exists and is not from a quantlab {job}; {_REMEDY}")
+        others = f" (nor is {', '.join(present[1:])})" if present[1:] else ""
+        raise InputError(
+            f"{out / present[0]} exists and is not from a quantlab {job}{others}; {REMEDY}"
+        )
+    for name in present:
+        warn(f"--force replaces {name}, which was in the folder and is not from a quantlab {job}.")
 
 
 @contextmanager
 def claimed(
-    out: Path, recipe: Recipe, digests: Mapping[str, str], force: bool, packages: Sequence[str]
+    out: Path, recipe: Recipe, record: RunRecord, force: bool, aliases: Sequence[Mapping[str, Any]]
 ) -> Iterator[None]:
-    """Hold the folder for one run of a resolved recipe, whose inputs have these `digests`.
+    """Hold the folder for one run of a resolved recipe. Workers of a study may hold it together.
 
-    The workers of a shared study may hold it together.
+    An earlier run resumes if it made what `record` says, or one of the `aliases` of that.
     """
-    made = what_is_made(recipe, digests)
+    known_as = [record.made, *aliases]
     is_worker = bool(recipe.search and recipe.search.storage)
     with lock_file(out) as lock:
         with FileLock(out / ".claim.lock"):
             if try_lock(lock, fcntl.LOCK_EX):
-                _begin(out, made, force, packages)
+                _begin(out, record, force, known_as)
             elif is_worker and not force and try_lock(lock, fcntl.LOCK_SH):
-                _check_same_run(out, made)
+                _check_same_run(out, known_as)
             else:
                 raise _taken(out)
             if is_worker:
@@ -136,7 +150,11 @@ def locked(out: Path) -> Iterator[None]:
 
 def what_is_made(recipe: Recipe, digests: Mapping[str, str]) -> dict[str, Any]:
     settings = _flatten(recipe.model_dump(exclude_none=True))
-    made = {key: value for key, value in settings.items() if not key.startswith(_RESUMABLE)}
+    made = {
+        key: value
+        for key, value in settings.items()
+        if not key.startswith(_RESUMABLE) and (key, value) not in ADDED_KEYS.items()
+    }
     # Workers may reach one database by different addresses, but its copy replaces `study.db`.
     shared = {"search.storage": True} if "search.storage" in settings else {}
     return made | shared | dict(digests)
@@ -160,40 +178,32 @@ def _taken(out: Path) -> InputError:
     return InputError(f"another run is writing to {out}; wait, or choose another folder.")
 
 
-def _begin(out: Path, made: Mapping[str, Any], force: bool, packages: Sequence[str]) -> None:
+def _begin(
+    out: Path, record: RunRecord, force: bool, known_as: Sequence[Mapping[str, Any]]
+) -> None:
     # A package that a killed run set aside must not come back after `force` has cleared the rest.
     clear_abandoned(out)
-    products = _products(out, packages)
+    own = read_record(out, force).as_found(out).files
     if force:
-        for name in products:
+        # A file that is in the way stays until it is replaced, but a study is opened in place.
+        for name in {*own, *{STUDY} & {*record.files}} - {RECIPE}:
             discard(out / name)
-    elif any((out / name).exists() for name in products):
-        _check_same_run(out, made)
-    with staged(out / RECORD) as draft:
-        record = {"version": _RECORD_VERSION, "made": made, "packages": list(packages)}
-        draft.write_text(json.dumps(record, indent=1))
+            if name == STUDY:
+                discard(out / f"{STUDY}-journal")
+    elif {*own} - {RECIPE}:
+        _check_same_run(out, known_as)
+    kept = [] if force else own
+    replace(record, files=sorted({*kept, *record.files})).write(out)
 
 
-def _products(out: Path, packages: Sequence[str]) -> list[str]:
-    """What this run writes, and the packages that an earlier one wrote."""
-    earlier = []
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        recorded = json.loads((out / RECORD).read_text())["packages"]
-        earlier = [path.name for path in out.glob("*.mlpackage") if path.name in recorded]
-    return [*ABOUT_THE_PACKAGE, *ABOUT_THE_SEARCH, _LONE_PACKAGE, *packages, *earlier]
-
-
-def _check_same_run(out: Path, made: Mapping[str, Any]) -> None:
-    try:
-        record = json.loads((out / RECORD).read_text())
-        check_version(record["version"], _RECORD_VERSION, f"the run in {out}")
-        before = dict(record["made"])
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"the record of the run in {out} is damaged; {_REMEDY}") from error
-    if changed := sorted(key for key in {*before, *made} if before.get(key) != made.get(key)):
-        raise InputError(f"{out} holds a run with another {', '.join(changed)}; {_REMEDY}")
+def _check_same_run(out: Path, known_as: Sequence[Mapping[str, Any]]) -> None:
+    before = read_record(out).made
+    differences = (
+        sorted(key for key in {*before, *made} if before.get(key) != made.get(key))
+        for made in known_as
+    )
+    if changed := min(differences, key=len):
+        raise InputError(f"{out} holds a run with another {', '.join(changed)}; {REMEDY}")
 
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:

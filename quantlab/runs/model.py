@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from quantlab.fitting.chain.steps import Step, label, resolve
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
-from quantlab.models.convert import CONVERTERS, is_hugging_face, open_model
+from quantlab.mil.repair import Repair, repair
+from quantlab.models.convert import CONVERTERS, check_fusing, is_hugging_face, open_model
 from quantlab.runs.goals import make_goal
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.schema import Convert, Recipe
@@ -24,12 +25,15 @@ from quantlab.weights.schemes.targets import search_schemes
 class FloatModel:
     """`source` is the package as it was given, or as the options in `convert` made it.
 
-    The free sites of `partition` may take `schemes`. `chains` holds the steps of each method, the
-    recipe's own first, and `baselines` the partition for each baseline scheme.
+    `repaired` is the same model after `repairs`, and all else is made from it. The free sites of
+    `partition` may take `schemes`. `chains` holds the steps of each method, the recipe's own first,
+    and `baselines` the partition for each baseline scheme.
     """
 
     source: Package
     convert: Convert | None
+    repaired: Package
+    repairs: Sequence[Repair]
     partition: SitePartition
     schemes: Sequence[Scheme]
     chains: Mapping[str, Sequence[Step]]
@@ -37,39 +41,38 @@ class FloatModel:
 
 
 def open_float_model(file: RecipeFile) -> FloatModel:
-    recipe, os = file.recipe, file.recipe.target.os_number
+    recipe, os, protect = file.recipe, file.recipe.target.os_number, file.recipe.quantize.protect
     source, convert = _open(recipe)
+    if convert and not file.has_first_defaults:
+        check_fusing(bool(convert.fused_attention), source.os)
     file.check_parts(source.parts)
-    schemes = _schemes(file, source)
-    partition = prepare(source, schemes, file.rules, os)
+    repaired, repairs = repair(source) if recipe.repairs else (source, [])
+    schemes = _schemes(file, repaired)
+    partition = prepare(repaired, schemes, file.rules, os, protect)
     narrowed = (scheme for rule in partition.limits.values() for scheme in rule.schemes)
     used = [*schemes, *narrowed, *partition.fixed.values()]
     chains = {label(method): resolve(method, used, file.methods) for method in recipe.methods}
     baselines = {
-        scheme: prepare(source, [scheme], [], os)
+        scheme: prepare(repaired, [scheme], [], os, protect)
         for scheme in (parse_scheme(b.scheme) for b in recipe.baselines if b.scheme)
     }
-    return FloatModel(source, convert, partition, schemes, chains, baselines)
+    return FloatModel(source, convert, repaired, repairs, partition, schemes, chains, baselines)
 
 
 def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
+    """The model, and the options that it was converted with."""
+    given, os = (recipe.convert or Convert()).model_dump(exclude_none=True), recipe.target.os_number
+    options = {"fused_attention": given.get("fused_attention", False)} if recipe.converts else {}
     if not is_hugging_face(recipe.model):
-        if recipe.convert is not None:
-            warn("`convert` is ignored, as it applies only to Hugging Face models.")
-        return open_model(recipe.model, os=recipe.target.os_number), None
+        if ignored := ", ".join(given.keys() - options.keys()):
+            warn(f"`convert` is ignored for {ignored}, as the model is not from Hugging Face.")
+        return open_model(recipe.model, **options, os=os), Convert(**options) if options else None
     data = recipe.calibration or recipe.evaluate
     task = recipe.task or (implied_task(data.source) if data else None)
-    given = (recipe.convert or Convert()).model_dump(exclude_none=True)
-    source = open_model(
-        recipe.model,
-        **given,
-        os=recipe.target.os_number,
-        task=task,
-        is_task_implied=not recipe.task,
-    )
+    source = open_model(recipe.model, **given, os=os, task=task, is_task_implied=not recipe.task)
     converter = CONVERTERS.get(source.metadata.get("quantlab.task", ""))
     defaults = {k: v for k, v in converter.options.items() if v is not None} if converter else {}
-    return source, Convert.model_validate(defaults | given) if defaults else recipe.convert
+    return source, Convert.model_validate(defaults | options | given)
 
 
 def _schemes(file: RecipeFile, source: Package) -> list[Scheme]:
@@ -89,6 +92,8 @@ def _schemes(file: RecipeFile, source: Package) -> list[Scheme]:
         # The package keeps its OS unless the budget would force one table on a whole weight.
         with suppress(BudgetError):
             affine = [s for s in suiting(os) if s == own or not s.uses_tables]
-            make_goal(search, make_space(divide(source, file.rules), affine))
+            make_goal(
+                search, make_space(divide(source, file.rules, recipe.quantize.protect), affine)
+            )
             return suiting(os)
     return suiting(recipe.target.os_number)

@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from quantlab.mil import provenance
 from quantlab.mil.package import Package
+from quantlab.mil.write import write_package
 from quantlab.runs import folder
+from quantlab.runs.advice import why_plan_unsuited
 from quantlab.runs.experiment import Experiment
+from quantlab.runs.record import read_record
 from quantlab.runs.reports import tables
 from quantlab.runs.scoring import Scores
 from quantlab.runs.variants import Variant
@@ -18,6 +21,7 @@ from quantlab.runs.verify.recording import store_cases
 from quantlab.support import filenames
 from quantlab.support.cache import fingerprint
 from quantlab.support.files import staged_together
+from quantlab.support.hub import split_revision
 from quantlab.tasks.score import is_rebuilt
 from quantlab.weights.sites.parts import survey_parts
 
@@ -34,28 +38,38 @@ def staged_outputs(out: Path) -> Iterator[Path]:
     """A folder to write in. An earlier run's outputs stay in `out` until the new ones are whole."""
     with staged_together(out) as draft:
         yield draft
-        for name in filenames.ABOUT_THE_PACKAGE:
-            if not (draft / name).exists():
-                (out / name).unlink(missing_ok=True)
+        record = read_record(out)
+        for name in record.as_found(out).files:
+            if name in filenames.ABOUT_THE_PACKAGE and not (draft / name).exists():
+                (out / name).unlink()
+    # The report comes next, and is made from the files that the record lists.
+    kept = [name for name in record.as_found(out).files if name != filenames.REPORT]
+    replace(record, files=[*kept, filenames.REPORT]).write(out)
 
 
 def write_packages(
     experiment: Experiment, variants: Mapping[str, Variant], out: Path, scratch: Path
 ) -> dict[str, Package]:
     """Each variant as it is read back from disk. Only `quantized` is written to `out`."""
-    source = experiment.model.source
+    source, unsigned = experiment.model.source, experiment.recipe.quantize.unsigned_int8
     metadata, packages = provenance.as_metadata(source, _record(experiment)), {"float": source}
+    if experiment.model.repairs:
+        packages["float"] = repaired = experiment.model.repaired
+        if experiment.recipe.backend == "coreml":
+            packages["float"] = write_package(
+                repaired, folder.model_path(scratch / "float", source)
+            )
     for name, variant in variants.items():
         twin = next(other for other, v in variants.items() if v.is_same_package(variant))
         place = folder.model_path(out if name == "quantized" else scratch / name, variant.package)
-        packages[name] = packages.get(twin) or variant.write(place, metadata)
+        packages[name] = packages.get(twin) or variant.write(place, unsigned, metadata)
     return packages
 
 
 def write_details(
     experiment: Experiment, variants: Mapping[str, Variant], package: Package, out: Path
 ) -> None:
-    """Write `layers.csv`, `steps.csv` and the cases that `quantlab verify` replays."""
+    """Write the tables of layers, steps and repairs, and the cases that `verify` replays."""
     recipe, data, chosen = experiment.recipe, experiment.data, variants["quantized"]
     sites, source = experiment.partition.survey.sites, chosen.source
     layers = tables.layer_rows(sites, chosen.plan, source.codes, source.method_of, chosen.method)
@@ -63,6 +77,8 @@ def write_details(
     steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
     if steps and data:
         tables.write_csv(out / filenames.STEPS, tables.step_rows(steps, data.task.objective))
+    if repairs := experiment.model.repairs:
+        tables.write_csv(out / filenames.REPAIRS, [asdict(one) for one in repairs])
     inputs = data and (data.evaluation or data.calibration)
     store_cases(
         out / filenames.CASES,
@@ -121,7 +137,8 @@ def _variant_columns(
     experiment: Experiment, variant: Variant | None, package: Package
 ) -> tables.Row:
     calibration = variant and variant.calibration
-    names = (Path(m).name if Path(m).is_absolute() else m for m in experiment.recipe.model_paths)
+    paths = experiment.recipe.model_paths
+    names = (Path(m).name if Path(m).is_absolute() else split_revision(m)[0] for m in paths)
     schemes = [site.scheme for site in survey_parts(package).sites if site.is_weight]
     return {
         "model": " + ".join(names),
@@ -131,6 +148,8 @@ def _variant_columns(
         "calibration": calibration and calibration.name,
         "calibration_samples": calibration and len(calibration.samples),
         "fit_cpu_seconds": variant and (sum(step.cpu_seconds for step in variant.steps) or None),
+        "unsuited": variant and why_plan_unsuited(variant.plan, experiment.recipe.target.compute),
+        "repairs": len(experiment.model.repairs),
         "rebuilt": is_rebuilt(experiment.model.source),
         **(variant.columns if variant else {}),
     }

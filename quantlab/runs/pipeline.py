@@ -1,13 +1,14 @@
 """The stages of one run, in order. Each takes values and returns a complete value."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantlab.mil.parts import file_names
+from quantlab.mil.repair import summary
 from quantlab.runs import folder
+from quantlab.runs.advice import warn_of_target
 from quantlab.runs.experiment import Experiment, checked_experiment
 from quantlab.runs.outputs import (
     RunOutputs,
@@ -18,12 +19,15 @@ from quantlab.runs.outputs import (
 )
 from quantlab.runs.plans import choose_plans
 from quantlab.runs.recipe import RecipeFile
+from quantlab.runs.record import RunRecord
+from quantlab.runs.repair_check import check_repair
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.scoring import score_packages
 from quantlab.runs.search import run_search
 from quantlab.runs.variants import fit_variants, make_fitter
 from quantlab.runs.writer import announce, writer_turn
 from quantlab.runtime.coreml import require_coreml
+from quantlab.support import filenames, progress
 from quantlab.support.errors import recorded_warnings, writing
 from quantlab.support.files import scratch_folder
 
@@ -51,8 +55,11 @@ def run_recipe(file: RecipeFile, out: Path, force: bool) -> Result:
         experiment = held.enter_context(checked_experiment(file, out, force))
         if file.recipe.backend == "coreml":
             require_coreml(experiment.partition.package, file.recipe.function)
-        names = file_names(experiment.model.source)
-        held.enter_context(folder.claimed(out, experiment.recipe, experiment.digests, force, names))
+        held.enter_context(_claimed(file, experiment, out, force))
+        for line in experiment.data.describe() if experiment.data else ():
+            progress.say(line)
+        warn_of_target(experiment)
+        _check_repairs(experiment)
 
         # 2. Search, if the recipe asks. Of a shared study's workers, only one goes on.
         fitter = make_fitter(experiment)
@@ -74,6 +81,32 @@ def run_recipe(file: RecipeFile, out: Path, force: bool) -> Result:
         outputs = RunOutputs(out, rows, scores.samples)
         announce(experiment, search, outputs)
         return _result(experiment, outputs, warnings)
+
+
+def _claimed(
+    file: RecipeFile, experiment: Experiment, out: Path, force: bool
+) -> AbstractContextManager[None]:
+    recipe = experiment.recipe
+    made = folder.what_is_made(recipe, experiment.digests)
+    record = RunRecord(made, experiment.outputs, file.has_first_defaults)
+    in_format_1 = folder.what_is_made(recipe, experiment.released_digests)
+    return folder.claimed(out, recipe, record, force, [in_format_1])
+
+
+def _check_repairs(experiment: Experiment) -> None:
+    recipe, model, data = experiment.recipe, experiment.model, experiment.data
+    if model.repairs:
+        first = [dataset.samples[0] for dataset in experiment.sets.values()][:1]
+        check_repair(
+            model.source,
+            model.repaired,
+            data.task if data else None,
+            first,
+            function=recipe.function,
+            device=recipe.device,
+            seed=recipe.seed,
+        )
+        progress.say(f"{summary(model.repairs)}; {filenames.REPAIRS} lists them.")
 
 
 def _result(experiment: Experiment, outputs: RunOutputs, warnings: Sequence[str]) -> Result:

@@ -99,7 +99,8 @@ def _confirm(
     problem, space = search.problem, search.problem.goal.space
     variant = search.fitter.fit(space.plan(choices), search.fitter.method)
     with scratch_folder() as scratch:
-        package = variant.write(folder.model_path(scratch / "confirm", variant.package))
+        place = folder.model_path(scratch / "confirm", variant.package)
+        package = variant.write(place, recipe.quantize.unsigned_int8)
         runners = {"": problem.task.runner(load_model(package, recipe))}
         metrics = score(problem.task, runners, problem.reference, problem.samples)[""]
         release_constants(problem.reference)

@@ -181,8 +181,8 @@ def _compare(
         if gap is not None and not gap <= (_CODED_TOLERANCE if is_coded else TOLERANCE):
             raise InputError(
                 f"repairing fp16 overflow changed the fp32 output {name} on {inputs} (by {gap:.3g} "
-                "of its size), so the repair cannot be used. Turn the repair off, and keep the "
-                "model's norms and masks in fp32 when you convert it."
+                "of its size), so the repair cannot be used. Set `repair: false` or leave out "
+                "--repair, and keep the model's norms and masks in fp32 when you convert it."
             )
         gaps.append(gap)
     return max((gap for gap in gaps if gap is not None), default=None)

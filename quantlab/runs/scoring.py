@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from quantlab.mil.package import Package
+from quantlab.runs.advice import warn_if_poor
 from quantlab.runs.data import RunData, load_model
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
@@ -13,7 +14,7 @@ from quantlab.search.goal import Limit
 from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
-from quantlab.tasks.score import score, warn_if_half_breaks
+from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Measures, Metrics
 
 _AGAINST_THE_WINNER = ("allocation", "uniform")
@@ -49,6 +50,8 @@ def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> S
         metrics[name] |= tables.paired_columns(task.objective, losses[name], losses["winner"])
     if search and search.goal.limit:
         _warn_if_past(search.goal.limit, metrics["quantized"])
+    elif not is_rebuilt(experiment.model.source):
+        warn_if_poor(metrics["quantized"], recipe)
     return Scores(metrics, samples)
 
 

@@ -26,7 +26,7 @@ from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.search.study.worker import Worker
 from quantlab.support import filenames
 from quantlab.support.cache import cache_lock, fingerprint
-from quantlab.support.files import scratch_folder
+from quantlab.support.files import is_same, scratch_folder
 from quantlab.tasks.runner import Runner
 
 
@@ -82,7 +82,7 @@ def write_study(search: FinishedSearch, written: Choices, out: Path) -> None:
         rows = search_tables.pareto_rows(goal.space, search.trials, problem.task.objective, written)
         tables.write_csv(out / filenames.PARETO, rows)
     file, address = out / filenames.STUDY, problem.config.storage
-    if address and Path(address.url.database or "").resolve() != file.resolve():
+    if address and not is_same(Path(address.url.database or ""), file):
         search.store.copy_to(file)
 
 
@@ -140,7 +140,8 @@ def _scorer(
 
     if limit and limit.needs_transcripts:
         place = folder.model_path(scratch / "trial", partition.package)
-        return PackageScorer(task, reference, runner, samples, candidates, place)
+        unsigned = recipe.quantize.unsigned_int8
+        return PackageScorer(task, reference, runner, samples, candidates, place, unsigned)
     scorer = WeightScorer(runner(partition.package), reference, task, samples, scratch)
     return PlanScorer(scorer, candidates, [*partition.free, *partition.fixed])
 

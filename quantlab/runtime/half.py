@@ -46,7 +46,8 @@ def _diagnose(
         largest = exact[overflowed].abs().max().item()
         raise HalfPrecisionError(
             f"the {op} overflows fp16: it reaches {largest:.6g}, past 65504. The model may break "
-            "on a device: rescale the op's input, or keep the op in fp32."
+            "on a device: rescale the op's input, or keep the op in fp32. `repair: true` and "
+            "`quantize --repair` do so for norms and masks."
         )
 
 

@@ -5,6 +5,7 @@ RESULTS = "results.csv"
 SAMPLES = "samples.csv"
 STEPS = "steps.csv"
 LAYERS = "layers.csv"
+REPAIRS = "repairs.csv"
 TRIALS = "trials.csv"
 PARETO = "pareto.csv"
 SENSITIVITY = "sensitivity.csv"
@@ -15,7 +16,7 @@ REPORT = "report.html"
 RECORD = ".run.json"
 """Marks a run's folder and lists its outputs. `recipe.yaml` cannot, because users copy it."""
 
-ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS)
+ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS, REPAIRS)
 """These describe the package, so they are removed when it is replaced."""
 
-ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY, f"{STUDY}-journal")
+ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)

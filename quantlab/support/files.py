@@ -25,10 +25,21 @@ def check_package_out(out: Path, force: bool, how_to_force: str) -> None:
         raise InputError(f"{out} already exists; choose another path, or {how_to_force}.")
 
 
+def is_same(path: Path, other: Path) -> bool:
+    """Names are not enough to tell: a Mac's disk ignores their case and their Unicode form."""
+    with suppress(OSError):
+        return path.samefile(other)
+    return path.resolve() == other.resolve()
+
+
+def lies_in(path: Path, folder: Path) -> bool:
+    """Whether `path` is `folder`, or lies inside it. Neither needs to exist."""
+    return any(is_same(place, folder) for place in (path, *path.resolve().parents))
+
+
 def check_apart(out: Path, source: Path) -> None:
     """Refuse an output that is the input, lies inside it, or holds it."""
-    target, origin = out.resolve(), source.resolve()
-    if target.is_relative_to(origin) or origin.is_relative_to(target):
+    if lies_in(out, source) or lies_in(source, out):
         raise InputError(f"the output {out} overlaps the input {source}; choose another path.")
 
 

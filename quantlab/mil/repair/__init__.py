@@ -1,6 +1,7 @@
 """Rewriting the norms and masks that overflow fp16 into forms that give the same fp32 results."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantlab.mil.package import Package
@@ -11,10 +12,11 @@ from quantlab.mil.repair.graph import FP16_MAX, Graph, Patch
 from quantlab.mil.repair.masks import Masks
 from quantlab.mil.repair.norms import unsafe_norms
 from quantlab.mil.repair.scaling import Scaling
-from quantlab.mil.upgrade import _rewritten
+from quantlab.mil.upgrade import rewritten
 from quantlab.mil.validate import place_of
 from quantlab.mil.validate.ops import check_function
 from quantlab.mil.validate.scope import reported
+from quantlab.support.amounts import counted
 
 KINDS = ("mask", "norm")
 
@@ -41,9 +43,14 @@ def repair(package: Package, kinds: Collection[str] = KINDS) -> tuple[Package, l
     """
     results = {name: _repair_part(name, part, kinds) for name, part in package.parts.items()}
     repairs = [found for _, listed in results.values() for found in listed]
-    return joined(
-        {name: part for name, (part, _) in results.items()}
-    ) if repairs else package, repairs
+    parts = {name: part for name, (part, _) in results.items()}
+    return joined(parts) if repairs else package, repairs
+
+
+def summary(repairs: Sequence[Repair]) -> str:
+    counts = Counter(one.kind for one in repairs)
+    found = " and ".join(counted(count, kind) for kind, count in counts.items())
+    return f"Repaired {found or 'nothing'} that could overflow fp16"
 
 
 def _repair_part(name: str, part: Package, kinds: Collection[str]) -> tuple[Package, list[Repair]]:
@@ -61,7 +68,7 @@ def _repair_part(name: str, part: Package, kinds: Collection[str]) -> tuple[Pack
                 raise
             repairs += [Repair(kind, op, key, name, stage.name, text) for kind, op, text in found]
             new |= patch.ops
-    repaired = _rewritten(
+    repaired = rewritten(
         part, lambda _, op: op in new, lambda edit: edit.emit.operations.extend(new[edit.op])
     )
     return repaired, repairs

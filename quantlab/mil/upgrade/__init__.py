@@ -33,8 +33,8 @@ def upgrade(package: Package, os: int) -> Package:
     """
     os = parse_os(str(os))
     targets = [_target(stage, os) if stage.functions else 0 for stage in package.stages]
-    package = _rewritten(package, widened_inputs, narrow_inputs)
-    package = _rewritten(package, mistyped_defaults, drop_defaults)
+    package = rewritten(package, widened_inputs, narrow_inputs)
+    package = rewritten(package, mistyped_defaults, drop_defaults)
     if _pipelines_are_current(package.spec) and all(map(_is_current, package.stages, targets)):
         return package
     # The rewrites trust each op to be well formed in the opset that it has now.
@@ -49,7 +49,7 @@ def upgrade(package: Package, os: int) -> Package:
             _raise_stage(stage, model, target)
     _raise_pipelines(spec)
     # Defaults come last, so that the ops that were just emitted get theirs too.
-    return _rewritten(Package(package.path, spec, package.blobs), omitted_by, write_defaults)
+    return rewritten(Package(package.path, spec, package.blobs), omitted_by, write_defaults)
 
 
 def _copy(package: Package) -> tuple[Message, list[Message]]:
@@ -58,7 +58,7 @@ def _copy(package: Package) -> tuple[Message, list[Message]]:
     return spec, [model for _, model in stage_specs(spec)]
 
 
-def _rewritten(
+def rewritten(
     package: Package, applies: Callable[[Function, Op], object], rewrite: Rewrite
 ) -> Package:
     chosen = {op: rewrite for f in package.functions for op in f.ops if applies(f, op)}

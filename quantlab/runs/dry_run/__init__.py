@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantlab.runs.advice import warn_of_target
 from quantlab.runs.dry_run.costs import forward_seconds, stages
 from quantlab.runs.experiment import Experiment, checked_experiment
 from quantlab.runs.recipe.grid import Grid, load_grid
 from quantlab.runs.reports.tables import size_columns
-from quantlab.runs.sweep import checked_folder, records
+from quantlab.runs.sweep import placed, records
 from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
 from quantlab.support.amounts import counted, size_text
 from quantlab.support.errors import InputError, recorded_warnings
@@ -55,8 +56,8 @@ def preview(
     recipe: str | Path, out: str | Path | None, overrides: Mapping[str, Any], force: bool
 ) -> Iterator[str]:
     """Paragraphs to print. Nothing is written, but for a model's conversion to the cache."""
-    grid, clock = load_grid(recipe, overrides), _Clock()
-    out = checked_folder(grid, out, force)
+    grid, out = placed(load_grid(recipe, overrides), out, force)
+    clock = _Clock()
     # While they are recorded, a warning that every cell has is given once.
     with recorded_warnings():
         if grid.values:
@@ -93,6 +94,9 @@ def _plan(experiment: Experiment) -> Lines:
         ("model", f"{' + '.join(recipe.model_paths)}, {count:,} weights in {size(given)}"),
         ("target", ", ".join(filter(None, (recipe.target.os, recipe.target.compute)))),
     ]
+    warn_of_target(experiment)
+    if experiment.model.repairs:
+        lines.append(("repair", counted(len(experiment.model.repairs), "fp16 overflow")))
     if experiment.search:
         goal, space = experiment.search.goal, experiment.search.goal.space
         choices = ", ".join(scheme.name for scheme in space.schemes)
@@ -111,7 +115,9 @@ def _plan(experiment: Experiment) -> Lines:
         f"{counted(len(data.samples), 'sample')} of {data.name} to {verbs[use]} on"
         for use, data in experiment.sets.items()
     ]
-    return lines + _under("data", data or ["none"])
+    return lines + _under(
+        "data", [*data, *experiment.data.describe()] if experiment.data else ["none"]
+    )
 
 
 def _schemes(plan: Plan) -> list[str]:

@@ -36,6 +36,7 @@ class RecipeFile:
     recipe: Recipe
     document: Document
     methods: OwnMethods
+    has_first_defaults: bool = False
 
     @property
     def rules(self) -> list[plan.Rule]:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from quantlab.fitting.chain.steps import label, resolve
 from quantlab.fitting.methods import BEST, METHODS
 from quantlab.mil.versions import OPSET_NAMES, parse_os
-from quantlab.models.convert import LAYOUTS
+from quantlab.models.convert import LAYOUTS, is_hugging_face
 from quantlab.runs.recipe.fields import (
     Count,
     SchemeName,
@@ -62,6 +62,9 @@ class Convert(Section):
     length: Annotated[Count, Field(ge=2)] | None = Field(
         default=None,
         description="The input's length: tokens of text (512 by default), or samples of audio.",
+    )
+    fused_attention: bool | None = Field(
+        default=None, description="Keep attention as one op from iOS 18; spelled out by default."
     )
 
 
@@ -119,6 +122,9 @@ class Data(Section):
     columns: dict[Text, Column] | None = Field(
         default=None, description="The column for each field, as in {audio: path}."
     )
+    bos: bool = Field(
+        default=True, description="Start each window with the tokenizer's beginning-of-text token."
+    )
 
     @property
     def source(self) -> DataSource:
@@ -162,7 +168,14 @@ class Quantize(Section):
         default="rtn", description="How the codes are chosen. A list is a chain of methods."
     )
     negative_scales: bool = Field(
-        default=True, description="Whether gptq may give 4-bit symmetric scales a minus sign."
+        default=False, description="Whether gptq may give 4-bit symmetric scales a minus sign."
+    )
+    protect: bool = Field(
+        default=True,
+        description="Leave fixed tables, routers and weights that would grow in float.",
+    )
+    unsigned_int8: bool = Field(
+        default=False, description="Before iOS 18, store int8 as unsigned codes of equal value."
     )
     rules: list[RuleConfig] = Field(
         default_factory=list, description="Schemes for some sites. The last rule that matches wins."
@@ -208,14 +221,19 @@ class Recipe(Section):
         description="A hub id or a folder, for a package that was converted elsewhere.",
     )
     language: Text | None = Field(default=None, description="What is spoken; English by default.")
+    prompt: str | None = Field(default=None, description="What an embedder puts before each text.")
     interface: InterfaceConfig | None = Field(
         default=None,
         description="Names a model's inputs and outputs where the graph leaves them unclear.",
     )
     convert: Convert | None = Field(
-        default=None, description="How a Hugging Face model is converted."
+        default=None, description="How a model that is not a package is converted."
     )
     target: Target = Field(default=Target(), description="Where the package will run.")
+    repair: bool | None = Field(
+        default=None,
+        description="Rewrite norms and masks that overflow fp16. On if there is calibration.",
+    )
     calibration: Data | None = Field(
         default=None, description="Data for the methods and the search."
     )
@@ -255,6 +273,15 @@ class Recipe(Section):
         """The first method, if any, that needs `calibration`."""
         free = [name for name, method in METHODS.items() if not method.needs_data]
         return next((label(method) for method in self.methods if method not in free), None)
+
+    @property
+    def converts(self) -> bool:
+        """Whether the model, or a part of it, is not a package yet."""
+        return is_hugging_face(self.model) or any(p.endswith(".pt2") for p in self.model_paths)
+
+    @property
+    def repairs(self) -> bool:
+        return self.calibration is not None if self.repair is None else self.repair
 
     @property
     def model_paths(self) -> list[str]:

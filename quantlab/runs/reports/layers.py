@@ -32,7 +32,20 @@ def by_layer(run: Run) -> list[Block]:
         note = "Each stored weight against its float original; higher is better"
         charts.append(_bars(run.layers, "weight_sqnr_db", "Weight SQNR, dB", note))
     drawn = [Charts([chart]) for chart in charts if chart.series]
-    return [*drawn, *tables, _all_sites(run.layers, losses)]
+    return [*drawn, *_palette_share(run.layers), *tables, _all_sites(run.layers, losses)]
+
+
+def _palette_share(layers: Sequence[Cells]) -> list[str]:
+    sizes = [(number(row, "bytes") or 0, plain(row.get("scheme"))) for row in layers]
+    palettes = sum(stored for stored, scheme in sizes if "lut" in scheme)
+    if not palettes:
+        return []
+    return [
+        f"Palettes hold {palettes / sum(stored for stored, _ in sizes):.0%} of the sites' bytes. "
+        "For speed on the GPU, Apple advises per-block int4, and says of palettes only that they "
+        "save memory. To search without them, list affine schemes in search.schemes, as the "
+        "recipe budget-gpu-affine does."
+    ]
 
 
 def _bars(layers: Sequence[Cells], column: str, title: str, note: str = "") -> Chart:

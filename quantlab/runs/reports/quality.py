@@ -9,6 +9,7 @@ from quantlab.runs.reports.metrics import (
     METRICS,
     Cells,
     bounds,
+    capital,
     change,
     change_text,
     differences,
@@ -40,10 +41,11 @@ def size_and_quality(run: Run) -> list[Block]:
     rows, looks = [], []
     for row in run.results:
         differing = ", ".join(differences(row, ours))
+        unsuited = capital(plain(row.get("unsuited")))
         made = "" if row["variant"] == "float" else plain(row.get("schemes"))
         cells = {"Variant": Cell(plain(row["variant"]), made)} | score_cells(row)
-        rows.append(cells | {"Protocol differs in": Cell(differing)})
-        looks.append("flagged" if differing else "chosen" if row is ours else "")
+        rows.append(cells | {"Protocol differs in": Cell(differing), "Target": Cell(unsuited)})
+        looks.append("flagged" if differing or unsuited else "chosen" if row is ours else "")
     variants = Table("All variants", rows, looks)
     return [Charts(charts), variants, Note(INTERVALS)] if charts else [variants]
 

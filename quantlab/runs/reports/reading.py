@@ -1,7 +1,7 @@
 """Read a run's tables, as quantlab wrote them or as a spreadsheet saved them again."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,19 +18,21 @@ from quantlab.support.filenames import RECIPE, RESULTS
 from quantlab.support.text_file import read_text_file
 
 TABLES = {
-    RESULTS: "variant",
-    filenames.LAYERS: "name",
-    filenames.SAMPLES: "sample",
-    filenames.STEPS: "step",
-    filenames.TRIALS: "number",
-    filenames.PARETO: "point",
-    filenames.SENSITIVITY: "name",
+    RESULTS: ("variant", "weight_bytes"),
+    filenames.LAYERS: ("name", "scheme"),
+    filenames.SAMPLES: ("sample", "variant"),
+    filenames.STEPS: ("step", "variant"),
+    filenames.REPAIRS: ("op", "kind"),
+    filenames.TRIALS: ("number", "origin"),
+    filenames.PARETO: ("point", "bits_per_weight"),
+    filenames.SENSITIVITY: ("name", "scheme"),
 }
-"""Each table of a run, and a column that identifies its header."""
+"""Each table of a run, and the columns by which it is known. The first names its rows."""
 
 _TEXT = re.compile(
     r"run|variant|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
-    r"|recipe|prompt|calibration|revision|note|error|warnings|.*_hash|(?!format).*_version"
+    r"|recipe|prompt|calibration|revision|note|error|warnings|op|function|stage"
+    r"|.*_hash|(?!format).*_version"
 )
 """Columns that stay text even where they look like numbers."""
 _COUNT = re.compile(
@@ -52,6 +54,7 @@ class Run:
     layers: Sequence[Row]
     samples: Sequence[Row]
     steps: Sequence[Row]
+    repairs: Sequence[Row]
     trials: Sequence[Row]
     pareto: Sequence[Row]
     sensitivity: Sequence[Row]
@@ -71,11 +74,13 @@ def package_row(results: Sequence[Cells]) -> Cells:
     return next((row for row in results if row["variant"] == "quantized"), [{}, *results][-1])
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, own: Collection[str] = ()) -> Run:
+    """`own` names the run's files, if they are known. Any other table is someone else's."""
+    present = [name for name in own or TABLES if (folder / name).exists()]
     results = read_results(folder / RESULTS) if (folder / RESULTS).exists() else []
     others = {
-        Path(name).stem: read_rows(folder / name, key) if (folder / name).exists() else []
-        for name, key in TABLES.items()
+        Path(name).stem: read_rows(folder / name, key) if name in present else []
+        for name, (key, *_) in TABLES.items()
         if name != RESULTS
     }
     recipe = folder / RECIPE

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from quantlab.runs.record import read_record
 from quantlab.runs.reports.comparison import comparison_page, labels, merged, swept_keys
 from quantlab.runs.reports.layers import by_layer
 from quantlab.runs.reports.metrics import plain
-from quantlab.runs.reports.origins import core_ml, provenance
+from quantlab.runs.reports.origins import core_ml, provenance, repairs
 from quantlab.runs.reports.page import render, write_page
 from quantlab.runs.reports.quality import size_and_quality
 from quantlab.runs.reports.reading import read_run
@@ -22,7 +23,7 @@ def write_report(folder: Path) -> Path:
 
 
 def report_page(folder: Path) -> str:
-    run, (name,) = read_run(folder), labels([folder])
+    run, (name,) = read_run(folder, read_record(folder, force=True).files), labels([folder])
     if run.is_sweep:
         return comparison_page(name, merged({name: run.results}), swept_keys(run.results))
     row = run.row("quantized")
@@ -32,6 +33,7 @@ def report_page(folder: Path) -> str:
         "Verdict": verdict(run),
         "Size and quality": size_and_quality(run) + front_of_study(run),
         "Core ML": core_ml(run),
+        "Repairs": repairs(run),
         "Layers": by_layer(run),
         "Search": study_progress(run),
         "Fitting": fitting_steps(run),

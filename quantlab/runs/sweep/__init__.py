@@ -1,7 +1,7 @@
 """Run any recipe: a plain one, or a sweep, whose cells are runs in folders of their own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from quantlab.mil.parts import file_names
 from quantlab.runs.experiment import checked_experiment
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile
+from quantlab.runs.recipe.first_defaults import FIRST_HEADERS, with_first_defaults
 from quantlab.runs.recipe.grid import Grid, load_grid
+from quantlab.runs.record import read_record
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.sweep import records
@@ -19,7 +21,8 @@ from quantlab.runs.sweep.names import columns
 from quantlab.runtime.coreml import require_coreml
 from quantlab.support import filenames, progress
 from quantlab.support.errors import InputError, recorded_warnings, warn
-from quantlab.support.files import user_path
+from quantlab.support.files import is_same, user_path
+from quantlab.support.text_file import read_text_file
 
 
 @dataclass
@@ -62,14 +65,14 @@ def run(
     For a sweep, the result's `rows` are by `<cell's folder>/<variant>`, and its `package` is the
     sweep's folder. `force` then replaces only the cells that are unfinished or have changed.
     """
-    grid = load_grid(recipe, overrides, methods)
-    out = checked_folder(grid, out, force)
+    grid, out = placed(load_grid(recipe, overrides, methods), out, force)
     if not grid.values:
         return run_recipe(grid.cells[0].file, out, force)
     return _sweep(grid, out, force)
 
 
-def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
+def placed(grid: Grid, out: str | Path | None, force: bool) -> tuple[Grid, Path]:
+    """The checked folder, and the grid with the defaults that a stored run was made with."""
     out = Path("runs", grid.source.stem) if out is None else user_path(out)
     if grid.values:
         records.check_folder(out, grid, force)
@@ -78,7 +81,12 @@ def checked_folder(grid: Grid, out: str | Path | None, force: bool) -> Path:
             f"{out} holds a sweep, and this is a single run; choose another folder or, to run one "
             "of its cells, give a value as a list, as in --set 'seed=[0]'."
         )
-    return out
+    folders = [out / name for name in records.cell_names(out, grid)] if grid.values else [out]
+    is_stored = not force and any(read_record(f, force=True).has_first_defaults for f in folders)
+    if is_stored or read_text_file(grid.source).startswith(FIRST_HEADERS):
+        cells = [replace(cell, file=with_first_defaults(cell.file)) for cell in grid.cells]
+        grid = replace(grid, cells=cells)
+    return grid, out
 
 
 def _sweep(grid: Grid, out: Path, force: bool) -> Result:
@@ -146,7 +154,7 @@ def _carry_out(job: _Job, force: bool) -> Sequence[str]:
         warn(f"the cell {job.out.name} failed: {job.error}")
         return ()
     job.returned = list(result.rows.values())
-    if result.folder.resolve() == job.out.resolve():
+    if is_same(result.folder, job.out):
         records.mark_finished(job.out, job.identity, job.packages)
     return result.warnings
 

@@ -12,6 +12,7 @@ from filelock import FileLock
 from quantlab.mil.provenance import check_version
 from quantlab.runs import folder
 from quantlab.runs.recipe.grid import Grid
+from quantlab.runs.record import is_output
 from quantlab.runs.reports.reading import read_results
 from quantlab.runs.reports.tables import Row
 from quantlab.runs.sweep.names import folder_names
@@ -22,7 +23,7 @@ from quantlab.support.files import staged
 from quantlab.support.scratch import try_lock
 
 _PRODUCTS = (filenames.RESULTS, filenames.RECIPE, filenames.REPORT)
-_HEADER = "# Written by quantlab. Running this file repeats the sweep.\n"
+_HEADER = "# Written by quantlab, in format 2. Running this file repeats the sweep.\n"
 _VERSION = 1
 
 _RECORD = ".sweep.json"
@@ -50,9 +51,9 @@ def check_folder(out: Path, grid: Grid, force: bool) -> None:
     written = [out / name for name in (*_PRODUCTS, *cell_names(out, grid))]
     folder.check_inputs_outside(recipes, written)
     # A cell's check also refuses a sweep's folder that lies in a package.
-    folder.check_folder(written[-1], recipes[-1], grid.source, force=True)
-    if not is_sweep(out):
-        folder.check_unused(out, _PRODUCTS, grid.source, force, "sweep")
+    folder.check_folder(written[-1], recipes[-1], grid.source, force=True, outputs=())
+    others = [name for name in _PRODUCTS if not (is_sweep(out) and is_output(out / name))]
+    folder.check_unused(out, others, grid.source, force, "sweep")
 
 
 @contextmanager

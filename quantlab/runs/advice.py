@@ -1,0 +1,72 @@
+"""Say in words when a run's package is poor or may not suit its target, and what to try."""
+
+from collections.abc import Iterator
+
+from quantlab.models.inspect.neural_engine import neural_engine_findings
+from quantlab.runs.experiment import Experiment
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.reports.metrics import METRICS, Cells, change, number
+from quantlab.support.errors import warn
+from quantlab.weights.plan import Plan, changes
+from quantlab.weights.schemes.targets import why_unsuited
+
+POOR = {"kl": 0.2, "top1": 0.9, "cosine": 0.98, "recall": 0.8, "sqnr_db": 15}
+"""Past these, a package is called poor. They are rules of thumb, with no use in view."""
+
+POOR_CHANGE = {"perplexity": 15, "wer": 2, "accuracy": 2, "spearman": 0.02}
+"""The same for a paired change, in the report's units. It counts only if it is measurable."""
+
+
+def warn_of_target(experiment: Experiment) -> None:
+    """Name what is reported not to run on `target.compute`, in the graph and in the baselines."""
+    compute = experiment.recipe.target.compute
+    for finding in neural_engine_findings(experiment.partition.package) if compute == "ane" else ():
+        warn(str(finding))
+    for scheme, partition in experiment.model.baselines.items():
+        if reason := why_plan_unsuited(partition.uniform(scheme), compute):
+            warn(f"the baseline {scheme.name} does not suit the target: {reason}")
+
+
+def why_plan_unsuited(plan: Plan, compute: str | None) -> str | None:
+    return next(filter(None, (why_unsuited(s, compute) for s in changes(plan).values())), None)
+
+
+def warn_if_poor(row: Cells, recipe: Recipe | None = None) -> None:
+    if faults := list(_faults(row)):
+        remedies = (
+            "; or ".join(_remedies(recipe)) if recipe else "more bits, or a calibrated method"
+        )
+        warn(f"the result is poor: {', and '.join(faults[:2])}. Try {remedies}.")
+
+
+def _faults(row: Cells) -> Iterator[str]:
+    for name, most in POOR_CHANGE.items():
+        metric, (value, ends) = METRICS[name], change(name, row) or (0, None)
+        sign = 1 if metric.is_loss else -1
+        if sign * value > most and all(sign * end > 0 for end in ends or ()):
+            steps = f" {metric.steps}" if metric.steps.isalpha() else metric.steps
+            yield f"{metric.label} is {abs(value):.3g}{steps} worse than the float model's"
+    for name, bound in POOR.items():
+        metric, found = METRICS[name], number(row, name)
+        # Text often has several likely next tokens, so good language models differ in their first.
+        if found is None or (name == "top1" and "perplexity" in row):
+            continue
+        if found > bound if metric.is_loss else found < bound:
+            yield (
+                f"{metric.label} against the float model is {found:{metric.style}}"
+                f"{' ' * bool(metric.unit)}{metric.unit}, where {bound:{metric.style}} is fair"
+            )
+
+
+def _remedies(recipe: Recipe) -> Iterator[str]:
+    needs = "" if recipe.calibration else " with `calibration` data"
+    if recipe.quantize.method in ("rtn", "gptq"):
+        better = "gptq" if recipe.quantize.method == "rtn" else "best"
+        yield f"`quantize.method: {better}`{needs}"
+    elif recipe.calibration:
+        yield "more `calibration.samples`, of data like the evaluation's"
+    if recipe.search:
+        yield "a larger size in `search`"
+    else:
+        yield f"a `search`{needs}, which gives the sensitive weights more bits"
+        yield "a scheme with more bits, or a rule for the worst weights in layers.csv"

@@ -1,0 +1,79 @@
+"""A run's record, `.run.json`: what the run makes, and which files in its folder are its own."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from quantlab.mil.provenance import check_version
+from quantlab.runs.reports.page import is_page
+from quantlab.runs.reports.reading import TABLES
+from quantlab.support import filenames
+from quantlab.support.csv_file import CsvFile
+from quantlab.support.errors import InputError
+from quantlab.support.files import staged
+
+REMEDY = "choose another folder, or replace it with --force."
+
+_VERSION = 2
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """`made` holds the settings and digests that decide the package, and `files` the names of the
+    outputs. `has_first_defaults` is true if the run took the defaults of format 1."""
+
+    made: Mapping[str, Any] = field(default_factory=dict)
+    files: Sequence[str] = ()
+    has_first_defaults: bool = False
+
+    def write(self, out: Path) -> None:
+        with staged(out / filenames.RECORD) as draft:
+            draft.write_text(json.dumps({"version": _VERSION, **asdict(self)}, indent=1))
+
+    def as_found(self, out: Path) -> "RunRecord":
+        """Without the files that are gone, or that a user's own file has replaced."""
+        return replace(self, files=[name for name in self.files if is_output(out / name)])
+
+
+def read_record(out: Path, force: bool = False) -> RunRecord:
+    """An empty record if there is none or, with `force`, if it cannot be read."""
+    path = out / filenames.RECORD
+    try:
+        return _parsed(json.loads(path.read_text()), out) if path.exists() else RunRecord()
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if force:
+            return RunRecord()
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"the record of the run in {out} is damaged; {REMEDY}") from error
+
+
+def is_output(path: Path) -> bool:
+    """Whether a file is there, and looks as quantlab writes one of its name. A table may have
+    been saved again by a spreadsheet, so it is known by its header."""
+    with suppress(OSError, InputError):
+        if path.name in TABLES:
+            file, needed = CsvFile(path), set(TABLES[path.name])
+            return not file.openings or bool(file.header(lambda c: needed <= {*map(str.strip, c)}))
+        return is_page(path) if path.name == filenames.REPORT else path.exists()
+    return False
+
+
+def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
+    check_version(stored["version"], _VERSION, f"the run in {out}")
+    made = dict(stored["made"])
+    if stored["version"] == _VERSION:
+        return RunRecord(made, _plain_names(stored["files"]), bool(stored["has_first_defaults"]))
+    # Format 1 listed only the packages. A run wrote the search's files only if it searched.
+    searched = filenames.ABOUT_THE_SEARCH if any(key.startswith("search.") for key in made) else ()
+    names = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *searched, *stored["packages"]]
+    return RunRecord(made, _plain_names(names), True).as_found(out)
+
+
+def _plain_names(names: Iterable[str]) -> list[str]:
+    """A record may come from anywhere, so it can name only what a run writes, in its folder."""
+    known = (filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)
+    return [n for n in names if n in known or n == f"{Path(n).stem}.mlpackage"]
