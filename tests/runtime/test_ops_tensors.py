@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from op_calls import assert_close, call, defined, floats, ints, positive
 
-from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.support.errors import QuantlabWarning
 
 X = floats(2, 3, 4)
 HUGE = 2**20
@@ -172,7 +172,7 @@ def test_quantize_rounds_halves_to_even_and_clips():
     ],
 )
 def test_sizes_are_checked_before_allocating(op, arguments):
-    with pytest.raises(InputError, match="past the limit"):
+    with pytest.raises(ValueError, match="past the limit"):
         call(op, **arguments)
 
 
@@ -186,6 +186,18 @@ def test_sizes_are_checked_before_allocating(op, arguments):
         ("range_1d", {"start": 0, "end": 4, "step": 0}, "has no length"),
         ("split", {"x": X, "axis": 1, "num_splits": 2}, "divides 3"),
         ("tile", {"x": X, "reps": [2]}, "needs 3 counts"),
+        ("tile", {"x": X, "reps": [1, 0, 1]}, "reps must be positive"),
+        ("fill", {"shape": [2, 0]}, "shape must be positive"),
+        ("random_uniform", {"shape": [-2, -1]}, "shape must be positive"),
+        ("slice_by_index", {"x": X, "begin": [0] * 4, "end": [1] * 4}, "must each hold 3"),
+        ("crop", {"x": X, "crop_height": [0, 4], "crop_width": [0, 0]}, "cannot crop"),
+        ("crop", {"x": X, "crop_height": [0, 0], "crop_width": [-1, 0]}, "cannot crop"),
+        ("batch_to_space", {"x": X[None], "block_shape": [1, 1], "crops": [0, 0, 0, 5]}, "crop"),
+        (
+            "space_to_batch",
+            {"x": X[None], "block_shape": [1, 1], "paddings": [-1, 0, 0, 0]},
+            "must not be negative",
+        ),
         ("pad", {"x": X, "pad": [4, 0], "mode": "reflect"}, "too few elements"),
         ("slice_update", {"x": X, "update": X, "begin": [1, 0, 0], "end": [3, 3, 4]}, "its update"),
         ("max_pool", {"x": X, "kernel_sizes": [2], "pad_type": "same", "strides": [0]}, "positive"),

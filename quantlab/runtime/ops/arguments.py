@@ -3,10 +3,13 @@
 Ops raise `ValueError`, which the executor turns into an `InputError` that names the op.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from torch import Tensor
+
+from quantlab.mil.values import MAX_ELEMENTS
 
 T = TypeVar("T")
 
@@ -19,6 +22,19 @@ def choose(parameter: str, given: str, table: Mapping[str, T]) -> T:
     if given not in table:
         raise bad_choice(parameter, given, table)
     return table[given]
+
+
+def check_positive(parameter: str, values: Sequence[int]) -> None:
+    if min(values, default=1) < 1:
+        raise ValueError(f"its {parameter} must be positive, but it got {list(values)}")
+
+
+def check_size(shape: list[int]) -> None:
+    """Refuse a shape too large to allocate."""
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise ValueError(
+            f"it makes a tensor of shape {shape}, past the limit of {MAX_ELEMENTS:,} elements"
+        )
 
 
 def positive_axis(axis: int, rank: int) -> int:

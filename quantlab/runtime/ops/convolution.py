@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
 from quantlab.runtime.accelerators import full_convolutions
-from quantlab.runtime.ops.arguments import along, bad_choice
+from quantlab.runtime.ops.arguments import along, bad_choice, check_size
 from quantlab.runtime.ops.padding import pad_last, window_margins
 
 
@@ -29,7 +28,7 @@ def conv(
     even = [max(0, min(pair)) for pair in margins]
     x = pad_last(x, [(a - both, b - both) for (a, b), both in zip(margins, even, strict=True)])
     padded = [size + 2 * both for size, both in zip(x.shape[2:], even, strict=True)]
-    check_size([*x.shape[:2], *padded], "a conv op pads its input to a tensor")
+    check_size([*x.shape[:2], *padded])
     return _convolve(x, weight, bias, strides, even, dilations, False, zeros, groups)
 
 
@@ -71,7 +70,7 @@ def conv_transpose(
     extents = _extents(weight, dilations)
     stretched = [size * stride for size, stride in zip(x.shape[2:], strides, strict=True)]
     spread = [n - stride + k for n, stride, k in zip(stretched, strides, extents, strict=True)]
-    check_size([len(x), weight.shape[1] * groups, *spread], "a conv_transpose op makes a tensor")
+    check_size([len(x), weight.shape[1] * groups, *spread])
     sizes = output_shape[2:] if output_shape else stretched
     margins = window_margins(pad_type, pad, sizes, extents, strides)
     if output_shape or pad_type.startswith("same"):

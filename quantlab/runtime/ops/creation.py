@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import along, positive_axis
+from quantlab.runtime.ops.arguments import along, check_positive, check_size, positive_axis
 
 
 def fill(shape: list[int], value: float = 0.0, *, device: torch.device) -> Tensor:
-    check_size(shape, "a fill op makes a tensor")
+    check_positive("shape", shape)
+    check_size(shape)
     return torch.full(shape, value, device=device)
 
 
@@ -24,7 +24,7 @@ def range_1d(end: Tensor, start: Tensor, step: Tensor) -> Tensor:
     if not stride or not math.isfinite(span / stride):
         raise ValueError(f"a range from {start.item()} to {end.item()} by {stride} has no length")
     count = max(0, math.ceil(span / stride))
-    check_size([count], "a range_1d op makes a tensor")
+    check_size([count])
     return start + step * torch.arange(count, dtype=start.dtype, device=start.device)
 
 
@@ -35,7 +35,7 @@ def one_hot(
     on_value: float = 1,
     off_value: float = 0,
 ) -> Tensor:
-    check_size([*indices.shape, one_hot_vector_size], "a one_hot op makes a tensor")
+    check_size([*indices.shape, one_hot_vector_size])
     axis = positive_axis(axis, indices.ndim + 1)
     classes = along(
         torch.arange(one_hot_vector_size, device=indices.device), axis, indices.ndim + 1

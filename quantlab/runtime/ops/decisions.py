@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
+from quantlab.runtime.ops.arguments import check_size
 
 
 def classify(probabilities: Tensor, classes: list[Any]) -> tuple[str | int, dict[str | int, float]]:
@@ -32,7 +32,7 @@ def non_maximum_suppression(
         raise ValueError("its boxes and scores must have rank 3")
     if os >= 17:
         boxes, scores = boxes.mT, scores.mT
-    check_size([len(boxes), max_boxes, max(4, scores.shape[2])], "box suppression makes a tensor")
+    check_size([len(boxes), max_boxes, max(4, scores.shape[2])])
     chosen = np.full((len(boxes), max_boxes), -1)
     for image, row in enumerate(chosen):
         kept = _survivors(

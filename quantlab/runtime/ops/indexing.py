@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import along, bad_choice, positive_axis
+from quantlab.runtime.ops.arguments import along, bad_choice, check_size, positive_axis
 from quantlab.runtime.ops.elementwise import real_div
 from quantlab.support.errors import warn
 
@@ -27,7 +26,7 @@ def gather(
         raise ValueError(f"its batch_dims is {batch_dims}, but must be from 0 to its axis, {axis}")
     places = _checked(indices, x.shape[axis], validate_indices, os)
     sizes = [*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :]]
-    check_size(sizes, "a gather op makes a tensor")
+    check_size(sizes)
     if not batch_dims:
         return x.index_select(axis, places.reshape(-1)).reshape(sizes)
     count = math.prod(indices.shape[batch_dims:])
@@ -46,7 +45,7 @@ def gather_nd(
     x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False, *, os: int
 ) -> Tensor:
     rest = x.shape[batch_dims + indices.shape[-1] :]
-    check_size([*indices.shape[:-1], *rest], "a gather_nd op makes a tensor")
+    check_size([*indices.shape[:-1], *rest])
     rows = _row_numbers(x, indices, batch_dims, validate_indices, os)
     table = x.reshape(math.prod(x.shape[: x.ndim - len(rest)]), *rest)
     return table.index_select(0, rows.reshape(-1)).reshape((*rows.shape, *rest))

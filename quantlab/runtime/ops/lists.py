@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
+from quantlab.runtime.ops.arguments import check_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ def make_list(
     sizes = [int(size) for size in elem_shape if isinstance(size, Tensor)]
     if init_length < 0:
         raise ValueError(f"its init_length is {init_length}, but must not be negative")
-    check_size([max(1, init_length), *sizes], "a make_list op makes a list")
+    check_size([max(1, init_length), *sizes])
     blank = None
     if len(sizes) == len(elem_shape):
         kind = {"bool": torch.bool, "int32": torch.int32}.get(dtype, torch.float32)

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import bad_choice
+from quantlab.runtime.ops.arguments import bad_choice, check_size
 
 Margins = list[tuple[int, int]]
 """For each of a tensor's last axes, the number of elements added before it and after it."""
@@ -80,4 +79,4 @@ def _check_padded_size(x: Tensor, margins: Margins) -> None:
         raise ValueError(f"it pads {len(margins)} axes of a tensor that has {x.ndim}")
     added = [0] * (x.ndim - len(margins)) + [before + after for before, after in margins]
     sizes = [size + more for size, more in zip(x.shape, added, strict=True)]
-    check_size(sizes, "padding makes a tensor")
+    check_size(sizes)

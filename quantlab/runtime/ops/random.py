@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import bad_choice
+from quantlab.runtime.ops.arguments import bad_choice, check_positive, check_size
 
 _UNSEEDED = -1
 
@@ -64,7 +63,8 @@ def random_categorical(
 def _draw(
     sampler: Callable[..., Tensor], shape: list[int], seed: int, name: str, device: torch.device
 ) -> Tensor:
-    check_size(shape, "a random op makes a tensor")
+    check_positive("shape", shape)
+    check_size(shape)
     # Ops without a seed take one from their names, so that their draws are independent.
     seed = zlib.crc32(name.encode()) if seed == _UNSEEDED else seed
     return sampler(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(device)

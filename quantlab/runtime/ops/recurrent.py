@@ -30,6 +30,7 @@ def rnn(
     output_sequence: bool = False,
     activation: str = "tanh",
 ) -> tuple[Tensor, Tensor]:
+    _check_shapes(x, initial_h)
     activate = _activation(activation)
     h, history = initial_h, []
     for step in F.linear(_in_order(x, direction), weight_ih, bias):
@@ -52,6 +53,7 @@ def gru(
     input_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gates are stacked as reset, output, update. `reset_after` gives PyTorch's GRU."""
+    _check_shapes(x, initial_h)
     gate, activate = _activation(recurrent_activation), _activation(activation)
     w_reset, w_output, w_update = weight_hh.chunk(3)
     b_reset, b_output, b_update = (None, None, None) if bias is None else bias.chunk(3)
@@ -89,6 +91,7 @@ def lstm(
     clip: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gates are stacked as input, forget, output, cell."""
+    _check_shapes(x, initial_h, initial_c)
     gate, squash, activate = map(_activation, (recurrent_activation, cell_activation, activation))
 
     def run(
@@ -115,6 +118,14 @@ def lstm(
     y_back, h_back, c_back = run(steps, h_back, c_back, weight_hh_back, peephole_back)
     y = torch.cat([y, y_back.flip(0)], -1)
     return y, torch.cat([h, h_back], -1), torch.cat([c, c_back], -1)
+
+
+def _check_shapes(x: Tensor, *states: Tensor) -> None:
+    if x.ndim != 3 or not len(x) or any(state.shape[:-1] != x.shape[1:2] for state in states):
+        raise ValueError(
+            "it needs an input of [steps, batch, features] with a step or more, and states of "
+            f"[batch, hidden], but got {[list(tensor.shape) for tensor in (x, *states)]}"
+        )
 
 
 def _activation(name: str) -> Callable[[Tensor], Tensor]:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import bad_choice, choose
+from quantlab.runtime.ops.arguments import bad_choice, check_positive, check_size, choose
 from quantlab.runtime.ops.resizing import sample_places
+from quantlab.support.errors import warn
 
 
 def _reflect(index: Tensor, size: int) -> Tensor:
@@ -45,6 +45,11 @@ def resample(
     coordinates_mode: str,
     align_corners: bool,
 ) -> Tensor:
+    if (x.ndim, coordinates.ndim, len(coordinates), coordinates.shape[-1]) != (4, 4, len(x), 2):
+        raise ValueError(
+            f"it needs [B, C, H, W] images and [B, h, w, 2] coordinates, but got "
+            f"{list(x.shape)} and {list(coordinates.shape)}"
+        )
     rows = _in_pixels(coordinates[..., 1].float(), x.shape[2], coordinates_mode, align_corners)
     columns = _in_pixels(coordinates[..., 0].float(), x.shape[3], coordinates_mode, align_corners)
     images = torch.arange(len(x), device=x.device)
@@ -68,16 +73,18 @@ def affine(
     coordinates_mode: str,
     align_corners: bool,
 ) -> Tensor:
-    check_size([*x.shape[:2], output_height, output_width], "an affine op makes a tensor")
+    check_positive("output size", [output_height, output_width])
+    check_size([*x.shape[:2], output_height, output_width])
     mode = coordinates_mode.lower()
     if mode != "normalized_minus_one_to_one":
         raise bad_choice("coordinates_mode", mode, ["normalized_minus_one_to_one"])
     rows, columns = (
         torch.linspace(-1, 1, size, device=x.device) * (1 if align_corners else 1 - 1 / size)
-        for size in (max(1, output_height), max(1, output_width))
+        for size in (output_height, output_width)
     )
     by_column, by_row, shift = transform_matrix.reshape(-1, 1, 1, 2, 3).unbind(-1)
     places = by_column * columns[:, None] + by_row * rows[:, None, None] + shift
+    places = places.expand(len(x), -1, -1, -1)
     return resample(
         x, places, sampling_mode.lower(), padding_mode.lower(), padding_value, mode, align_corners
     )
@@ -95,8 +102,6 @@ def crop_resize(
     box_coordinate_mode: str = "CORNERS_HEIGHT_FIRST",
     sampling_mode: str = "DEFAULT",
     pad_value: float = 0.0,
-    *,
-    os: int,
 ) -> Tensor:
     """Before iOS 17 the boxes come in `roi`, and the result has an axis for the images."""
     if x.ndim != 4 or (boxes is not None and boxes.shape[1:] != (4,)):
@@ -107,10 +112,13 @@ def crop_resize(
         images = torch.arange(len(boxes), device=x.device) if box_indices is None else box_indices
     else:
         raise ValueError("it needs boxes, or before iOS 17 a roi")
+    if images.numel() != len(boxes):
+        raise ValueError(f"it has {images.numel()} box_indices for {len(boxes)} boxes")
     if ((images < 0) | (images >= len(x))).any():
         raise ValueError(f"a box belongs to an image outside 0 to {len(x) - 1}")
+    check_positive("target size", [target_height, target_width])
     sizes = [x.shape[1], target_height, target_width]
-    check_size([images.numel(), *sizes], "a crop_resize op makes a tensor")
+    check_size([images.numel(), *sizes])
 
     last_pixel = x.new_tensor(x.shape[2:], dtype=torch.float32) - 1
     first, last = _corners(boxes.float() * spatial_scale, box_coordinate_mode)
@@ -122,19 +130,25 @@ def crop_resize(
     rows, columns = rows[:, :, None], columns[:, None, :]
 
     crops = _bilinear(x, images.reshape(-1), rows, columns, "reflection", 0.0)
-    if os < 16 and sampling_mode == "UNALIGN_CORNERS":
-        # iOS 15 does not define what lies outside the image. coremltools' one test of this mode
-        # expects the image's reflection there; the other modes give zeros.
-        return crops.reshape(*images.shape, *sizes)
     # Allow for rounding, or a box that ends on the image's edge could lose its last sample.
     slack = 1e-6 * max(x.shape[2:])
     outside = (rows < -slack) | (rows > last_pixel[0] + slack)
     outside = outside | (columns < -slack) | (columns > last_pixel[1] + slack)
+    if sampling_mode == "UNALIGN_CORNERS" and outside.any():
+        warn(
+            "a crop_resize op samples outside its image in the mode UNALIGN_CORNERS, where Core "
+            "ML departs from its definition; a device may give other values than quantlab."
+        )
+        # coremltools' one test of this mode, whose pad_value is 0, expects a reflection there.
+        if not pad_value:
+            return crops.reshape(*images.shape, *sizes)
     return crops.masked_fill(outside[:, None], pad_value).reshape(*images.shape, *sizes)
 
 
 def _split_roi(roi: Tensor, image_count: int) -> tuple[Tensor, Tensor]:
     """A box for each crop, and the image of each crop as [boxes, images]."""
+    if roi.shape[1] not in (4, 5):
+        raise ValueError(f"each box of its roi must hold 4 or 5 numbers, not {roi.shape[1]}")
     if roi.shape[1] == 5:
         return roi[:, 1:], roi[:, :1].long()
     images = torch.arange(image_count, device=roi.device).expand(len(roi), -1)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import along, bad_choice
+from quantlab.runtime.ops.arguments import along, bad_choice, check_size
 
 
 def sample_places(span: Tensor, count: int, mode: str) -> Tensor:
@@ -98,7 +97,7 @@ def _resize(
     for axis, size in enumerate(sizes, x.ndim - len(sizes)):
         if size < 1:
             raise ValueError(f"it resizes to {sizes}, but every size must be positive")
-        check_size([*x.shape[:axis], size, *x.shape[axis + 1 :]], "resizing makes a tensor")
+        check_size([*x.shape[:axis], size, *x.shape[axis + 1 :]])
         x = resize_axis(x, axis, size)
     return x
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantlab.mil.values import check_size
-from quantlab.runtime.ops.arguments import positive_axis
+from quantlab.runtime.ops.arguments import check_positive, check_size, positive_axis
 from quantlab.runtime.ops.padding import pad_last, pairs
+from quantlab.runtime.ops.slices import crop
 
 
 def identity(x: Tensor) -> Tensor:
@@ -60,10 +60,11 @@ def transpose(x: Tensor, perm: list[int]) -> Tensor:
 
 
 def tile(x: Tensor, reps: list[int]) -> Tensor:
-    if len(reps) != x.ndim or min(reps, default=0) < 0:
-        raise ValueError(f"it needs {x.ndim} counts, none negative, but has {reps}")
+    if len(reps) != x.ndim:
+        raise ValueError(f"it needs {x.ndim} counts, but has {reps}")
+    check_positive("reps", reps)
     sizes = [size * count for size, count in zip(x.shape, reps, strict=True)]
-    check_size(sizes, "a tile op makes a tensor")
+    check_size(sizes)
     if all(1 in pair for pair in zip(x.shape, reps, strict=True)):
         return x.expand(sizes)
     return x.repeat(reps)
@@ -118,12 +119,13 @@ def space_to_depth(x: Tensor, block_size: int) -> Tensor:
 
 
 def batch_to_space(x: Tensor, block_shape: list[int], crops: list[int]) -> Tensor:
-    top, bottom, left, right = crops
     image = _join_blocks(x.unflatten(0, (*block_shape, -1)).permute(2, 3, 4, 0, 5, 1))
-    return image[..., top : image.shape[2] - bottom, left : image.shape[3] - right]
+    return crop(image, crops[:2], crops[2:])
 
 
 def space_to_batch(x: Tensor, block_shape: list[int], paddings: list[int]) -> Tensor:
+    if min(paddings) < 0:
+        raise ValueError(f"its paddings are {paddings}, but must not be negative")
     height, width = block_shape
     padded = pad_last(x, pairs(paddings))
     return _cut_blocks(padded, height, width).permute(3, 5, 0, 1, 2, 4).flatten(0, 2)

@@ -48,7 +48,10 @@ def slice_by_size(x: Tensor, begin: list[int], size: list[int]) -> Tensor:
 
 def crop(x: Tensor, crop_height: list[int], crop_width: list[int]) -> Tensor:
     (top, bottom), (left, right) = crop_height, crop_width
-    return x[..., top : x.shape[-2] - bottom, left : x.shape[-1] - right]
+    height, width = x.shape[-2:]
+    if min(top, bottom, left, right, height - top - bottom, width - left - right) < 0:
+        raise ValueError(f"it cannot crop {crop_height} and {crop_width} from {height} x {width}")
+    return x[..., top : height - bottom, left : width - right]
 
 
 def _locate(
@@ -61,6 +64,8 @@ def _locate(
     squeeze_mask: list[bool] | None,
 ) -> tuple[tuple[int | slice, ...], list[int]]:
     """A slice as an index that only steps forward, as torch needs, and the axes to flip after."""
+    if not len(begin) == len(end) == x.ndim:
+        raise ValueError(f"its begin and end must each hold {x.ndim} numbers")
     index: list[int | slice] = []
     backward = []
     kept = 0
