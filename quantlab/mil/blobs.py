@@ -15,6 +15,7 @@ ALIGNMENT = 64
 MODEL_PATH = "@model_path/"
 WEIGHT_FILE = f"{MODEL_PATH}weights/weight.bin"
 
+_SNAPSHOTS = [f"{kind}--*/snapshots" for kind in ("models", "datasets", "spaces")]
 _VERSION = 2
 _SENTINEL = 0xDEADBEEF
 _HEADER = struct.Struct("<II56x")  # blob count, version
@@ -31,17 +32,34 @@ def _aligned(offset: int) -> int:
 
 
 def inside(root: Path, relative: str) -> Path:
-    """The file that `relative` names under `root`; a path or link that leads out is refused."""
+    """The file that `relative` names under `root`. A path or link that leads out is refused, but
+    for a link that the Hugging Face cache made, which is returned as the link."""
     try:
-        path = (root / relative).resolve()
+        given = root / relative
+        path, place = given.resolve(), given.parent.resolve() / given.name
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{root} refers to {relative!r}, which is not a usable path.") from error
-    if not path.is_relative_to(root.resolve()):
-        raise InputError(
-            f"'{relative}' leads outside {root}. A model must hold its own files; if they are "
-            "links that you trust, copy the model with `cp -RL`."
-        )
-    return path
+    if path.is_relative_to(root.resolve()):
+        return path
+    if place.is_relative_to(root.resolve()) and _is_cache_link(place):
+        return place
+    raise InputError(
+        f"'{relative}' leads outside {root}. A model must hold its own files; if they are links "
+        "that you trust, copy the model with `cp -RL`."
+    )
+
+
+def _is_cache_link(link: Path) -> bool:
+    """Whether a file of a hub repository's snapshot is a link into that repository's `blobs`.
+
+    The blob may itself be a link, into the store that the cache's repositories share.
+    """
+    snapshots = (p for p in link.parents if any(map(p.match, _SNAPSHOTS)))
+    if (folder := next(snapshots, None)) is None or not link.is_symlink():
+        return False
+    blob, own, shared = link.parent / link.readlink(), *(p / "blobs" for p in folder.parents[:2])
+    holder = blob.resolve().parent
+    return blob.parent.resolve() == own and (holder == own or holder.parent == shared)
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -53,6 +71,14 @@ def read_fetched(path: Path) -> bytes:
     data = path.read_bytes()
     refuse_lfs_pointer(path, data)
     return data
+
+
+def is_fetched(path: Path) -> bool:
+    """Whether a weight file is there. A clone made without Git LFS has a pointer in its place."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return not is_lfs_pointer(file.read(_HEADER.size))
 
 
 class BlobFile:
@@ -113,13 +139,16 @@ class BlobStore:
 
     def file(self, name: str) -> BlobFile:
         if name not in self.files:
-            if not name.startswith(MODEL_PATH):
-                raise InputError(
-                    f"the weight file '{name}' lies outside the model: its path must start "
-                    f"with {MODEL_PATH}."
-                )
-            self.files[name] = BlobFile(inside(self.root, name.removeprefix(MODEL_PATH)))
+            self.files[name] = BlobFile(self.path(name))
         return self.files[name]
+
+    def path(self, name: str) -> Path:
+        if not name.startswith(MODEL_PATH):
+            raise InputError(
+                f"the weight file '{name}' lies outside the model: its path must start with "
+                f"{MODEL_PATH}."
+            )
+        return inside(self.root, name.removeprefix(MODEL_PATH))
 
 
 class BlobWriter:

@@ -6,19 +6,22 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from quantlab.mil.blobs import BlobStore, inside, read_fetched
+from quantlab.mil.blobs import BlobStore, inside, is_fetched, read_fetched
 from quantlab.mil.compiled import is_compiled, read_compiled
 from quantlab.mil.package import Package
 from quantlab.mil.proto import Message, model_pb
+from quantlab.mil.values import AbsentWeights
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import user_path
 
 MANIFEST = "Manifest.json"
 
 
-def read_package(path: str | Path) -> Package:
-    """Read a package or compiled model that holds an ML Program, and check that all its weights
-    are there."""
+def read_package(path: str | Path, *, needs_weights: bool = True) -> Package:
+    """Read a package or compiled model that holds an ML Program, and check all its weights.
+
+    Unless it `needs_weights`, a model whose weight file was never fetched has `AbsentWeights`.
+    """
     path = user_path(path)
     caveats: tuple[str, ...] = ()
     try:
@@ -29,7 +32,7 @@ def read_package(path: str | Path) -> Package:
                 f"{path} is a dump, which has no weights. `quantlab inspect` reads it as it is, "
                 "and `quantlab rebuild` makes a package of it with stand-in weights."
             )
-        if is_compiled(path) and not (path / MANIFEST).exists():
+        if is_compiled(path):
             spec, root, caveats = read_compiled(path)
         else:
             spec, root = _read_spec(path)
@@ -40,14 +43,27 @@ def read_package(path: str | Path) -> Package:
                 f"{path} is a legacy model ({kinds}), not an ML Program; convert its source "
                 'again with coremltools and convert_to="mlprogram".'
             )
-        for constant in package.literals():
-            if constant.blob:
-                constant.raw()
+        if needs_weights or _has_weights(package):
+            for constant in package.literals():
+                if constant.blob:
+                    constant.raw()
+        else:
+            package = Package(path, spec, AbsentWeights(root))
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from error
     for caveat in caveats:
         warn(caveat)
     return package
+
+
+def _has_weights(package: Package) -> bool:
+    names = {constant.blob[0] for constant in package.literals() if constant.blob}
+    return all(map(is_fetched, map(package.blobs.path, names)))
+
+
+def has_manifest(path: Path) -> bool:
+    """Whether a model has a manifest of its own, which a stray one in a compiled model is not."""
+    return (path / MANIFEST).is_file() and not is_compiled(path)
 
 
 def read_manifest(path: Path) -> tuple[str, dict[str, dict[str, str]]]:

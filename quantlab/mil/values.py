@@ -137,7 +137,7 @@ def blob_message(dtype: DType, shape: tuple[int, ...], file: str, offset: int) -
 
 
 class AbsentWeights(BlobStore):
-    """The weight files of a dump: the program says where each value lies, but none can be read."""
+    """Stands for weight files that are not there: values have a place, but cannot be read."""
 
 
 class Constant:

@@ -23,7 +23,7 @@ from quantlab.mil.package import Package, stage_specs
 from quantlab.mil.parts import file_names, joined
 from quantlab.mil.program import Block, Function, Op
 from quantlab.mil.proto import Message
-from quantlab.mil.read import MANIFEST, read_manifest, read_package
+from quantlab.mil.read import MANIFEST, has_manifest, read_manifest, read_package
 from quantlab.mil.validate import validate
 from quantlab.mil.values import Constant, blob_message, inline_message
 from quantlab.support.errors import InputError
@@ -232,7 +232,7 @@ def _write_manifest(source: Path, draft: Path) -> None:
         for name, description in _ITEMS.items()
     }
     root = next(iter(items))
-    if (source / MANIFEST).is_file():
+    if has_manifest(source):
         items |= _copy_other_items(source, draft)
     manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": items, "rootModelIdentifier": root}
     (draft / MANIFEST).write_text(json.dumps(manifest, indent=4, sort_keys=True) + "\n")

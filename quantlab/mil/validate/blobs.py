@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 from quantlab.mil.blobs import ALIGNMENT, WEIGHT_FILE, BlobFile, footprint, inside
 from quantlab.mil.package import Package
-from quantlab.mil.read import MANIFEST, read_manifest
+from quantlab.mil.read import MANIFEST, has_manifest, read_manifest
 from quantlab.mil.validate.scope import Fault
 from quantlab.mil.values import Constant
 from quantlab.support.errors import InputError
@@ -25,7 +25,7 @@ def check_blobs(package: Package) -> None:
                     raise Fault(f"the {op} {fault}") from None
                 except InputError as error:
                     raise Fault(f"the {op} has a bad blob: {str(error).rstrip('.')}") from None
-    if records and (package.path / MANIFEST).is_file():
+    if records and has_manifest(package.path):
         _check_listed(package)
 
 

@@ -11,6 +11,7 @@ from quantlab.mil.text.salvage import UNNAMED, SalvagedProgram, salvage
 from quantlab.mil.text.tokens import Source
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
+from quantlab.mil.values import AbsentWeights
 from quantlab.models.inspect.dump import read_functions
 from quantlab.models.inspect.hazards import find_hazards, lookalikes
 from quantlab.models.inspect.neural_engine import Finding, neural_engine_findings, text_findings
@@ -21,6 +22,10 @@ from quantlab.support.amounts import counted
 from quantlab.weights.sites import MIN_ELEMENTS, survey_functions
 from quantlab.weights.sites.stored import chain, literal_bytes, weight_bytes
 
+_NO_FILE = (
+    "What the weight file holds: it is missing or a Git LFS pointer, so sizes come from the "
+    "program. Other commands need the file; run `git lfs pull`, or copy the model again."
+)
 _NO_VALUES = (
     "The values of the weights, which are in a weight file: so their quality, the method that "
     "chose them, whether a stored mask is infinite, and whether two are equal."
@@ -45,7 +50,11 @@ def inspect_package(package: Package, format_name: str) -> Report:
         for stage in package.stages
         if not stage.functions
     ]
-    return replace(report, weight_bytes=weight_bytes(package), unknown=unknown)
+    if not isinstance(package.blobs, AbsentWeights):
+        return replace(report, weight_bytes=weight_bytes(package), unknown=unknown)
+    unknown += [_NO_FILE, _NO_VALUES, *_possible_ties(report.weights)]
+    size = ALIGNMENT + literal_bytes(package.literals())
+    return replace(report, weight_bytes=size, unknown=unknown)
 
 
 def inspect_text(text: str, name: str, format_name: str) -> Report:
@@ -68,11 +77,7 @@ def inspect_text(text: str, name: str, format_name: str) -> Report:
         unknown += _unknown_without_types(report.weights)
     if any(constant.blob for constant in literals):
         unknown.append(_NO_VALUES)
-    unknown += [
-        f"Whether the embedding '{embedding.name}' and the head '{head.name}', of one size, are "
-        "a tied weight that is stored twice."
-        for embedding, head in lookalikes(report.weights)
-    ]
+    unknown += _possible_ties(report.weights)
     inferred = [*_inferred_without_types(report, tree, recovery), *report.inferred]
     return replace(
         report,
@@ -137,6 +142,14 @@ def _losses(tree: SalvagedProgram, skipped: int, missing: Sequence[str]) -> Iter
         yield f"What {counted(skipped, 'damaged statement')} said."
     if missing:
         yield f"What defines {counted(len(missing), 'variable')} in use: {named(missing)}."
+
+
+def _possible_ties(weights: Sequence[Weight]) -> list[str]:
+    return [
+        f"Whether the embedding '{embedding.name}' and the head '{head.name}', of one size, are "
+        "a tied weight that is stored twice."
+        for embedding, head in lookalikes(weights)
+    ]
 
 
 def _inferred_without_types(
