@@ -32,8 +32,8 @@ def _aligned(offset: int) -> int:
 
 
 def inside(root: Path, relative: str) -> Path:
-    """The file that `relative` names under `root`. A path or link that leads out is refused, but
-    for a link that the Hugging Face cache made, which is returned as the link."""
+    """The file that `relative` names under `root`. A path or link that leads out is refused,
+    except a link that the Hugging Face cache made, which is returned unresolved."""
     try:
         given = root / relative
         path, place = given.resolve(), given.parent.resolve() / given.name
@@ -74,8 +74,8 @@ def read_fetched(path: Path) -> bytes:
 
 
 def is_fetched(path: Path) -> bool:
-    """Whether a weight file is there. A clone made without Git LFS has a pointer in its place."""
-    if not path.is_file():
+    """Whether a weight file is there, and is neither empty nor a Git LFS pointer."""
+    if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file:
         return not is_lfs_pointer(file.read(_HEADER.size))

@@ -51,11 +51,11 @@ class Compiled(NamedTuple):
 def is_compiled(path: Path) -> bool:
     """Whether a path is a compiled model's folder, or a program's text.
 
-    A Manifest.json says nothing, as people add one to a compiled model to satisfy a loader.
+    A Manifest.json alone does not make a package: people add one to satisfy a loader.
     """
     if not path.is_dir():
         return path.suffix == ".mil"
-    if (path / "Data" / "com.apple.CoreML").is_dir():
+    if (path / "Data").is_dir() and (path / "Manifest.json").exists():
         return path.suffix == ".mlmodelc" and (path / PROGRAM).exists()
     return path.suffix == ".mlmodelc" or any(
         (path / name).exists() for name in (PROGRAM, "coremldata.bin")

@@ -23,6 +23,8 @@ from quantlab.runtime.graph import reads
 from quantlab.runtime.half import round_to_half
 from quantlab.runtime.names import PRECISIONS
 from quantlab.runtime.ops import OPS
+from quantlab.runtime.ops.quantization import straight_through
+from quantlab.runtime.quantizers import activation_codes, is_quantizer
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
 from quantlab.runtime.tensors import carrier, to_value
 from quantlab.support.errors import InputError, first_line, unknown
@@ -88,6 +90,7 @@ class Executor:
             raise unknown("precision", precision, PRECISIONS)
         _check_ops(function)
         self.function, self.device, self.precision = function, device, precision
+        self.codes = activation_codes(function)
         self.steps: dict[Block, list[Instruction]] = {}
         self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
         self._prepare(function.block)
@@ -164,7 +167,10 @@ class Executor:
                 fixed[name] = adapter([value])
             except ValueError as error:
                 raise InputError(f"the {op} needs one value for '{name}'.") from error
-        return Instruction(op, OPS[op.type], fixed, bound, last_reads)
+        kernel = OPS[op.type]
+        if is_quantizer(self.function, op):
+            kernel = partial(straight_through, kernel)
+        return Instruction(op, kernel, fixed, bound, last_reads)
 
 
 class Execution:
@@ -177,6 +183,7 @@ class Execution:
         self._weights, self._watchers = weights, watchers
         self._observers = _observers.get() or {}
         self._steps = executor.steps[executor.function.block]
+        self._emptied: dict[str, str] = {}
         self.position = 0
         # In a pipeline, one stage's integer output may be the next one's float input.
         self.values: dict[str, Any] = {
@@ -242,9 +249,19 @@ class Execution:
         except (InputError, torch.OutOfMemoryError):
             raise
         except _REFUSALS as error:
-            raise InputError(f"the {op} cannot run on this input: {first_line(error)}.") from error
+            blame = f"the {op} cannot run on this input"
+            if cause := self._cause_of_empty(op):
+                blame = f"{cause} on this input, and the {op} then cannot run"
+            raise InputError(f"{blame}: {first_line(error)}.") from error
         for (name, declared), value in outputs:
-            value = _carried(value, declared)
+            # Integers cannot carry a gradient, so activation codes that need one stay floats.
+            if name not in self.executor.codes or not value.requires_grad:
+                value = _carried(value, declared)
+            if isinstance(value, Tensor) and not value.numel():
+                own = f"the {op} makes an empty tensor of shape {list(value.shape)}"
+                self._emptied[name] = self._cause_of_empty(op) or own
+            elif self._emptied:
+                self._emptied.pop(name, None)
             is_half = self.executor.precision == "fp16" and declared.dtype.name == "fp16"
             if is_half and isinstance(value, Tensor):
                 value = round_to_half(value, op, self._function, arguments.values())
@@ -253,6 +270,10 @@ class Execution:
             scope[name] = value
         for name in step.last_reads:
             del scope[name]
+
+    def _cause_of_empty(self, op: Op) -> str | None:
+        """Say which op first made an empty operand of this one. An empty tensor may be valid."""
+        return next((self._emptied[name] for name in op.reads() if name in self._emptied), None)
 
 
 def _carried(value: Any, declared: ValueType) -> Any:

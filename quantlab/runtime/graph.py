@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from quantlab.mil.program import Block, Function, Op
+from quantlab.runtime.quantizers import activation_codes, is_flat
 
 PRODUCTS = ("conv", "einsum", "linear", "matmul", "scaled_dot_product_attention")
 
@@ -37,12 +38,14 @@ def upstream(function: Function, names: Iterable[str], stop: Collection[str] = (
 
 
 def differentiable_ops(function: Function) -> set[Op]:
-    """The ops whose results reach a float output or a state through floats alone."""
+    """The ops whose results get a gradient from a float output or a state."""
     floats = {name for name, declared in function.types.items() if declared.dtype.is_float}
+    carriers = floats | activation_codes(function)
     found, ops = floats.intersection(function.block.outputs), set[Op]()
     for op in reversed(function.block.ops):
         if op.type == "write_state" or not found.isdisjoint(op.outputs):
-            found.update(floats.intersection(reads(op)))
+            if not is_flat(function, op):
+                found.update(carriers.intersection(reads(op)))
             ops.update(op.walk())
     return ops
 

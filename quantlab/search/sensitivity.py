@@ -38,7 +38,7 @@ from quantlab.weights.sites import Site
 SAMPLES = 8
 PROBE_SAMPLES = 4
 
-_VERSION = 2
+_VERSION = 3
 """Part of the cache key: raise it when the same input would give another table."""
 
 _OUTLIER = 8

@@ -9,11 +9,13 @@ import pytest
 from feature_packages import SPEC, WEIGHTS, copy_of, package
 from mil_printer import compile_package
 
+from quantlab.mil.blobs import BlobStore
 from quantlab.mil.parts import read_model
 from quantlab.mil.read import read_package
 from quantlab.mil.validate import validate
 from quantlab.mil.write import write_package
 from quantlab.models.inspect import inspect_model
+from quantlab.models.rebuild.dump import read_weightless
 from quantlab.support.errors import InputError
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
@@ -126,6 +128,13 @@ def test_a_stray_manifest_changes_nothing(tmp_path, stray):
     assert written_bytes(read_package(path), tmp_path / "b.mlpackage") == expected
 
 
+def test_a_compiled_model_with_a_stray_manifest_is_a_dump_to_rebuild(tmp_path):
+    path = compiled(tmp_path)
+    shutil.rmtree(path / "weights")
+    (path / "Manifest.json").write_text("{}")
+    assert read_weightless(path, BlobStore(path)).functions
+
+
 def test_a_package_stays_one_whatever_its_name_or_stray_files(tmp_path):
     path, digest = copy_of("plain", tmp_path), read_package(package("plain")).digest
     assert read_package(shutil.copytree(path, tmp_path / "renamed.mlmodelc")).digest == digest
@@ -137,10 +146,11 @@ def test_a_package_stays_one_whatever_its_name_or_stray_files(tmp_path):
     "lose",
     [
         lambda file: file.write_text(POINTER),
+        lambda file: file.write_text(""),
         lambda file: file.unlink(),
         lambda file: shutil.rmtree(file.parent),
     ],
-    ids=["pointer", "no file", "no folder"],
+    ids=["pointer", "empty", "no file", "no folder"],
 )
 @pytest.mark.parametrize("name", ["silero_v6_palette_4bit", "yolov8n_pipeline"])
 def test_a_package_without_its_weights_is_inspected_but_not_read(shared, tmp_path, name, lose):
@@ -155,7 +165,7 @@ def test_a_package_without_its_weights_is_inspected_but_not_read(shared, tmp_pat
     for key in ("functions", "ops", "weights"):
         assert report[key] == whole[key]
     assert any("missing or a Git LFS pointer" in line for line in report["unknown"])
-    with pytest.raises(InputError, match=r"is missing|Git LFS pointer"):
+    with pytest.raises(InputError, match=r"is missing|cut off|Git LFS pointer"):
         read_package(path)
 
 

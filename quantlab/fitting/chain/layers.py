@@ -19,6 +19,7 @@ from quantlab.fitting.statistics.matrices import has_bfloat16
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.taps import find_lookups, find_taps
 from quantlab.runtime.executor import Weights
+from quantlab.runtime.quantizers import has_quantizers
 from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
@@ -51,8 +52,10 @@ class Calibration:
         return fingerprint(package.digest, functions, self.data.digest, *accelerator)
 
     def entry_key(self, key: str) -> str:
-        """The cache's name for a result that depends on whether the CPU computes in bfloat16.
-        `key` leaves that out, because a study stores it and may resume on another CPU."""
+        """The cache's name for a result that depends on how gradients are computed: in bfloat16,
+        or through quantized activations. `key` leaves that out, because a study stores it."""
+        if has_quantizers(self.runner.model.package.functions):
+            key = fingerprint(key, "straight through")
         return fingerprint(key, "bfloat16") if has_bfloat16(self.runner.model.device) else key
 
     @property

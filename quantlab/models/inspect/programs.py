@@ -23,8 +23,8 @@ from quantlab.weights.sites import MIN_ELEMENTS, survey_functions
 from quantlab.weights.sites.stored import chain, literal_bytes, weight_bytes
 
 _NO_FILE = (
-    "What the weight file holds: it is missing or a Git LFS pointer, so sizes come from the "
-    "program. Other commands need the file; run `git lfs pull`, or copy the model again."
+    "What the weight file holds: it is empty, missing or a Git LFS pointer, so sizes come from "
+    "the program. Other commands need the file; run `git lfs pull`, or copy the model again."
 )
 _NO_VALUES = (
     "The values of the weights, which are in a weight file: so their quality, the method that "

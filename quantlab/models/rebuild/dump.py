@@ -5,7 +5,7 @@ from pathlib import Path
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.compiled import PROGRAM, Compiled, read_compiled, rebuild_model
 from quantlab.mil.package import Package
-from quantlab.mil.read import MANIFEST
+from quantlab.mil.read import has_manifest
 from quantlab.mil.text import read_program
 from quantlab.mil.text.pasted import read_pasted
 from quantlab.models.rebuild.finite import with_finite_literals
@@ -24,7 +24,7 @@ def read_weightless(path: Path, blobs: BlobStore) -> Package:
 
 
 def _read(path: Path) -> Compiled:
-    if (path / MANIFEST).is_file():
+    if has_manifest(path):
         raise InputError(
             f"{path} is a package already, not a dump; give MIL text or a .mlmodelc folder."
         )

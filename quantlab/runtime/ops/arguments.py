@@ -29,6 +29,12 @@ def check_positive(parameter: str, values: Sequence[int]) -> None:
         raise ValueError(f"its {parameter} must be positive, but it got {list(values)}")
 
 
+def check_shape(parameter: str, given: Sequence[int], expected: Sequence[int]) -> None:
+    """For operands that torch would broadcast, reshape or read only a part of."""
+    if list(given) != list(expected):
+        raise ValueError(f"its {parameter} must have the shape {list(expected)}, not {list(given)}")
+
+
 def check_size(shape: list[int]) -> None:
     """Refuse a shape too large to allocate."""
     if math.prod(shape) > MAX_ELEMENTS:

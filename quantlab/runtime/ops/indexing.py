@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from quantlab.runtime.ops.arguments import along, bad_choice, check_size, positive_axis
+from quantlab.runtime.ops.arguments import along, bad_choice, check_shape, check_size, positive_axis
 from quantlab.runtime.ops.elementwise import real_div
 from quantlab.support.errors import warn
 
@@ -24,6 +24,7 @@ def gather(
     axis = positive_axis(axis, x.ndim)
     if not 0 <= batch_dims <= axis:
         raise ValueError(f"its batch_dims is {batch_dims}, but must be from 0 to its axis, {axis}")
+    check_shape("indices", indices.shape, [*x.shape[:batch_dims], *indices.shape[batch_dims:]])
     places = _checked(indices, x.shape[axis], validate_indices, os)
     sizes = [*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :]]
     check_size(sizes)
@@ -38,12 +39,14 @@ def gather(
 def gather_along_axis(
     x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False, *, os: int
 ) -> Tensor:
+    _check_across(indices, x, axis)
     return x.gather(axis, _checked(indices, x.shape[axis], validate_indices, os))
 
 
 def gather_nd(
     x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False, *, os: int
 ) -> Tensor:
+    check_shape("indices", indices.shape, [*x.shape[:batch_dims], *indices.shape[batch_dims:]])
     rest = x.shape[batch_dims + indices.shape[-1] :]
     check_size([*indices.shape[:-1], *rest])
     rows = _row_numbers(x, indices, batch_dims, validate_indices, os)
@@ -62,6 +65,8 @@ def scatter(
     os: int,
 ) -> Tensor:
     axis = positive_axis(axis, data.ndim)
+    sizes = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
+    check_shape("updates", updates.shape, sizes)
     places = _checked(indices, data.shape[axis], validate_indices, os)
     return _scatter_slices(data, axis, places, updates, mode)
 
@@ -76,6 +81,8 @@ def scatter_along_axis(
     *,
     os: int,
 ) -> Tensor:
+    _check_across(indices, data, axis)
+    check_shape("updates", updates.shape, indices.shape)
     places = _checked(indices, data.shape[axis], validate_indices, os)
     return _scatter_elements(data, axis, places, updates, mode)
 
@@ -90,12 +97,14 @@ def scatter_nd(
     os: int,
 ) -> Tensor:
     depth = indices.shape[-1]
+    check_shape("updates", updates.shape, [*indices.shape[:-1], *data.shape[depth:]])
     rows = _row_numbers(data, indices, 0, validate_indices, os)
     table = data.reshape(math.prod(data.shape[:depth]), *data.shape[depth:])
     return _scatter_slices(table, 0, rows, updates, mode).reshape(data.shape)
 
 
 def reverse_sequence(x: Tensor, lengths: Tensor, seq_axis: int = 0, batch_axis: int = 0) -> Tensor:
+    check_shape("lengths", lengths.shape, [x.shape[batch_axis]])
     size = x.shape[seq_axis]
     if ((lengths < 0) | (lengths > size)).any():
         raise ValueError(f"its lengths must be from 0 to {size}")
@@ -125,6 +134,13 @@ def topk(
     indices = argsort(x, axis, ascending).narrow(axis, 0, x.shape[axis] if k == -1 else k)
     values = x.gather(axis, indices)
     return (values, indices) if return_indices else values
+
+
+def _check_across(indices: Tensor, data: Tensor, axis: int) -> None:
+    """Indices along an axis must span the data on every other axis."""
+    sizes = list(data.shape)
+    sizes[axis] = indices.shape[axis]
+    check_shape("indices", indices.shape, sizes)
 
 
 def _checked(indices: Tensor, size: int, validate: bool, os: int) -> Tensor:

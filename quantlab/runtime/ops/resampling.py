@@ -139,7 +139,7 @@ def crop_resize(
             "a crop_resize op samples outside its image in the mode UNALIGN_CORNERS, where Core "
             "ML departs from its definition; a device may give other values than quantlab."
         )
-        # coremltools' one test of this mode, whose pad_value is 0, expects a reflection there.
+        # A reflection fits coremltools' only test of this mode, whose pad_value is 0.
         if not pad_value:
             return crops.reshape(*images.shape, *sizes)
     return crops.masked_fill(outside[:, None], pad_value).reshape(*images.shape, *sizes)

@@ -41,6 +41,8 @@ def slice_by_size(x: Tensor, begin: list[int], size: list[int]) -> Tensor:
     if not len(begin) == len(size) == x.ndim:
         raise ValueError(f"its begin and size must each hold {x.ndim} numbers")
     for axis, (start, count) in enumerate(zip(begin, size, strict=True)):
+        if start < -x.shape[axis]:
+            raise ValueError(f"it begins at {start} on an axis of size {x.shape[axis]}")
         start += x.shape[axis] if start < 0 else 0
         x = x.narrow(axis, start, x.shape[axis] - start if count == -1 else count)
     return x
