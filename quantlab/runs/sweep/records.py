@@ -82,22 +82,27 @@ def taking_turns(out: Path) -> FileLock:
 
 
 def mark_finished(cell: Path, identity: str, packages: Sequence[str]) -> None:
-    recipe = file_digest(cell / filenames.RECIPE)
-    _write(cell / _FINISHED, {"identity": identity, "recipe": recipe, "packages": list(packages)})
+    _write(cell / _FINISHED, _state(cell, identity) | {"packages": list(packages)})
 
 
 def finished_rows(cell: Path, identity: str) -> list[Row]:
     """A cell's results, or none if it must be run.
 
-    The recipe's digest tells if someone has since run another recipe into the cell's folder.
+    The files' digests tell if another run has written to the cell's folder since it was marked.
     """
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         mark = json.loads((cell / _FINISHED).read_text())
         is_whole = all((cell / name).exists() for name in mark["packages"])
-        recipe = file_digest(cell / filenames.RECIPE)
-        if is_whole and (mark["identity"], mark["recipe"]) == (identity, recipe):
+        now = _state(cell, identity)
+        mark.setdefault("results", now["results"])  # The first release did not record it.
+        if is_whole and now.items() <= mark.items():
             return read_results(cell / filenames.RESULTS)
     return []
+
+
+def _state(cell: Path, identity: str) -> dict[str, str]:
+    recipe, results = (file_digest(cell / name) for name in (filenames.RECIPE, filenames.RESULTS))
+    return {"identity": identity, "recipe": recipe, "results": results}
 
 
 def _read(out: Path) -> dict[str, Any]:
