@@ -118,7 +118,7 @@ def write_results(
 
 
 def _record(experiment: Experiment) -> dict[str, Any]:
-    hashes = {use: data.digest for use, data in experiment.sets.items()}
+    hashes = {use: data.content_digest for use, data in experiment.sets.items()}
     recipe = experiment.recipe.model_dump(mode="json", exclude_none=True)
     return provenance.describe(experiment.model.source, recipe, hashes)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +59,9 @@ def run_search(
         return
     config, goal, candidates = problem.config, problem.goal, fitter.candidates
     objectives = [problem.task.objective, *([] if goal.is_budget else ["bits_per_weight"])]
-    identity = _identity(experiment, problem, candidates)
+    identity, released = _identities(experiment, problem, candidates)
     place = config.storage or out / filenames.STUDY
-    with open_store(place, config.study, identity, objectives, config.heartbeat) as store:
+    with open_store(place, config.study, identity, objectives, config.heartbeat, released) as store:
         store.study.set_user_attr("sites", [site.name for site in goal.space.sites])
         written_before = store.study.user_attrs.get("written")
         table = _sensitivity(problem, candidates, recipe.seed)
@@ -86,8 +86,21 @@ def write_study(search: FinishedSearch, written: Choices, out: Path) -> None:
         search.store.copy_to(file)
 
 
-def _identity(
+def _identities(
     experiment: Experiment, problem: SearchProblem, candidates: Candidates
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The study's identity, and the same as the first release stored it: by the data alone."""
+    assert experiment.data is not None
+    bare = Fitter(experiment, experiment.data, replace(problem.calibration, identify=None))
+    sets = problem.calibration, problem.samples
+    return (
+        _identity(experiment, problem, [data.digest for data in sets], candidates),
+        _identity(experiment, problem, [data.released_digest for data in sets], bare.candidates),
+    )
+
+
+def _identity(
+    experiment: Experiment, problem: SearchProblem, digests: list[str], candidates: Candidates
 ) -> dict[str, str]:
     """What must be equal for a study to resume. Studies store these phrases, so keep them."""
     recipe, goal, space = experiment.recipe, problem.goal, problem.goal.space
@@ -95,7 +108,7 @@ def _identity(
     narrowed = {s.name: [x.name for x in r.schemes] for s, r in space.partition.limits.items()}
     return {
         "the model": space.partition.package.digest,
-        "the data": experiment.digests["calibration data"],
+        "the data": " ".join(digests),
         "the method, or the data or device that it is fitted on": candidates.key,
         "the schemes": ", ".join(scheme.name for scheme in space.schemes),
         "the rules": fingerprint(fixed, narrowed, [g for g in space.groups if len(g) > 1]),

@@ -12,7 +12,7 @@ from quantlab.mil.program import Op
 from quantlab.runtime.executor import Executor, Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
-from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.data.samples import Sample, array_digest
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,14 @@ class OneCall:
     def calls(self, sample: Sample) -> list[Sample]:
         """The model's inputs for each call."""
         return [sample]
+
+    def fed(self, sample: Sample) -> list[str]:
+        """A digest of the tensors that each call gives the model."""
+        features = self.model.input_features.items()
+        return [
+            array_digest({name: feature.accept(inputs.get(name)) for name, feature in features})
+            for inputs in (call.load() for call in self.calls(sample))
+        ]
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""

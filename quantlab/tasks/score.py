@@ -66,7 +66,7 @@ def score(
             "samples": len(data.samples),
             "task": task.name,
             "data": data.name,
-            "data_hash": data.digest,
+            "data_hash": data.content_digest,
             "precision": runner.model.precision,
             "backend": runner.model.backend,
         }

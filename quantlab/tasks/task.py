@@ -123,7 +123,7 @@ class Task:
         return self._compared(sample, outputs), self._compared(sample, reference)
 
     def _identify(self, sample: Sample) -> str:
-        return fingerprint(sample.digest, used) if (used := self.used(sample)) else sample.digest
+        return fingerprint(sample.content, used) if (used := self.used(sample)) else sample.content
 
     def _digests(self, sample: Sample) -> list[str]:
         return [part.digest for part in sample.parts.values() or [sample]]

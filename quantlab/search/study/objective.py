@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import optuna
@@ -56,21 +57,27 @@ class Objective:
         loss = float(np.mean(losses))
         return loss if self.goal.is_budget else (loss, self.goal.space.bits(size))
 
+    def figures(self, plan: Sequence[str]) -> dict[str, Any]:
+        """The attributes of a trial that measures this plan on every sample."""
+        try:
+            measures = list(self._measures(plan))
+        except PLAN_FAULTS as error:
+            return {"losses": [], "judged": None, "error": str(error)}
+        losses = [float(self.task.loss(measured)) for measured in measures]
+        return {"losses": losses, "judged": self._judged(measures), "error": None}
+
     def _measured(
         self, trial: optuna.Trial, others: Sequence[TrialRecord]
     ) -> tuple[Sequence[float], float | None]:
-        space, limit = self.goal.space, self.goal.limit
         best = min((t for t in others if t.is_complete), key=lambda t: t.loss, default=None)
         rival = best.losses if best and self.prunes and self.goal.is_budget else ()
         measures: list[Measures] = []
         losses: list[float] = []
         start = time.process_time()
         try:
-            for measured in self.measure(space.plan(space.named(trial.user_attrs["plan"]))):
+            for measured in self._measures(trial.user_attrs["plan"]):
                 measures.append(measured)
                 losses.append(float(self.task.loss(measured)))
-                if not math.isfinite(losses[-1]):
-                    raise NonFiniteOutputError(f"the {self.task.objective} is {losses[-1]}.")
                 if best and rival and len(losses) < self.samples and is_behind(losses, rival):
                     # Samplers rank a pruned trial by its last report: what its mean would be.
                     gap = np.mean(losses) - np.mean(rival[: len(losses)])
@@ -83,7 +90,16 @@ class Objective:
         finally:
             trial.set_user_attr("cpu_seconds", time.process_time() - start)
             trial.set_user_attr("losses", losses)
-        return losses, limit.judged(self.task.summarize(measures)) if limit else None
+        return losses, self._judged(measures)
+
+    def _measures(self, plan: Sequence[str]) -> Iterator[Measures]:
+        for measured in self.measure(self.goal.space.plan(self.goal.space.named(plan))):
+            if not math.isfinite(loss := self.task.loss(measured)):
+                raise NonFiniteOutputError(f"the {self.task.objective} is {loss}.")
+            yield measured
+
+    def _judged(self, measures: Sequence[Measures]) -> float | None:
+        return self.goal.limit.judged(self.task.summarize(measures)) if self.goal.limit else None
 
 
 def is_behind(losses: Sequence[float], rival: Sequence[float]) -> bool:

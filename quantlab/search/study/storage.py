@@ -30,12 +30,24 @@ _FAULTS = (SQLAlchemyError, StorageInternalError)
 @dataclass(frozen=True)
 class Store:
     """`grace_seconds` is how long a worker may be silent. A run's own file has no other worker,
-    and so no grace: a trial that is found running there was killed."""
+    and so no grace: a trial that is found running there was killed.
+
+    `identity` is that of this run, which a study of the first release does not have yet.
+    """
 
     study: optuna.Study
     storage: RDBStorage
     key: str
     grace_seconds: int | None
+    identity: Mapping[str, str]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether its trials may have been measured on other tensors or labels."""
+        return bool(_changed(self.study, self.identity))
+
+    def record_identity(self) -> None:
+        _record(self.study, self.identity)
 
     @property
     def is_shared(self) -> bool:
@@ -62,8 +74,12 @@ def open_store(
     identity: Mapping[str, str],
     objectives: Sequence[str],
     heartbeat: int,
+    released: Mapping[str, str],
 ) -> Iterator[Store]:
-    """The study `name`, which must be new or have been made for the same `identity`."""
+    """The study `name`, which must be new or have been made for the same `identity`.
+
+    `released` is that identity as the first release would have stored it.
+    """
     is_shared, key = isinstance(place, Address), fingerprint(name, identity)
     try:
         with _quiet():
@@ -75,8 +91,9 @@ def open_store(
                     directions=["minimize"] * len(objectives),
                     load_if_exists=True,
                 )
-                _check_identity(study, dict(identity), objectives, place)
-                yield Store(study, storage, key, _MISSED_BEATS * heartbeat if is_shared else None)
+                _check_identity(study, identity, released, objectives, place)
+                grace = _MISSED_BEATS * heartbeat if is_shared else None
+                yield Store(study, storage, key, grace, identity)
             finally:
                 storage.engine.dispose()
     except _FAULTS as error:
@@ -137,7 +154,11 @@ def _connect(place: Path | Address, heartbeat: int | None) -> RDBStorage:
 
 
 def _check_identity(
-    study: optuna.Study, identity: dict[str, str], objectives: Sequence[str], place: Path | Address
+    study: optuna.Study,
+    identity: Mapping[str, str],
+    released: Mapping[str, str],
+    objectives: Sequence[str],
+    place: Path | Address,
 ) -> None:
     stored = study.user_attrs.get("identity")
     remedy = (
@@ -150,10 +171,19 @@ def _check_identity(
         raise InputError(f"{label} is not one of quantlab's. {remedy}")
     if stored is None:
         study.set_metric_names(list(objectives))
-        study.set_user_attr("identity", {"format_version": FORMAT_VERSION, **identity})
+        _record(study, identity)
     elif stored.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{label} is from a newer quantlab; upgrade this one.")
-    elif changed := [key for key in identity if stored.get(key) != identity[key]]:
+    elif changed := min(_changed(study, identity), _changed(study, released), key=len):
         raise InputError(
             f"{label} cannot be resumed, as this has changed: {', '.join(changed)}. {remedy}"
         )
+
+
+def _changed(study: optuna.Study, identity: Mapping[str, str]) -> list[str]:
+    stored = study.user_attrs["identity"]
+    return [key for key in identity if stored.get(key) != identity[key]]
+
+
+def _record(study: optuna.Study, identity: Mapping[str, str]) -> None:
+    study.set_user_attr("identity", {"format_version": FORMAT_VERSION, **identity})

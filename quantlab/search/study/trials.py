@@ -1,13 +1,18 @@
 """What a study stores of each trial, read back as one record."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from quantlab.search.study.parameters import SAMPLED
+
+REMEASURED = "remeasured"
+"""The study's attribute with newer figures for some trials, as Optuna changes no finished trial."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,9 @@ class TrialRecord:
 
 
 def read_trials(study: optuna.Study) -> list[TrialRecord]:
-    return [
-        TrialRecord(trial, **_known(trial.user_attrs)) for trial in study.get_trials(deepcopy=False)
-    ]
+    again = study.user_attrs.get(REMEASURED, {})
+    trials = (_updated(t, again.get(str(t.number))) for t in study.get_trials(deepcopy=False))
+    return [TrialRecord(trial, **_known(trial.user_attrs)) for trial in trials]
 
 
 def pareto_front(trials: Sequence[TrialRecord]) -> list[TrialRecord]:
@@ -70,6 +75,18 @@ def pareto_front(trials: Sequence[TrialRecord]) -> list[TrialRecord]:
         if not front or trial.loss < front[-1].loss:
             front.append(trial)
     return front
+
+
+def _updated(trial: FrozenTrial, measured: dict[str, Any] | None) -> FrozenTrial:
+    if measured is None:
+        return trial
+    trial = copy(trial)
+    trial.user_attrs = trial.user_attrs | measured
+    if measured["error"] is None:
+        trial.state, trial.values = TrialState.COMPLETE, [fmean(measured["losses"])]
+    else:
+        trial.state, trial.values = TrialState.FAIL, None
+    return trial
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:

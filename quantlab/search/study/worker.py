@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import optuna
@@ -14,7 +15,7 @@ from quantlab.search.study.objective import PLAN_FAULTS, Objective
 from quantlab.search.study.proposals import propose
 from quantlab.search.study.samplers import make_sampler
 from quantlab.search.study.storage import Store
-from quantlab.search.study.trials import TrialRecord, read_trials
+from quantlab.search.study.trials import REMEASURED, TrialRecord, read_trials
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
 
@@ -40,6 +41,9 @@ class Worker:
 
     def run(self, trials: int) -> None:
         """Return when the study has that many complete and pruned trials."""
+        with self.store.lock("turn"):
+            if self.store.is_outdated:
+                self._measure_again()
         done, failures = self._finished(), 0
         with progress.stage("Searching", max(trials - done, 0)) as advance:
             while done < trials:
@@ -63,6 +67,18 @@ class Worker:
                 before, done = done, self._finished()
                 for _ in range(done - before):
                     advance()
+
+    def _measure_again(self) -> None:
+        """Keep the plans that were tried, but none of their scores, nor that they were pruned."""
+        study, figures = self.store.study, cache(self.objective.figures)
+        ended = (t for t in read_trials(study) if t.counts or t.error)
+        plans = {t.number: t.plan for t in ended if t.plan and t.bytes <= self.objective.goal.high}
+        measured = {
+            str(number): figures(tuple(plan)) | {"note": "measured again"}
+            for number, plan in progress.track(plans.items(), "Measuring the stored trials again")
+        }
+        study.set_user_attr(REMEASURED, measured)
+        self.store.record_identity()
 
     def _finished(self) -> int:
         return sum(trial.counts for trial in read_trials(self.store.study))

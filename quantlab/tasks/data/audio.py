@@ -198,8 +198,8 @@ def _utterance(
 
 def _read_named(source: DataSource, purpose: Purpose) -> Corpus:
     definition = open_named(source, "audio")
-    whole = local_or_hub(definition, partial(read_utterances, purpose=purpose)).utterances
-    by_name = {Path(utterance.name): utterance for utterance in whole}
+    whole = local_or_hub(definition, partial(read_utterances, purpose=purpose))
+    by_name = {Path(utterance.name): utterance for utterance in whole.utterances}
     only, but = ({*map(str, definition.get(key, []))} for key in ("speakers", "without_speakers"))
     chosen = [
         utterance
@@ -208,4 +208,4 @@ def _read_named(source: DataSource, purpose: Purpose) -> Corpus:
     ]
     if not chosen:
         raise InputError(f"{definition['local']} in QUANTLAB_DATA has no speaker of {source.data}.")
-    return Corpus(source.name, chosen)
+    return Corpus(source.name, chosen, whole.column)

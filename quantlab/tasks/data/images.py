@@ -61,6 +61,10 @@ class Picture(Sample):
 
     label: str | None = None
 
+    @property
+    def content(self) -> str:
+        return self.digest if self.label is None else fingerprint(self.digest, self.label)
+
 
 def read_images(source: DataSource, purpose: Purpose) -> Dataset:
     """Every file is decoded once here, so that none fails in the middle of a run."""

@@ -24,7 +24,7 @@ from quantlab.tasks.embedding.pooling import (
 )
 from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.objectives import CosineDistance
-from quantlab.tasks.runner import Outputs, Runner, whole
+from quantlab.tasks.runner import Outputs, whole
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -62,9 +62,9 @@ class Embedding(Task):
         is_masked = not MASK_KINDS.keys().isdisjoint(self._interface.others.values())
         if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")
-        self.runner(model)  # This finds faults in the pooling stages before any long work.
+        self._own = self.runner(model)
 
-    def runner(self, model: Model) -> Runner:
+    def runner(self, model: Model) -> Embedder:
         is_own = model.package is self._model.package
         interface = self._interface if is_own else find_interface(model, self._names_for(model))
         pooling = None
@@ -83,6 +83,9 @@ class Embedding(Task):
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
         if context is not None:
             raise InputError("`context` is for the causal-lm task; set `convert.length` instead.")
+        return super().read(source, purpose)
+
+    def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         found = read_sentences(source, purpose)
         if purpose == "calibration":
             distinct = list(dict.fromkeys([*found.first, *(found.second or ())]))
@@ -96,6 +99,11 @@ class Embedding(Task):
             pairs = enumerate(zip(found.first, found.second, found.scores, strict=True))
             samples = [self._sample(f"pair {i}", [a, b], score) for i, (a, b, score) in pairs]
         return Dataset(found.name, samples)
+
+    def used(self, sample: Sample) -> object:
+        own = self._own
+        pooling = own.pooling and (own.pooling.digest, own.skipped)
+        return own.fed(sample), own.interface.output, pooling
 
     def check(self, data: Dataset) -> None:
         encoded = [self._whole(text) for text in _sentences(data.samples)]

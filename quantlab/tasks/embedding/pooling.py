@@ -8,6 +8,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line, unknown, warn
 from quantlab.support.quiet import silenced
 from quantlab.support.text_file import read_text_file
+from quantlab.tasks.data.samples import array_digest
 from quantlab.tasks.tokenizer import locate
 
 _SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
@@ -110,6 +113,12 @@ class Pooling(nn.Module):
             for mode in self.modes
         ]
         return self.stages(torch.cat(pooled, -1))
+
+    @cached_property
+    def digest(self) -> str:
+        weights = {name: value.cpu().numpy() for name, value in self.state_dict().items()}
+        kinds = [type(module).__name__ for module in self.modules()]
+        return fingerprint(self.modes, kinds, array_digest(weights))
 
 
 @dataclass(frozen=True)

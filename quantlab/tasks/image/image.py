@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantlab.runtime.model import Model
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, nearest, warn
 from quantlab.tasks import vectors
 from quantlab.tasks.data.images import Picture, read_images
@@ -41,6 +42,7 @@ class Image(Task):
         self._source = tokenizer or pinned_source(model.package)
         self._own = ImageModel(model, self._source, names)
         self._classes, self._has_labels = self._own.classes, False
+        self._class_digest = fingerprint(self._classes)
         self.criterion = CosineDistance() if self._classes is None else _ClassKl()
 
     def runner(self, model: Model) -> Runner:
@@ -54,6 +56,11 @@ class Image(Task):
         if purpose == "evaluation":
             return found
         return replace(found, samples=[Sample(s.name, s.digest, s.load) for s in found.samples])
+
+    def used(self, sample: Sample) -> object:
+        own = self._own
+        classes = self._class_digest if isinstance(sample, Picture) else None
+        return own.fed(sample), own.outputs, own.is_softmax, self.objective, classes
 
     def preview(self, sample: Sample) -> str:
         height, width, _ = sample.load()["image"].shape

@@ -47,17 +47,17 @@ class ImageModel(OneCall):
         self._processor = None if source is None else load_image_processor(source)
 
         usual = [name for name in ("logits", *_EMBEDDINGS) if name in floats]
-        self._outputs = [names.logits] if names.logits else usual[:1] or floats
-        self._is_softmax = last_op(model, self._outputs[0]) == "softmax" if floats else False
+        self.outputs = [names.logits] if names.logits else usual[:1] or floats
+        self.is_softmax = last_op(model, self.outputs[0]) == "softmax" if floats else False
         self.classes: list[str] | None = None
         if classify:
             labels = constant_value(function, classify.argument("classes"))
             assert labels is not None
-            self._outputs, self.classes = list(classify.outputs)[1:2], [*map(str, labels.flat)]
+            self.outputs, self.classes = list(classify.outputs)[1:2], [*map(str, labels.flat)]
             # Core ML calls a classifier's scores probabilities, but many packages put logits there.
             producer = last_op(model, str(classify.argument("probabilities")))
-            self._is_softmax = producer in ("softmax", "sigmoid")
-        elif len(self._outputs) == 1:
+            self.is_softmax = producer in ("softmax", "sigmoid")
+        elif len(self.outputs) == 1:
             self.classes = self._unlabelled_classes()
 
     def calls(self, sample: Sample) -> list[Sample]:
@@ -66,23 +66,23 @@ class ImageModel(OneCall):
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         outputs = super().run(self.calls(sample)[0], weights)
-        rows = [whole(outputs[name]).reshape(1, -1) for name in self._outputs]
+        rows = [whole(outputs[name]).reshape(1, -1) for name in self.outputs]
         if self.classes is not None:
             smallest = torch.finfo(rows[0].dtype).tiny
-            return {"logits": rows[0].clamp(min=smallest).log() if self._is_softmax else rows[0]}
+            return {"logits": rows[0].clamp(min=smallest).log() if self.is_softmax else rows[0]}
         # At unit length, each of several outputs counts the same in the cosine.
         return {"embedding": torch.cat([F.normalize(row) for row in rows], 1)}
 
     def _unlabelled_classes(self) -> list[str] | None:
         """The classes of a package that has no labels of its own, if it is a classifier."""
-        (output,) = self._outputs
+        (output,) = self.outputs
         sizes = [size for size in self.model.outputs[output].shape or () if size != 1]
         if len(sizes) != 1 or sizes[0] is None or output in _EMBEDDINGS:
             return None
         named = class_names(self._source) if self._source else []
         if len(named) == sizes[0]:
             return named
-        is_classifier = output == "logits" or self._is_softmax
+        is_classifier = output == "logits" or self.is_softmax
         return [str(index) for index in range(sizes[0])] if is_classifier else None
 
     def _pixels(self, image: Image.Image) -> Any:

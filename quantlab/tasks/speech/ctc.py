@@ -18,7 +18,7 @@ from quantlab.tasks.calls import fitting_shape, is_flexible, longest, needed_inp
 from quantlab.tasks.data.audio import Utterance
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.preprocessors import load_feature_extractor
-from quantlab.tasks.runner import OneCall, Outputs, Recorder, Runner, whole
+from quantlab.tasks.runner import OneCall, Outputs, Recorder, whole
 from quantlab.tasks.task import NonFiniteOutputError
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -111,7 +111,7 @@ class Ctc:
 
     def __init__(self, model: Model, tokenizer: str | None) -> None:
         name = tokenizer_name(model.package, tokenizer)
-        self._tokenizer = load_tokenizer(name)
+        self.tokenizer = load_tokenizer(name)
         self._extractor = load_feature_extractor(name)
         if "input_values" not in self._extractor.model_input_names:
             raise InputError(
@@ -119,7 +119,8 @@ class Ctc:
                 "`tokenizer` to the model's own, or use the tensors task."
             )
         self._hop = _hop(model)
-        audio, mask, _ = _find_interface(model, len(self._tokenizer))
+        audio, mask, _ = _find_interface(model, len(self.tokenizer))
+        self._own = self.runner(model)
         if mask is None and not is_flexible(model.input_shapes(audio)):
             warn(
                 "the model has a fixed length and no mask, so it reads the padding after short "
@@ -130,15 +131,21 @@ class Ctc:
         rate = self._extractor.sampling_rate
         return Sample(utterance.name, utterance.digest, lambda: {"audio": utterance.load(rate)})
 
-    def runner(self, model: Model) -> Runner:
+    def fed(self, sample: Sample) -> object:
+        return self._own.fed(sample)
+
+    def runner(self, model: Model) -> OneCall:
         """Its output is `logits`, as [frames, classes], with no frames of padding."""
-        return _Chunks(model, self._extractor, self._hop, len(self._tokenizer))
+        return _Chunks(model, self._extractor, self._hop, len(self.tokenizer))
 
     def decode(self, outputs: Outputs) -> str:
         logits = whole(outputs["logits"])
         if not logits.amax(-1).isfinite().all():
             raise NonFiniteOutputError("the model's logits hold NaN or inf.")
-        return self._tokenizer.decode(logits.argmax(-1).tolist())
+        return self.text([logits.argmax(-1).tolist()])
+
+    def text(self, transcript: list[list[int]]) -> str:
+        return self.tokenizer.decode(transcript[0])
 
 
 def _find_interface(model: Model, classes: int) -> tuple[str, str | None, str]:

@@ -72,6 +72,10 @@ class Speech(Task):
         samples = [self._sample(each, is_scored) for each in corpus.utterances]
         return Dataset(corpus.name, samples, corpus.column)
 
+    def used(self, sample: Sample) -> object:
+        fed = self._recognizer.fed(sample)
+        return (fed, self._scoring) if isinstance(sample, _Spoken) and sample.is_scored else fed
+
     def preview(self, sample: Sample) -> str:
         assert isinstance(sample, _Spoken)
         said = (sample.utterance.transcript or "(no transcript)")[:PREVIEW_LENGTH]
@@ -114,6 +118,16 @@ class Speech(Task):
     def _normalizer(self) -> Normalizer:
         own = user_path(self._source) / "normalizer.json"
         return normalizer(self._language, read_json(own) if own.is_file() else None)
+
+    @cached_property
+    def _scoring(self) -> str:
+        """A digest of how tokens become the words that are scored."""
+        tokens = self._recognizer.tokenizer.get_vocab()
+        # Decoding every token shows the settings too, such as which one is a CTC model's blank.
+        text = self._recognizer.text([sorted(tokens.values())])
+        cleans_up = self._recognizer.tokenizer.clean_up_tokenization_spaces
+        normalizing = self._normalizer.name, self._normalizer.spellings
+        return fingerprint(tokens, text, cleans_up, normalizing)
 
     def _pair(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Tensor, Tensor]:
         if isinstance(outputs, UtteranceOutputs) and isinstance(reference, UtteranceOutputs):

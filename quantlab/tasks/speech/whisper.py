@@ -23,7 +23,7 @@ from quantlab.support import progress
 from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.audio import Utterance
-from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.data.samples import Sample, array_digest
 from quantlab.tasks.decoding.decoder import Given
 from quantlab.tasks.metrics import NonFiniteOutputError, other_reference
 from quantlab.tasks.names import Names
@@ -49,8 +49,8 @@ class Whisper:
     def __init__(self, model: Model, name: str, names: Names | None, language: str | None) -> None:
         self._name, self._names = name, names
         network = EncoderDecoder(model, names)
-        self._tokenizer = load_tokenizer(self._name)
-        self.prompt = load_prompt(self._name, self._tokenizer, language)
+        self.tokenizer = load_tokenizer(self._name)
+        self.prompt = load_prompt(self._name, self.tokenizer, language)
         self._extractor = load_feature_extractor(self._name)
         self.teacher = Listener(self, model, self._checked(network))
         settings = astuple(self.prompt), self._extractor.to_json_string(), repr(names)
@@ -70,6 +70,15 @@ class Whisper:
 
         return Sample(utterance.name, fingerprint(utterance.digest, self._key), load)
 
+    def fed(self, sample: Sample) -> object:
+        """What a sample's digest lacks. It has the sound and all of the extractor's settings.
+
+        Those decide the spectrogram, unless the extractor is the model's own code. Hashing every
+        spectrogram would keep machines from sharing a study, as its last bits depend on the CPU.
+        """
+        is_stock = type(self._extractor).__module__.startswith("transformers.")
+        return None if is_stock else array_digest(sample.load())
+
     def runner(self, model: Model) -> "Listener":
         if model is self.teacher.model:
             return self.teacher
@@ -85,7 +94,7 @@ class Whisper:
         return self.text(outputs.transcript)
 
     def text(self, transcript: Transcript) -> str:
-        pieces = (self._tokenizer.decode(t, skip_special_tokens=True).strip() for t in transcript)
+        pieces = (self.tokenizer.decode(t, skip_special_tokens=True).strip() for t in transcript)
         return " ".join(filter(None, pieces))
 
     def _checked(self, network: EncoderDecoder) -> EncoderDecoder:
@@ -98,7 +107,7 @@ class Whisper:
             )
         prompt = self.prompt
         largest = max(prompt.end, *prompt.tokens, *prompt.suppressed, *prompt.suppressed_first)
-        if largest >= network.vocabulary or len(self._tokenizer) > network.vocabulary:
+        if largest >= network.vocabulary or len(self.tokenizer) > network.vocabulary:
             raise InputError(
                 f"the decoder has {network.vocabulary} tokens, fewer than {self._name}; {remedy}."
             )
@@ -182,6 +191,8 @@ class UtteranceOutputs(Mapping[str, Tensor]):
         model = self._listener.model
         place = model.backend if model.runs_whole else model.device.type
         key = fingerprint(model.package.digest, (version("quantlab"), model.precision, place))
+        if fed := self._whisper.fed(self._sample):
+            key = fingerprint(key, fed)
         with reading(cached(f"transcripts/{key}/{self._sample.digest}.json", write)) as entry:
             return json.loads(entry.read_text())
 

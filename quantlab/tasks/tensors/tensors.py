@@ -1,10 +1,11 @@
 """Any model: arrays go in as they are, and each output is compared with the float model's."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tensors import read_tensors
 from quantlab.tasks.metrics import other_reference
@@ -52,13 +53,19 @@ class Tensors(Task):
             warn(f"{files.name} has no data for the function '{function}'; its weights {result}.")
         return replace(files, samples=bundled(samples))
 
+    def used(self, sample: Sample) -> object:
+        """The values of optional inputs, which neither a file nor the model's digest holds."""
+        return [
+            (name, repr(feature.default), feature.shapes.default)
+            for model, _ in self._calls(sample)
+            for name, feature in model.input_features.items()
+            if feature.default is not None
+        ]
+
     def check(self, data: Dataset) -> None:
-        functions = EachFunction(self._model)
         for sample in data.samples:
-            for function, part in sample.parts.items():
-                prepare_sample(functions.runner(function).model, part)
-            if not sample.parts:
-                prepare_sample(self._model, sample)
+            for model, call in self._calls(sample):
+                prepare_sample(model, call)
 
     def check_reference(self, reference: Model) -> None:
         for kind in ("inputs", "outputs"):
@@ -70,3 +77,11 @@ class Tensors(Task):
                 raise other_reference(
                     f"the reference's {kind}, {theirs}, differ from the model's, {ours}"
                 )
+
+    @cached_property
+    def _each(self) -> EachFunction:
+        return EachFunction(self._model)
+
+    def _calls(self, sample: Sample) -> list[tuple[Model, Sample]]:
+        parts = [(self._each.runner(name).model, part) for name, part in sample.parts.items()]
+        return parts or [(self._model, sample)]

@@ -253,3 +253,19 @@ def test_what_does_not_fit_is_refused(models, whisper, speech, llama, texts, cli
     with pytest.raises(InputError, match="did you mean 'german'"):
         listen(models["own"], whisper, speech, "germn")
     assert "reads audio" in cli("eval", whisper, "--data", texts / "test.txt")[2]
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [("generation", "suppress_tokens", [70]), ("preprocessor", "padding_value", 0.5)],
+)
+def test_other_settings_give_another_digest(models, whisper, speech, tmp_path, file, key, value):
+    path = shutil.copytree(whisper, tmp_path / "whisper") / f"{file}_config.json"
+
+    def digest(folder):
+        task = listen(models["own"], folder, speech)[0]
+        return task.read(DataSource(str(speech)), "calibration").digest
+
+    assert digest(path.parent) == digest(whisper)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    assert digest(path.parent) != digest(whisper)
