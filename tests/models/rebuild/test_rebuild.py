@@ -277,7 +277,7 @@ def test_the_same_dump_gives_the_same_bytes_without_torch(tmp_path):
     dump = linear_dump(tmp_path / "a.mil", FITTED["grouped palette"][1])
     here = rebuild(dump, tmp_path / "here.mlpackage")
     script = (
-        "import sys, pathlib, quantlab.rebuild as r\n"
+        "import sys, pathlib, quantlab.models.rebuild as r\n"
         "print(r.rebuild(*map(pathlib.Path, sys.argv[1:])).digest, 'torch' in sys.modules)"
     )
     command = [sys.executable, "-c", script, dump, tmp_path / "there.mlpackage"]
