@@ -2,6 +2,8 @@
 
 import csv
 import json
+import tempfile
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -28,15 +30,20 @@ def write_repository(folder, split, columns, **features):
 
 
 def fake_hub(monkeypatch, splits):
-    """Every data set has these splits of columns. Returns the list of those that were asked for."""
+    """Every data set has these splits of columns, or is this folder. Returns the list of those
+    that were asked for."""
     import datasets
 
-    asked = []
-    loaded = {name: datasets.Dataset.from_dict(columns) for name, columns in splits.items()}
+    asked, real, scratch = [], datasets.load_dataset_builder, tempfile.TemporaryDirectory()
+    folder = splits if isinstance(splits, Path) else Path(scratch.name, "set")
+    for name, columns in ({} if folder is splits else splits).items():
+        write_repository(folder, name, columns)
 
-    def load_dataset(path, config, streaming):
-        asked.append((path, config))
-        return loaded
+    def load_dataset_builder(path, config, revision=None, **options):
+        asked.append((path, config, revision))
+        return real(str(folder), **options)
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path(scratch.name, "cache"))
+    monkeypatch.setattr(datasets, "load_dataset_builder", load_dataset_builder)
+    monkeypatch.setattr(datasets, "scratch", scratch, raising=False)  # It goes with the patches.
     return asked

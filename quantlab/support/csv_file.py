@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from quantlab.support.errors import InputError
+from quantlab.support.file_formats import inner_suffix
 from quantlab.support.text_file import read_text_file
 
 _OPENING_ROWS = 20
@@ -36,7 +37,7 @@ class CsvFile:
         csv.field_size_limit(max(csv.field_size_limit(), len(self._text)))
         self.openings = {
             delimiter: lines
-            for delimiter in ("\t" if path.suffix.lower() == ".tsv" else ",;\t|")
+            for delimiter in ("\t" if inner_suffix(path) == ".tsv" else ",;\t|")
             if (lines := list(islice(self._lines(delimiter, True, False), _OPENING_ROWS)))
         }
 

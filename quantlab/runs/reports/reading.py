@@ -15,6 +15,7 @@ from quantlab.support import filenames
 from quantlab.support.csv_file import CsvFile, filled
 from quantlab.support.errors import InputError
 from quantlab.support.filenames import RECIPE, RESULTS
+from quantlab.support.notation import Notation, doubtful_mark, readings
 from quantlab.support.text_file import read_text_file
 
 TABLES = {
@@ -39,9 +40,8 @@ _COUNT = re.compile(
     r"(weight_)?bytes|(calibration_)?samples|context|stride|tokens|words|characters|neighbours"
     r"|substitutions|deletions|insertions|.*_errors|unended|number|point|seed"
 )
-"""Columns of whole numbers. `1,000` is a thousand in these, and 1.0 in any other."""
+"""Columns of whole numbers, in which `1,250` and `1.250` are over a thousand."""
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.])\d{3}(?P<millions>\1\d{3})*")
 _NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
 _GUARDED = re.compile(r"'[=+\-@\t\r\n]")
 
@@ -103,16 +103,23 @@ def read_rows(path: Path, key: str) -> list[Row]:
     if header is None:
         raise InputError(f"{path} has no column '{key}'; give a folder that quantlab wrote.")
     names = [_unguarded(cell.strip()) for cell in header.cells]
-    lines = file.below(header.delimiter, header.number)
-    return [_row(f"{path}, line {line.number}", names, line.cells, key) for line in lines]
+    lines = list(file.below(header.delimiter, header.number))
+    figures = [index for index, name in enumerate(names) if is_figure(name)]
+    notation = Notation(
+        (line.cells[index] for line in lines for index in figures if index < len(line.cells)),
+        # Spreadsheets save with semicolons where the comma is the decimal mark.
+        assumed=".," if header.delimiter == ";" else ".",
+    )
+    return [_row(f"{path}, line {line.number}", names, line.cells, key, notation) for line in lines]
 
 
-def _row(where: str, header: list[str], cells: list[str], key: str) -> Row:
+def _row(where: str, header: list[str], cells: list[str], key: str, notation: Notation) -> Row:
     row: Row = dict.fromkeys(filter(None, header))
     faults = []
     for name, cell in zip(header, cells, strict=False):
         if name and cell.strip():
-            row[name] = _unguarded(cell) if _TEXT.fullmatch(name) else _typed(name, cell)
+            is_text = _TEXT.fullmatch(name)
+            row[name] = _unguarded(cell) if is_text else _typed(where, name, cell, notation)
             if isinstance(row[name], str) and is_figure(name):
                 faults.append(f"`{name}` is '{cell[:40]}', not a number")
     # Report a newer format first, because it may have changed the meaning of any column.
@@ -135,12 +142,22 @@ def _unguarded(cell: str) -> str:
     return cell[1:] if _GUARDED.match(cell) else cell
 
 
-def _typed(column: str, cell: str) -> Any:
+def _typed(where: str, column: str, cell: str, notation: Notation) -> Any:
     """Return a number or a bool if the cell holds one. A sweep's settings can be of any type."""
-    bare = cell.strip()
-    if (grouped := _GROUPED.fullmatch(bare)) and (grouped["millions"] or _COUNT.fullmatch(column)):
-        return int(bare.replace(grouped[1], ""))
+    bare, found = cell.strip(), readings(cell)
+    if mark := doubtful_mark(bare):
+        # A spreadsheet that shows three decimals writes 32 as 32.000.
+        is_padded = found[mark].is_integer() and mark in notation.decimal
+        if _COUNT.fullmatch(column) and not is_padded:
+            return int(bare.replace(mark, ""))
+        return _whole(notation.settle(bare, f"{where}: `{column}`"), column)
     if "_" not in bare:  # pydantic would read the name `2024_01` as a number.
         with suppress(ValidationError):
-            return _NUMBER.validate_python(bare.replace(",", "."))
+            return _NUMBER.validate_python(bare)
+    if found:
+        return _whole(next(iter(found.values())), column)
     return {"true": True, "false": False}.get(bare.lower(), _unguarded(cell))
+
+
+def _whole(number: float, column: str) -> int | float:
+    return int(number) if number.is_integer() and _COUNT.fullmatch(column) else number

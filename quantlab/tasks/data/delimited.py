@@ -1,22 +1,24 @@
 """Match the columns of a CSV or TSV file to fields, by name, by position or by content."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from quantlab.support.csv_file import CsvFile, filled
 from quantlab.support.errors import InputError, nearest
-from quantlab.tasks.data.columns import ColumnError, Fields, Row, option_for, with_unused
+from quantlab.tasks.data.columns import ColumnError, Fields, Row, in_doubt, option_for, with_unused
 
 
 @dataclass(frozen=True)
 class _Shape:
-    """The rows after line `start` hold data, in `width` cells."""
+    """The rows after line `start` hold data, in `width` cells. `header` may be empty."""
 
     delimiter: str
     columns: Mapping[str, int]
     start: int
     width: int
+    header: Sequence[str] = ()
 
 
 def opening_cells(path: Path) -> set[str]:
@@ -29,7 +31,20 @@ def read_delimited(path: Path, fields: Fields) -> Iterator[Row]:
     if not file.openings:
         return
     shape = _by_position(file, fields) if fields.is_positional else _by_name(file, fields)
-    needed = 1 + max(shape.columns[field] for field in (*fields.required, *fields.chosen))
+    # Name a column by its position if it has no heading of its own.
+    headings = [cell.strip() for cell in shape.header] + [""] * shape.width
+    names = [
+        n if n and n not in headings[:i] else str(i) for i, n in enumerate(headings[: shape.width])
+    ]
+    ahead = islice(file.below(shape.delimiter, shape.start), fields.opening if fields.review else 0)
+    columns = fields.reviewed(
+        {field: names[index] for field, index in shape.columns.items()},
+        [dict(zip(names, line.cells, strict=False)) for line in ahead],
+    )
+    if missing := fields.missing(columns):
+        raise in_doubt(path, missing[0], names)
+    places = {field: names.index(name) for field, name in columns.items()}
+    needed = 1 + max(places[field] for field in (*fields.required, *fields.chosen))
     for line in file.below(shape.delimiter, shape.start):
         where, count = f"{path}, line {line.number}", len(line.cells)
         if count < needed or filled(line.cells[shape.width :]):
@@ -40,7 +55,7 @@ def read_delimited(path: Path, fields: Fields) -> Iterator[Row]:
             )
             raise InputError(f"{where}: the row has {count} cells, not {shape.width}; {remedy}.")
         cells = line.cells + [""] * shape.width
-        yield Row(where, {field: cells[index] for field, index in shape.columns.items()})
+        yield Row(where, {field: cells[index] for field, index in places.items()}, columns)
 
 
 def _by_name(file: CsvFile, fields: Fields) -> _Shape:
@@ -48,7 +63,8 @@ def _by_name(file: CsvFile, fields: Fields) -> _Shape:
         return fields.by_name(dict(enumerate(cells)))
 
     if header := file.header(lambda cells: not fields.missing(named(cells))):
-        return _Shape(header.delimiter, named(header.cells), header.number, len(header.cells))
+        cells = header.cells
+        return _Shape(header.delimiter, named(cells), header.number, len(cells), cells)
     if not fields.chosen and (shape := _by_content(file, fields)):
         return shape
     # Report the first field that the likeliest header lacks.
@@ -58,10 +74,11 @@ def _by_name(file: CsvFile, fields: Fields) -> _Shape:
         name = str(fields.chosen[field])
         similar = nearest(name, (cell.strip() for cells in rows for cell in cells))
         raise InputError(f"{file.path} has no column '{name}'; did you mean '{similar[:40]}'?")
+    widest = max((lines[0].cells for lines in file.openings.values()), key=len)
     raise ColumnError(
         f"{file.path} has no header with a column {' or '.join(fields.usual[field][:4])}; set "
         f"{option_for(field)} to the name of the {field} column, or to its position from 0 if "
-        "there is no header."
+        f"there is no header. Its first row is {[cell.strip()[:30] for cell in widest]}."
     )
 
 

@@ -1,15 +1,21 @@
 """Read the rows of a Hugging Face data set, on the hub or in a local folder."""
 
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line, unknown, warn
+from quantlab.support.file_formats import read_bytes
+from quantlab.support.hub import split_revision
 from quantlab.support.quiet import silenced
-from quantlab.tasks.data.columns import Fields, Row, keyed_rows
+from quantlab.tasks.data.columns import Fields, Row, keyed_rows, with_notation
+from quantlab.tasks.data.plain import check_plain
 from quantlab.tasks.data.source import DataSource, Purpose
 
 STREAMED_ROWS = 10_000
@@ -29,7 +35,8 @@ class Split:
 
     def rows(self, fields: Fields) -> Iterator[Row]:
         """Read a few rows at a time, so that a stream is never held in memory."""
-        return keyed_rows(enumerate(self._read(), 1), fields.given(self.source), self.source.data)
+        given, where = fields.given(self.source), self.source.data
+        return with_notation(lambda: keyed_rows(enumerate(self._read(), 1), given, where))
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -39,11 +46,11 @@ class Split:
 
     def _read(self) -> Iterator[Mapping[str, Any]]:
         source = self.source
-        left = source.rows or (STREAMED_ROWS if source.streaming else len(self.records))
+        left = source.rows or (STREAMED_ROWS if source.streaming else sys.maxsize)
         stream = iter(self.records)
         while left:
             with _loading(source):
-                chunk = list(islice(stream, min(left, _CHUNK)))
+                chunk = list(map(_unpacked, islice(stream, min(left, _CHUNK))))
             if not chunk:
                 return
             left -= len(chunk)
@@ -60,31 +67,78 @@ class Split:
 def open_split(source: DataSource, purpose: Purpose | None) -> Split:
     """Open the split that suits the purpose, or the first one if there is no purpose."""
     with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
-        splits = _load(source)
-        split = _choose_split(list(splits), source, purpose)
-        records = splits[split]
+        builder = _builder(source, purpose)
+        files = builder.config.data_files  # None for a set that was found in the cache, offline.
+        split = _choose_split([*map(str, files or builder.info.splits)], source, purpose)
+        if files:  # The builder would fetch every split, whichever it is asked for.
+            builder.config.data_files = type(files)({split: files[split]})
+        if source.kind == "folder":
+            for file in filter(Path.is_file, map(Path, files[split])):
+                read_bytes(file, 0)  # It names a pointer as such.
+                if builder.name == "text":
+                    check_plain(file)
+        records = _records(builder, split, source)
         for column, feature in _undecoded(records.features or {}).items():
             records = records.cast_column(column, feature)
     name = ":".join(part for part in (source.name, source.config, split) if part)
     return Split(source, name, records)
 
 
-def _load(source: DataSource) -> Any:
+def _records(builder: Any, split: str, source: DataSource) -> Any:
+    """Stream the split, unless all of it is needed from the hub, where a copy saves downloads."""
+    with suppress(NotImplementedError):  # Tables in a tar archive cannot be streamed.
+        stream = builder.as_streaming_dataset(split)
+        if source.kind == "folder" or source.streaming or source.rows:
+            return stream
+        # Loose audio files and archives need torchcodec, unless they are declared undecoded.
+        if undecoded := _undecoded(features := stream.features or {}):
+            features.update(undecoded)
+            builder.info.features = builder.config.features = features
+    if source.streaming:
+        raise InputError(f"the files of {source.data} cannot be streamed; remove `streaming`.")
+    builder.download_and_prepare(verification_mode="no_checks")  # The check is for every split.
+    return builder.as_dataset(split)
+
+
+def _builder(source: DataSource, purpose: Purpose | None) -> Any:
+    """`datasets` would take one prepared split for the whole set and, offline, one revision for
+    another. So each request has a folder of its own in the cache."""
     import datasets
 
-    path = str(source.path.resolve()) if source.kind == "folder" else source.data
+    path, revision = split_revision(source.data)
+    if source.kind == "folder":
+        path = str(source.path.resolve())
+        if (source.path / datasets.config.DATASET_STATE_JSON_FILENAME).exists():
+            raise InputError(f"{source.data} was made by `save_to_disk`; save it as Parquet.")
+    request = quote(f"{source.split or purpose}@{revision or ''}", safe="@")
+    own = Path(datasets.config.HF_DATASETS_CACHE, "quantlab", request)
     try:
-        return datasets.load_dataset(path, source.config, streaming=source.streaming)
-    except datasets.exceptions.DatasetGenerationError as error:
-        if not isinstance(error.__cause__, ImportError):
+        return datasets.load_dataset_builder(
+            path, source.config, revision=revision, cache_dir=str(own)
+        )
+    except (ConnectionError, ValueError):
+        # Offline, use a whole set that is already prepared.
+        if (
+            revision
+            or (whole := datasets.load_dataset_builder(path, source.config)).config.data_files
+        ):
             raise
-    # Loose audio files and archives need torchcodec, unless their columns are declared undecoded.
-    builder = datasets.load_dataset_builder(path, source.config)
-    features = next(iter(builder.as_streaming_dataset().values())).features
-    features.update(_undecoded(features))
-    builder.info.features = builder.config.features = features
-    builder.download_and_prepare()
-    return builder.as_dataset()
+        return whole
+
+
+def _unpacked(record: dict[str, Any]) -> dict[str, Any]:
+    """A stream gives only the address of a file in an archive, as `zip://a.wav::b.zip`."""
+    from datasets.utils.file_utils import xopen
+
+    for cell in record.values():
+        if (
+            isinstance(cell, dict)
+            and cell.get("bytes", b"") is None
+            and "::" in str(cell.get("path"))
+        ):
+            with xopen(cell["path"], "rb") as file:
+                cell.update(bytes=file.read(), path=cell["path"].split("::")[0].split("://")[-1])
+    return record
 
 
 def _undecoded(features: Mapping[str, Any]) -> dict[str, Any]:

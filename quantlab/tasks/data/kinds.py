@@ -12,6 +12,7 @@ from typing import Literal
 from PIL import Image
 
 from quantlab.support.errors import InputError
+from quantlab.support.file_formats import inner_suffix
 from quantlab.tasks.data.audio import find_recording, manifest_fields
 from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.delimited import opening_cells
@@ -52,7 +53,7 @@ def holds(source: DataSource) -> Kind:
         return _BY_SUFFIX.get(source.path.suffix.lower(), "text")
     if is_repository(source):
         return _of_repository(source)
-    suffixes = [file.suffix.lower() for file in walk(source.path)]
+    suffixes = [inner_suffix(file) for file in walk(source.path)]
     media = Counter(_BY_SUFFIX[suffix] for suffix in suffixes if suffix in _BY_SUFFIX)
     if "audio" in media and 2 * media["audio"] >= media["images"]:
         return "audio"
@@ -101,6 +102,6 @@ def _of_cell(cell: object, root: Path) -> Kind | None:
 
 def _lists_recordings(table: Path) -> bool:
     """A manifest with unknown column names goes to the reader that can say which key it needs."""
-    if table.suffix.lower() not in (".csv", ".tsv"):
+    if inner_suffix(table) not in (".csv", ".tsv"):
         return False
     return any(find_recording(table.parent, cell) for cell in opening_cells(table))

@@ -8,18 +8,28 @@ from itertools import islice
 from typing import Any
 
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.data.columns import ColumnError, Fields, Row, as_number
+from quantlab.tasks.data.chats import warn_of_plain_form
+from quantlab.tasks.data.columns import ColumnError, Fields, Opening, Row, as_number, plain_name
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.named import local_or_hub, open_named
+from quantlab.tasks.data.prose import is_metadata, is_prose, is_words
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.data.tables import is_table, read_table
-from quantlab.tasks.data.text import TEXT, read_text
+from quantlab.tasks.data.tables import is_table, naming_content, read_table
+from quantlab.tasks.data.text import TEXT, read_entries, read_text
 
 
 def _two_sentences_and_a_score(row: Mapping[Any, Any]) -> dict[str, Any]:
     """Guess only if there is no header: a number under an unknown name may not be a score."""
     is_text = {key: as_number(cell) is None for key, cell in row.items() if cell != ""}
     return {"first": 0, "second": 1, "score": 2} if is_text == {0: True, 1: True, 2: False} else {}
+
+
+def _without_ids(found: dict[str, str], opening: Opening) -> dict[str, str]:
+    """An id or a label, a sentence and a number look like a pair and its score."""
+    cells = {field: opening.get(found.get(field, ""), ()) for field in ("first", "second")}
+    has_prose = found.get("first") == "0" and any(is_prose("", own) for own in cells.values())
+    odd = [f for f, own in cells.items() if is_metadata(own) or (has_prose and is_words(own))]
+    return {field: name for field, name in found.items() if field not in odd}
 
 
 _HOW_TO_PAIR = "For scored pairs, set `columns` to {first: ..., second: ..., score: ...}."
@@ -33,6 +43,7 @@ PAIRS = Fields(
     },
     ["first", "second"],
     _two_sentences_and_a_score,
+    review=_without_ids,
 )
 
 
@@ -44,6 +55,7 @@ class Sentences:
     first: list[str]
     second: list[str] | None = None
     scores: list[float] | None = None
+    column: str | None = None
 
 
 def read_sentences(source: DataSource, purpose: Purpose) -> Sentences:
@@ -54,7 +66,8 @@ def read_sentences(source: DataSource, purpose: Purpose) -> Sentences:
         lines = read_text(replace(source, rows=None), purpose).content.split("\n")
         sentences = Sentences(source.name, list(islice(_stripped(lines), source.rows)))
     elif source.kind == "file":
-        sentences = _from_table(source, source.name, partial(read_table, source), purpose)
+        with naming_content(source.path):
+            sentences = _from_table(source, source.name, partial(read_table, source), purpose)
     else:
         split = open_split(source, purpose)
         sentences = _from_table(source, split.name, split.rows, purpose)
@@ -74,23 +87,32 @@ def _from_table(
             if source.columns:
                 raise
     try:
-        sentences = list(_stripped(row.text("text") or "" for row in rows(TEXT)))
+        texts, chats, column = read_entries(rows(TEXT))
     except ColumnError as error:
         raise ColumnError(f"{error} {_HOW_TO_PAIR}") from error
     if not wants_text:
         with suppress(ColumnError, StopIteration):
             next(rows(Fields({"score": _SCORE_COLUMNS}, ["score"])))
             warn(f"{source.data} has scores, but is read as plain sentences. {_HOW_TO_PAIR}")
-    return Sentences(name, sentences)
+    if chats:
+        warn_of_plain_form(name, "an embedding model takes sentences")
+    return Sentences(name, list(_stripped(texts)), column=column)
 
 
 def _pairs(name: str, rows: list[Row], purpose: Purpose) -> Sentences:
     first, second = ([_sentence(row, field) for row in rows] for field in ("first", "second"))
+    column = " and ".join(rows[0].columns[f] for f in ("first", "second")) if rows else None
     scores = [row.number("score") for row in rows]
     if None not in scores:
-        return Sentences(name, first, second, [score for score in scores if score is not None])
+        is_classes = purpose == "evaluation" and {*scores} - {-1} == {0, 1, 2}
+        if is_classes and plain_name(rows[0].columns["score"]) == "label":
+            warn(
+                f"the `label` of {name} is read as a similarity, but 0, 1 and 2 look like classes "
+                "of entailment, for which Spearman's correlation means nothing."
+            )
+        return Sentences(name, first, second, [s for s in scores if s is not None], column)
     if purpose == "calibration":
-        return Sentences(name, first, second)
+        return Sentences(name, first, second, column=column)
     row = rows[scores.index(None)]
     remedy = (
         "fill it in or remove the row"

@@ -1,21 +1,22 @@
 """What a `data` value names: a path, a set in `evals/`, or a Hugging Face data set."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from quantlab.support.errors import InputError, nearest
+from quantlab.support.file_formats import COMPRESSED_SUFFIXES
 from quantlab.support.files import user_path
+from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.shipped import shipped
 
 Purpose = Literal["calibration", "evaluation"]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (
     *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
+    *(".rtf", ".pdf", ".docx", ".xlsx", ".zip", ".tar", *COMPRESSED_SUFFIXES),
 )
 """With one of these, `folder/name` is a missing file and not a data set on the hub."""
 
@@ -48,7 +49,10 @@ class DataSource:
             raise InputError(f"the data {self.data} is a model; give a file or folder of samples.")
         if self.path.exists():
             return "folder" if self.path.is_dir() else "file"
-        if _HUB_ID.fullmatch(self.data) and self.path.suffix.lower() not in _FILE_SUFFIXES:
+        bare, revision = split_revision(self.data)
+        if revision and (bare in names or user_path(bare).exists()):
+            raise InputError(f"the data {bare} is not on the hub; remove @{revision}.")
+        if "/" in bare and HUB_ID.fullmatch(bare) and not bare.lower().endswith(_FILE_SUFFIXES):
             return "hub"
         if "/" in self.data or self.path.suffix:
             raise InputError(f"the data {self.data} does not exist; check the path.")

@@ -15,17 +15,19 @@ from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.support.quiet import silenced
+from quantlab.tasks.data.chats import warn_of_plain_form
 from quantlab.tasks.data.samples import Dataset, Padding, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.data.text import read_text
+from quantlab.tasks.data.text import Text, read_text
 from quantlab.tasks.decoding.decoder import TokensOf, decoder
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
+from quantlab.tasks.language.templates import render
 from quantlab.tasks.language.windows import Beginning, Window, beginning_of, cut
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
 from quantlab.tasks.runner import OneCall, Outputs, Rows, Runner, whole
-from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
+from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
 _LOGITS_AT_ONCE = 2**20
@@ -103,7 +105,7 @@ class CausalLm(Task):
             )
         text = read_text(source, purpose)
         beginning = beginning_of(self._tokenizer) if source.bos else ()
-        windows = list(cut(self._tokenize(text.content), length, beginning))
+        windows = list(cut(self._tokenize(text), length, beginning))
         count = len(windows[0]) if windows else 0
         if count < (length if purpose == "evaluation" else 2):
             raise InputError(
@@ -111,7 +113,10 @@ class CausalLm(Task):
                 "more text, set a shorter `context`, or convert the model with a shorter length."
             )
         samples = [self._sample(i, w, beginning) for i, w in enumerate(windows) if len(w) == count]
-        return Dataset(text.name, samples)
+        return Dataset(text.name, samples, text.column)
+
+    def preview(self, sample: Sample) -> str:
+        return self._tokenizer.decode(self._tokens(sample).tolist())[:PREVIEW_LENGTH]
 
     def check(self, data: Dataset) -> None:
         largest = max(self._tokens(sample).max() for sample in data.samples)
@@ -217,9 +222,17 @@ class CausalLm(Task):
         for start in range(0, count, block):
             yield from logits[start : min(start + block, count)].split(step)
 
-    def _tokenize(self, text: str) -> np.ndarray:
+    def _tokenize(self, text: Text) -> np.ndarray:
+        """A chat template writes all the special tokens that it wants."""
+        is_templated = bool(text.chats and self._tokenizer.chat_template)
+        if text.chats and not is_templated:
+            warn_of_plain_form(text.name, "the tokenizer has no chat template")
+        pieces = render(text.chats, self._tokenizer) if is_templated else [text.content]
         with silenced():  # It warns that the text is longer than the model's context.
-            return np.array(self._tokenizer(text)["input_ids"], np.int32)
+            tokens = [
+                self._tokenizer(p, add_special_tokens=not is_templated)["input_ids"] for p in pieces
+            ]
+        return np.concatenate([np.array(piece, np.int32) for piece in tokens])
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -10,6 +10,7 @@ from run_files import read_csv
 
 from quantlab.runs.reports.reading import read_rows
 from quantlab.runs.reports.tables import write_csv
+from quantlab.support.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -197,6 +198,25 @@ def test_tables_that_a_spreadsheet_saved_give_the_same_report(
 def test_the_column_decides_what_a_separator_means(tmp_path, column, cell, value):
     (tmp_path / "a.csv").write_text(f"variant;{column}\nfloat;{cell}\n")
     assert read_rows(tmp_path / "a.csv", "variant") == [{"variant": "float", column: value}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ("32,000;1,250;0,125", [32, 1.25, 0.125]),
+        ("32,000;1,250;2,000.5", [32_000, 1250, 2000.5]),
+        ("32.000;1.250;2.000,5", [32_000, 1250, 2000.5]),
+        ("32;1,250;0.125", None),
+        ("32;1.250;0,125", None),
+    ],
+)
+def test_other_figures_show_what_a_separator_means(tmp_path, cells, expected):
+    (path := tmp_path / "a.csv").write_text(f"variant;tokens;perplexity;kl\nfloat;{cells}\n")
+    if expected:
+        assert list(read_rows(path, "variant")[0].values()) == ["float", *expected]
+    else:
+        with pytest.raises(InputError, match=r"line 2: `perplexity` '1.250' could mean 1250 or"):
+            read_rows(path, "variant")
 
 
 def test_names_stay_text_in_the_comparison(cli, tmp_path):

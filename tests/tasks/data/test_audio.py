@@ -221,7 +221,7 @@ def test_named_sets_are_the_same_from_the_hub_and_from_disk(tmp_path, monkeypatc
 
     from_hub = described()
     assert [[row[0] for row in rows] for rows in from_hub] == [["84", "777"], ["174"]]
-    monkeypatch.delattr("datasets.load_dataset")
+    monkeypatch.delattr("datasets.load_dataset_builder")
     monkeypatch.setenv("QUANTLAB_DATA", str(tmp_path))
     assert described() == from_hub
     with pytest.raises(InputError, match="holds pairs, but this task needs audio"):

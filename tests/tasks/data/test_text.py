@@ -135,8 +135,8 @@ def test_a_named_set_is_the_same_from_a_local_file_and_from_the_hub(tmp_path, mo
 
     asked = fake_hub(monkeypatch, {"test": {"text": hub_rows}})
     assert read("wikitext2-test") == "\n\n".join(hub_rows)
-    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1")]
-    monkeypatch.delattr("datasets.load_dataset")
+    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1", None)]
+    monkeypatch.delattr("datasets.load_dataset_builder")
     (tmp_path / "wikitext2").mkdir()
     (tmp_path / "wikitext2/wiki.test.raw").write_text(" \n = Title = \n \n A line . \n \n")
     monkeypatch.setenv("QUANTLAB_DATA", str(tmp_path))
