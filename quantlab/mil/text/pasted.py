@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from quantlab.mil.blobs import refuse_lfs_pointer
 from quantlab.support.errors import InputError
 from quantlab.support.text_file import read_text_file
 
@@ -49,9 +48,7 @@ def read_dump(path: Path) -> str:
 def read_pasted(path: Path) -> Dump:
     if not path.exists():
         raise InputError(f"{path} does not exist; check the path.")
-    text = read_text_file(path)
-    refuse_lfs_pointer(path, text[:64].encode())
-    return find_dump(text, str(path))
+    return find_dump(read_text_file(path), str(path))
 
 
 def find_dump(text: str, name: str) -> Dump:

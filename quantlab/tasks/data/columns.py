@@ -142,7 +142,9 @@ def as_number(value: object) -> float | None:
     """Return a finite number or None. A mark that may be a decimal mark is taken for one."""
     if isinstance(value, str):
         value = min(readings(value).values(), key=abs, default=None)
-    if isinstance(value, int | float | Decimal) and abs(value) <= sys.float_info.max:
+    elif isinstance(value, Decimal):
+        value = float(value)
+    if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
         return float(value)
     return None
 

@@ -31,9 +31,9 @@ def naming_content(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        kind = {_read_json: "JSON", read_delimited: "a table"}.get(_reader(path) or _read_parquet)
-        if inner_suffix(path) in _READERS or not kind:
+        if inner_suffix(path) in _READERS or (reader := _reader(path)) is _read_parquet:
             raise
+        kind = "JSON" if reader is _read_json else "a table"
         raise InputError(f"{error} The file holds {kind}; if not, {AS_IT_IS}.") from error
 
 

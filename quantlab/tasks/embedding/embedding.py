@@ -98,7 +98,7 @@ class Embedding(Task):
         else:
             pairs = enumerate(zip(found.first, found.second, found.scores, strict=True))
             samples = [self._sample(f"pair {i}", [a, b], score) for i, (a, b, score) in pairs]
-        return Dataset(found.name, samples)
+        return Dataset(found.name, samples, found.column)
 
     def used(self, sample: Sample) -> object:
         own = self._own

@@ -53,7 +53,8 @@ def test_only_the_chosen_split_is_touched(suffix, folder, monkeypatch):
 
 def test_one_prepared_split_is_not_taken_for_the_set(folder, monkeypatch):
     write_repository(write_repository(folder, "test", {"text": ROWS}), "train", {"text": ["a"]})
-    card = "dataset_info:\n  splits:\n  - {name: train, num_examples: 1}\n  - {name: test, num_examples: 40}"
+    splits = "[{name: train, num_examples: 1}, {name: test, num_examples: 40}]"
+    card = f"dataset_info:\n  splits: {splits}"
     (folder / "README.md").write_text(f"---\n{card}\n---\n")
     fake_hub(monkeypatch, folder)
     assert (read("some/set"), read("some/set", "calibration")) == (ROWS, ["a"])
