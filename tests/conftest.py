@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,18 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTLAB_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("QUANTLAB_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_core_ml():
+    """On a Mac too, no test calls Core ML; `make check-device` does. coremltools would load each
+    pipeline that it builds, which can hang a virtual Mac."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "darwin":
+            from coreml_stand_in import pretend_to_be_no_mac
+
+            pretend_to_be_no_mac(patch)
         yield
 
 

@@ -6,10 +6,10 @@ executor in half precision, so they say nothing of a device.
 
 import os
 import platform
+import shutil
 import signal
 import sys
 import tempfile
-import uuid
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,6 +27,7 @@ import quantlab
 from quantlab.mil.package import pipeline_of
 from quantlab.mil.read import read_package
 from quantlab.runs.verify.child import Child
+from quantlab.runtime import coreml
 
 _DEVICES = {
     "CPU_ONLY": devices.MLCPUComputeDevice,
@@ -120,9 +121,9 @@ def pretend_to_be_a_mac(
             self._path = path
 
         def get_compiled_model_path(self):
-            link = self.compileModel(self._path)
-            weakref.finalize(self, os.unlink, link)
-            return link
+            folder = self.compileModel(self._path)
+            weakref.finalize(self, shutil.rmtree, folder)
+            return folder
 
         @staticmethod
         def get_available_compute_devices():
@@ -135,17 +136,17 @@ def pretend_to_be_a_mac(
 
         @staticmethod
         def compileModel(path):
-            """Not a real compiled model: a link to the package, which only `_Plan` reads."""
-            link = Path(tempfile.gettempdir()) / f"{uuid.uuid4()}.mlmodelc"
-            link.symlink_to(Path(path).absolute())
-            return str(link)
+            """Not a real compiled model: it holds a link to the package, for `_Plan` to read."""
+            folder = tempfile.mkdtemp(".mlmodelc")
+            Path(folder, "source").symlink_to(Path(path).absolute())
+            return folder
 
         @staticmethod
         def get_compute_plan(path, unit):
             assert path.endswith(".mlmodelc")
             if version < (14, 4):
                 raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
-            return plans.MLComputePlan(_Plan(Path(path).resolve(), unit, accelerated))
+            return plans.MLComputePlan(_Plan(Path(path, "source").resolve(), unit, accelerated))
 
         def newState(self):
             return _State(self._model.make_state())
@@ -165,6 +166,7 @@ def pretend_to_be_a_mac(
             return outputs
 
     monkeypatch.setattr(platform, "mac_ver", lambda: (macos, ("", "", ""), "arm64"))
+    monkeypatch.setattr(coreml, "macos_version", lambda: macos)
     monkeypatch.setattr(mlmodel, "_is_macos", lambda: True)
     for module in (mlmodel, compiled, plans):
         monkeypatch.setattr(module, "_MLModelProxy", Bridge)
@@ -195,7 +197,9 @@ def _in_a_mac_that_aborts(function, *arguments):
 
 
 def pretend_to_be_no_mac(monkeypatch):
-    monkeypatch.setattr(platform, "mac_ver", lambda: ("", ("", "", ""), ""))
+    """`platform` is left alone: on a real Mac, other libraries need its answer."""
+    monkeypatch.setattr(coreml, "macos_version", lambda: "")
+    monkeypatch.setattr(mlmodel, "_MLModelProxy", None)
 
 
 def _as_coreml_gives(value):

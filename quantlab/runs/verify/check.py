@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from quantlab.mil.package import Package
-from quantlab.mil.parts import read_model
+from quantlab.mil.parts import packages_in, read_model
 from quantlab.mil.provenance import read_provenance
 from quantlab.mil.read import read_package
 from quantlab.mil.validate import validate
@@ -94,7 +94,7 @@ def _open(path: Path, stored: Cases | None, found: Findings) -> dict[str, Packag
             _check_unchanged(path / name, digests)
         packages = {name: read_package(path / name) for name in stored.digests}
         found.checked.append("Every file is as the run wrote it.")
-    elif is_package(str(path)) or any(path.glob("*.mlpackage")):
+    elif is_package(str(path)) or packages_in(path):
         packages = {part.path.name: part for part in read_model(path).parts.values()}
         found.unchecked.append(
             f"Whether the model was changed since it was written: there is no {filenames.CASES}."

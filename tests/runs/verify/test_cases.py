@@ -44,7 +44,8 @@ def test_each_kind_of_package_replays_in_the_executor_and_through_coremltools(
     for case in cases:
         assert case.origin == "synthetic"
         assert replay(quantlab.load(path, case.function), case).reaches(200, 1)
-        assert replay(CoreMLModel(read_package(path), case.function, "all"), case).reaches(60, 1)
+        native = CoreMLModel(read_package(path), case.function, "ane", reads_plan=False)
+        assert replay(native, case).reaches(60, 1)
     functions = ["negated", "project"] if kind == ("two_functions",) else [""]
     assert loads == [(str(path), "CPU_AND_NE", function) for function in functions]
 

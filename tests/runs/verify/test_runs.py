@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import whisper_models
-from coreml_stand_in import pretend_to_be_a_mac, pretend_to_be_no_mac
+from coreml_stand_in import pretend_to_be_a_mac
 from filelock import FileLock
 from language_models import LENGTH, load_source, windows_of
 from run_files import read_csv, weight_file, write_recipe
@@ -22,11 +22,6 @@ from quantlab.runs.verify.cases import read_cases
 from quantlab.runtime.ops import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
-
-
-@pytest.fixture(autouse=True)
-def no_mac(monkeypatch):
-    pretend_to_be_no_mac(monkeypatch)
 
 
 @pytest.fixture(scope="module")
