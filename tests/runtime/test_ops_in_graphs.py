@@ -9,6 +9,7 @@ from op_calls import assert_close, floats
 
 import quantlab
 from quantlab.runtime.graph import differentiable_ops
+from quantlab.runtime.quantizers import has_quantizers
 from quantlab.support.errors import InputError
 
 X, STEP = floats(4, 6) * 8, np.float32(1 / 16)
@@ -105,6 +106,14 @@ def test_gradients_pass_through_quantizers_but_not_where_they_clip(forms, name):
     assert_close(gradient(actual), slope := gradient(expected))
     judged = {op.output for op in differentiable_ops(forms.executors[0].function)}
     assert (f"before_{name}" in judged) == bool(slope.any())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("pair", True), ("floor", True), ("remainder", False)]
+)
+def test_which_programs_have_quantizers(tmp_path, name, expected):
+    path = build(tmp_path / "m.mlpackage", lambda x: FORMS[name][0](x), [(X.shape, "fp32")])
+    assert has_quantizers(quantlab.load(path).package.functions) == expected
 
 
 def sliced(x, sizes):

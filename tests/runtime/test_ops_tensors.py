@@ -12,6 +12,8 @@ from quantlab.support.errors import QuantlabWarning
 
 X = floats(2, 3, 4)
 HUGE = 2**20
+BOXES = {"boxes": floats(1, 4, 5), "scores": floats(1, 1, 5), "max_boxes": 2}
+BOXES |= {"iou_threshold": 0.5, "score_threshold": 0.0}
 
 SCATTER_MODES = {
     "update": lambda old, new: new,
@@ -195,6 +197,11 @@ def test_sizes_are_checked_before_allocating(op, arguments):
         ("scatter_nd", {"data": X, "indices": [[0], [1]], "updates": X.T.copy()}, "updates must"),
         ("scatter_along_axis", {"data": X[0], "indices": [[0] * 4], "updates": X[0]}, "updates"),
         ("reverse_sequence", {"x": X, "lengths": [1], "seq_axis": 1}, "its lengths must have"),
+        ("one_hot", {"indices": [1], "one_hot_vector_size": 0}, "size must be positive"),
+        ("sliding_windows", {"x": X, "axis": 1, "size": 0}, "must be positive"),
+        ("flatten2d", {"x": X, "axis": 4}, "out of range"),
+        ("non_maximum_suppression", BOXES | {"max_boxes": 0}, "max_boxes must be positive"),
+        ("non_maximum_suppression", BOXES | {"scores": floats(1, 1, 3)}, "the same numbers"),
         ("fill", {"shape": [2, 0]}, "shape must be positive"),
         ("random_uniform", {"shape": [-2, -1]}, "shape must be positive"),
         ("slice_by_index", {"x": X, "begin": [0] * 4, "end": [1] * 4}, "must each hold 3"),

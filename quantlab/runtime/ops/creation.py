@@ -35,6 +35,7 @@ def one_hot(
     on_value: float = 1,
     off_value: float = 0,
 ) -> Tensor:
+    check_positive("one_hot_vector_size", [one_hot_vector_size])
     check_size([*indices.shape, one_hot_vector_size])
     axis = positive_axis(axis, indices.ndim + 1)
     classes = along(

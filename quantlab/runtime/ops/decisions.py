@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.runtime.ops.arguments import check_size
+from quantlab.runtime.ops.arguments import check_positive, check_size
 
 
 def classify(probabilities: Tensor, classes: list[Any]) -> tuple[str | int, dict[str | int, float]]:
@@ -32,6 +32,9 @@ def non_maximum_suppression(
         raise ValueError("its boxes and scores must have rank 3")
     if os >= 17:
         boxes, scores = boxes.mT, scores.mT
+    if boxes.shape[:2] != scores.shape[:2]:
+        raise ValueError("its boxes and scores must have the same numbers of images and of boxes")
+    check_positive("max_boxes", [max_boxes])
     check_size([len(boxes), max_boxes, max(4, scores.shape[2])])
     chosen = np.full((len(boxes), max_boxes), -1)
     for image, row in enumerate(chosen):

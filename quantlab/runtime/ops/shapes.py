@@ -42,6 +42,8 @@ def reshape_like(
 
 
 def flatten2d(x: Tensor, axis: int = 1) -> Tensor:
+    if abs(axis) > x.ndim:
+        raise ValueError(f"the axis {axis} is out of range for rank {x.ndim}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -97,6 +99,7 @@ def reverse(x: Tensor, axes: list[int] | None = None) -> Tensor:
 
 
 def sliding_windows(x: Tensor, axis: int, size: int, stride: int = 1) -> Tensor:
+    check_positive("size and stride", [size, stride])
     axis = positive_axis(axis, x.ndim)
     return x.unfold(axis, size, stride).movedim(-1, axis + 1)
 

@@ -201,6 +201,34 @@ def test_a_compiled_model_is_calibrated_and_written_as_a_package(shared, tmp_pat
     assert fitted.rows["quantized"]["sqnr_db"] > plain.rows["quantized"]["sqnr_db"]
 
 
+@pytest.mark.slow
+def test_a_search_ranks_weights_behind_quantized_activations(tmp_path):
+    gains = {"faint": 0.01, "strong": 1.0}
+
+    def pair(x, reach):
+        scale = np.float16(reach / 127)
+        codes = mb.quantize(input=x, scale=scale, output_dtype="int8")
+        return mb.dequantize(input=codes, scale=scale)
+
+    def body(x):
+        x, branches = pair(x, 5), []
+        for name, gain in gains.items():
+            weight = mb.const(val=normal(64, 64, seed=len(name), scale=gain / 8), name=name)
+            branches.append(pair(mb.linear(x=x, weight=weight), 5 * gain))
+        return pair(mb.add(x=branches[0], y=branches[1]), 5)
+
+    result = run(
+        tmp_path,
+        "run",
+        model=build(tmp_path / "m.mlpackage", body, [((50, 64), "fp16")]),
+        calibration={"data": save_samples(tmp_path / "calibration", 4, 0, {"x": (50, 64)})},
+        search={"budget": {"bits_per_weight": 7.5}, "schemes": ["int4", "int8"], "trials": 1},
+    )
+    layers = read_csv(result.folder / "layers.csv", "name")
+    assert {name: layers[name]["scheme"] for name in gains} == {"faint": "int4", "strong": "int8"}
+    assert not any("cannot judge" in warning for warning in result.warnings)
+
+
 def test_a_search_spares_weights_behind_an_integer_output_and_keeps_an_old_os(tmp_path):
     def body(x):
         hidden = mb.linear(x=x, weight=mb.const(val=normal(64, 64), name="body"), name="hidden")
