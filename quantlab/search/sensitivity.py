@@ -32,7 +32,8 @@ from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import NonFiniteOutputError, Task
-from quantlab.weights.plan import Plan
+from quantlab.weights.plan import Plan, stays, would_grow
+from quantlab.weights.schemes import Scheme
 from quantlab.weights.sites import Site
 
 SAMPLES = 8
@@ -93,8 +94,12 @@ class Estimator:
         space, samples = self.space, self._taken(SAMPLES).samples
         allowed = space.nearest == np.arange(len(space.schemes))
         number = {site: index for index, site in enumerate(space.sites)}
+
+        def listed(scheme: Scheme) -> list[str]:
+            return [f"{s.name} kept" if would_grow(s, scheme) else s.name for s in space.sites]
+
         names = [
-            self._name([site.name for site in space.sites], column.tolist(), scheme.name, self.seed)
+            self._name(listed(scheme), column.tolist(), scheme.name, self.seed)
             for scheme, column in zip(space.schemes, allowed.T, strict=True)
         ]
         found: dict[int, np.ndarray] = {}
@@ -103,7 +108,7 @@ class Estimator:
         def alternatives(wanted: Sequence[int], site: Site) -> Iterator[Tensor | None]:
             for index in wanted:
                 fitted = space.schemes[index].fitted(site.layout)
-                is_new = allowed[number[site], index] and not site.is_stored_in(fitted)
+                is_new = allowed[number[site], index] and not stays(site, fitted)
                 codes = self.candidates.codes(site, fitted) if is_new else None
                 yield None if codes is None else decoded_matrix(codes, device)
 
@@ -139,7 +144,8 @@ class Estimator:
 
     def _warn_of_idle(self, estimates: np.ndarray) -> None:
         by_site = zip(self.space.sites, estimates.swapaxes(0, 1), strict=True)
-        if idle := [site for site, own in by_site if not own.any()]:
+        open_to_change = self.space.candidates()
+        if idle := [site for site, own in by_site if site in open_to_change and not own.any()]:
             warn(
                 f"{len(idle)} weight(s), such as '{idle[0].name}', have no effect on the "
                 "calibration data, so they take the smallest scheme; fix them by a rule if "

@@ -102,8 +102,11 @@ class Space:
 
 
 def make_space(partition: SitePartition, schemes: Sequence[Scheme]) -> Space:
-    """`schemes` are for the sites whose rules list none."""
+    """`schemes` are for the sites whose rules list none. For a site that a scheme would make
+    larger, that scheme stands for the site as it is stored."""
     sites = partition.free
+    if not sites and not partition.fixed:
+        raise InputError("every weight is a fixed table or a router; remove `search`.")
     if not sites:
         raise InputError(
             "the rules fix every weight, so there is nothing to search; remove `search`."

@@ -11,6 +11,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.write import superseded
 from quantlab.support.errors import InputError, nearest, warn
 from quantlab.weights.schemes import Scheme
+from quantlab.weights.schemes.affine import Affine
 from quantlab.weights.schemes.half import Half
 from quantlab.weights.schemes.targets import why_unsuited
 from quantlab.weights.sites import Site
@@ -18,6 +19,8 @@ from quantlab.weights.sites.stored import literal_bytes
 
 Plan = Mapping[Site, Scheme]
 """The scheme asked for each site. A site that is absent stays as it is."""
+
+OVERRIDE = "name them in a rule, or pass --no-protect (`quantize.protect: false`)"
 
 
 @dataclass(frozen=True)
@@ -77,14 +80,29 @@ def _matches_nothing(rule: Rule, sites: Sequence[Site]) -> InputError:
 
 
 def changes(plan: Plan) -> dict[Site, Scheme]:
-    """Each site's scheme after fallbacks, without the sites that are already stored in it."""
+    """Each site's scheme after fallbacks, without the sites that stay as they are stored."""
     fitted = {site: scheme.fitted(site.layout) for site, scheme in plan.items()}
-    return {site: scheme for site, scheme in fitted.items() if not site.is_stored_in(scheme)}
+    return {site: scheme for site, scheme in fitted.items() if not stays(site, scheme)}
+
+
+def stays(site: Site, fitted: Scheme) -> bool:
+    return site.is_stored_in(fitted) or would_grow(site, fitted)
+
+
+def would_grow(site: Site, scheme: Scheme) -> bool:
+    """Whether the scheme needs more bytes than the site may take."""
+    fitted = scheme.fitted(site.layout)
+    if site.most_bytes is None or site.is_stored_in(fitted):
+        return False
+    size = fitted.stored_bytes(site.layout, site.dtype, max(site.os, fitted.min_os(site.dtype)))
+    # Constant zero points are shared again, so they cost no more than they did.
+    is_symmetric = isinstance(fitted, Affine) and fitted.symmetric
+    return size > (site.stored_bytes if is_symmetric else site.most_bytes)
 
 
 def site_bytes(site: Site, scheme: Scheme) -> int:
     fitted = scheme.fitted(site.layout)
-    if site.is_stored_in(fitted):
+    if stays(site, fitted):
         return site.stored_bytes
     return fitted.stored_bytes(site.layout, site.dtype, site.os)
 
@@ -101,7 +119,9 @@ def bytes_besides(package: Package, sites: Sequence[Site]) -> int:
 def note(site: Site, plan: Plan) -> str:
     """Why a site does not simply get the scheme that was asked for, if it does not."""
     if site not in plan:
-        return "left alone: not a weight, and no rule asks for it"
+        return f"left alone: {site.reason or 'not a weight'}, and no rule asks for it"
+    if would_grow(site, plan[site]):
+        return f"kept as stored: {plan[site].name} would make it larger"
     asked, fitted = plan[site], plan[site].fitted(site.layout)
     notes = []
     if fitted != asked:
@@ -133,13 +153,31 @@ def check_values(site: Site, scheme: Scheme) -> None:
 
 def warn_of_surprises(plan: Plan, compute: str | None) -> None:
     changed = changes(plan)
-    _warn_of_fallbacks(plan)
+    kept = [site for site, scheme in plan.items() if would_grow(site, scheme)]
+    _warn_of_fallbacks({site: scheme for site, scheme in plan.items() if site not in kept})
+    if kept:
+        warn(
+            f"{len(kept)} site(s) are kept as stored, as the scheme would make them larger "
+            f"('{kept[0].name}' is {kept[0].scheme}, not {plan[kept[0]].name}); to change them all "
+            f"the same, {OVERRIDE}."
+        )
+    if asked := [site for site in changed if site.reason and changed[site].has_codes]:
+        warn(
+            f"a rule quantizes {len(asked)} site(s) that would be left alone: '{asked[0].name}' "
+            f"gets {changed[asked[0]].name}, though {asked[0].reason}. If that is not meant, end "
+            f"the rules with {{role: {asked[0].roles[0]}, scheme: fp16}}."
+        )
+    if shared := [site for site, scheme in changed.items() if _shares_scales(site, scheme)]:
+        warn(
+            f"{len(shared)} stack(s) of matrices, such as '{shared[0].name}', cannot have a scale "
+            "for each matrix and output before iOS 18, so small ones lose bits; target iOS 18."
+        )
     if again := [site for site in changed if site.is_compressed]:
         warn(
             f"{len(again)} site(s) are already quantized ('{again[0].name}' is {again[0].scheme}) "
             "and are requantized, so the errors add up; start from the float model if you have it."
         )
-    if plan and not changed:
+    if plan and not changed and not kept:
         warn("every weight is already stored in the scheme asked for, so none was changed.")
     if bloated := [site for site, scheme in changed.items() if _outgrows_half(site, scheme)]:
         warn(
@@ -171,6 +209,10 @@ def _channels(site: Site, scheme: Scheme) -> str:
     layout = site.layout
     groups = f" in {layout.groups} groups" if layout.groups > 1 else ""
     return f"{layout.inputs} inputs" if scheme.block else f"{layout.rows} outputs{groups}"
+
+
+def _shares_scales(site: Site, scheme: Scheme) -> bool:
+    return site.is_stack and not site.layout.stacked and isinstance(scheme, Affine)
 
 
 def _outgrows_half(site: Site, scheme: Scheme) -> bool:

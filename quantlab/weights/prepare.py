@@ -1,17 +1,28 @@
 """Raise a package to the opset that its schemes need, and apply the rules to its sites."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantlab.mil.package import Package
 from quantlab.mil.parts import joined
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
+from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
-from quantlab.weights.plan import Plan, Rule, apply_rules, bytes_besides, changes, check_values
+from quantlab.weights.plan import (
+    OVERRIDE,
+    Plan,
+    Rule,
+    apply_rules,
+    bytes_besides,
+    changes,
+    check_values,
+)
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.sites import MIN_ELEMENTS, Site, Survey
-from quantlab.weights.sites.parts import survey_parts
+from quantlab.weights.sites.parts import part_name, survey_parts
+from quantlab.weights.sites.stored import literal_bytes
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,6 @@ class SitePartition:
     fixed: Plan
     free: tuple[Site, ...]
     limits: Mapping[Site, Rule]
-    protect: bool = True
 
     def options(self, site: Site, schemes: Sequence[Scheme]) -> Sequence[Scheme]:
         """What a free site may take: `schemes`, unless its rule lists others."""
@@ -47,7 +57,10 @@ def prepare(
     os: int | None,
     protect: bool = True,
 ) -> SitePartition:
-    """Check that the free sites can take any of `schemes`, and raise the opset as far as needed."""
+    """Check that the free sites can take any of `schemes`, and raise the opset as far as needed.
+
+    With `protect`, and unless a rule asks, no fixed table or router is quantized and no site grows.
+    """
     package = raised_to(package, os or package.os)
     prepared = divide(package, rules, protect)
     asked = [(site, scheme) for site in prepared.free for scheme in prepared.options(site, schemes)]
@@ -67,7 +80,7 @@ def prepare(
             f"{needs[needed].name} needs iOS {needed}, so the package is raised from iOS "
             f"{package.os} to iOS {needed}."
         )
-    _warn_of_large_others(prepared)
+    _tell_of_unplanned(prepared)
     upgraded = _upgraded(package, needed) if needed > package.os else package
     return prepared if upgraded is package else divide(upgraded, rules, protect)
 
@@ -91,21 +104,43 @@ def _upgraded(package: Package, os: int) -> Package:
 
 def divide(package: Package, rules: Sequence[Rule], protect: bool = True) -> SitePartition:
     """The package as it is, with its weights split into fixed and free ones."""
-    found = survey_parts(package)
+    found = survey_parts(package, protect)
+    if protect:
+        found = replace(found, sites=_capped(found.sites, apply_rules(found.sites, rules)))
     ruled = apply_rules(found.sites, rules)
     fixed = {site: rule.scheme for site, rule in ruled.items() if rule.scheme}
     limits = {site: rule for site, rule in ruled.items() if site not in fixed}
     free = tuple(s for s in found.sites if s in limits or (s.is_weight and s not in fixed))
-    if not free and not fixed:
+    if not free and not fixed and not any(site.reason for site in found.sites):
         raise InputError(
             f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
             f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
         )
-    return SitePartition(package, found, fixed, free, limits, protect)
+    return SitePartition(package, found, fixed, free, limits)
 
 
-def _warn_of_large_others(prepared: SitePartition) -> None:
+def _capped(sites: Sequence[Site], ruled: Mapping[Site, Rule]) -> tuple[Site, ...]:
+    """Each site limited to the bytes that replacing it frees, unless a rule names its schemes."""
+    users = Counter((part_name(s), key) for s in sites for key in {c.key for c in s.literals})
+
+    def capped(site: Site) -> Site:
+        if site in ruled and (ruled[site].scheme or ruled[site].schemes):
+            return site
+        own = (c for c in site.literals if users[part_name(site), c.key] == 1)
+        return replace(site, most_bytes=literal_bytes(own))
+
+    return tuple(map(capped, sites))
+
+
+def _tell_of_unplanned(prepared: SitePartition) -> None:
     planned = {*prepared.fixed, *prepared.free}
+    spared = [site for site in prepared.survey.sites if site.reason and site not in planned]
+    for reason, count in Counter(site.reason for site in spared).items():
+        first = next(site.name for site in spared if site.reason == reason)
+        more = f", and {count - 1} more like it," if count > 1 else ""
+        progress.say(f"'{first}'{more} will be left alone: {reason}.")
+    if not planned:
+        warn(f"no weight is quantized, as all are fixed tables or routers; to do so, {OVERRIDE}.")
     others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in planned]
     if sum(site.layout.size for site in others) > prepared.survey.weight_count / 10:
         largest = max(others, key=lambda site: site.layout.size)

@@ -74,10 +74,11 @@ def test_decoded_weights_equal_coremltools_bit_for_bit(scheme, os, dtype, quanti
     cto.linear_quantize_weights(model, cto.OptimizationConfig(config)).save(theirs)
     expected = {n.removesuffix("_quantized"): v for n, v in decoded_by_coremltools(theirs).items()}
 
-    out, _ = quantize(source, scheme)
+    # coremltools has the matrices of a batch share their scales.
+    out, _ = quantize(source, scheme, "--no-protect")
     package = read_package(out)
     actual = decoded_by_coremltools(out)
-    sites = survey(package).sites
+    sites = survey(package, protect=False).sites
     assert len(sites) == 10
     assert package.os == os
     for site in sites:
@@ -235,9 +236,10 @@ def test_real_models_quantize_and_run(name, scheme, shared, quantize):
     description = read_package(out).spec.description
     del description.metadata.userDefined["quantlab.provenance"]
     assert description == source.spec.description
-    assert all(
-        s.scheme.startswith(scheme[:4]) for s in survey(read_package(out)).sites if s.is_weight
-    )
+    for old, new in zip(survey(source).sites, survey(read_package(out)).sites, strict=True):
+        assert new.stored_bytes <= old.stored_bytes
+        if new.is_weight and not (old.is_compressed and new.scheme == old.scheme):
+            assert new.scheme.startswith(scheme[:4])
 
     models = [
         quantlab.load(path, function=source.stages[0].name or None) for path in (source.path, out)
@@ -260,7 +262,9 @@ def test_one_scale_for_a_whole_weight_does_not_count_as_int8(quantize, tmp_path)
         weight = mb.constexpr_blockwise_shift_scale(data=codes, scale=np.float16([[0.01]]))
         return mb.linear(x=x, weight=weight)
 
-    out, _ = quantize(build(tmp_path / "m.mlpackage", body, [((1, 64), "fp16")]), "int8")
+    source = build(tmp_path / "m.mlpackage", body, [((1, 64), "fp16")])
+    assert "would make them larger" in quantize(source, "int8")[1]
+    out, _ = quantize(source, "int8", "--no-protect", "--force")
     assert survey(read_package(out)).sites[0].ops[0].argument("scale").type.shape == (48, 1)
 
 

@@ -49,7 +49,8 @@ class Calibration:
         package, device = self.runner.model.package, self.runner.model.device.type
         functions = [package.functions.index(e.function) for e in self.runner.executors]
         accelerator = [] if device == "cpu" else [device]
-        return fingerprint(package.digest, functions, self.data.digest, *accelerator)
+        stacks = [site.name for site in self.sites if site.layout.stacked]
+        return fingerprint(package.digest, functions, self.data.digest, *accelerator, *stacks)
 
     def entry_key(self, key: str) -> str:
         """The cache's name for a result that depends on how gradients are computed: in bfloat16,

@@ -20,7 +20,7 @@ from quantlab.runtime.executor import Executor, Instruction
 from quantlab.runtime.graph import reads
 from quantlab.weights.sites import Site
 from quantlab.weights.sites.graph import producer
-from quantlab.weights.sites.roles import ATTENTION
+from quantlab.weights.sites.uses import ATTENTION
 
 _ANY_SIZE = 3
 """Stands for a size that is known only as the model runs."""

@@ -18,15 +18,17 @@ T = TypeVar("T")
 
 def as_matrix(layout: Layout, weight: Tensor) -> Tensor:
     """`Layout.to_matrix` for tensors."""
-    grouped = weight.permute(layout.order).reshape(-1, layout.groups, layout.columns)
-    return grouped.transpose(0, 1).reshape(layout.rows, layout.columns)
+    grouped = weight.permute(layout.axes).reshape(
+        -1, layout.channels, layout.groups, layout.columns
+    )
+    return grouped.transpose(1, 2).reshape(layout.rows, layout.columns)
 
 
 def as_weight(layout: Layout, matrix: Tensor) -> Tensor:
     """`Layout.from_matrix` for tensors."""
-    ordered = [layout.shape[axis] for axis in layout.order]
-    grouped = matrix.reshape(layout.groups, ordered[0], -1).transpose(0, 1)
-    return grouped.reshape(ordered).permute(np.argsort(layout.order).tolist())
+    ordered = [layout.shape[axis] for axis in layout.axes]
+    grouped = matrix.reshape(layout.matrices, layout.groups, layout.channels, -1).transpose(1, 2)
+    return grouped.reshape(ordered).permute(np.argsort(layout.axes).tolist())
 
 
 def decoded_matrix(codes: Codes, device: torch.device) -> Tensor:

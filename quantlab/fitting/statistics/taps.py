@@ -37,6 +37,8 @@ class Tap:
         """The op's result with the weight's rows last, and positions in the order of `rows`."""
         if self.use.op.type in CONVOLUTIONS:
             return result.movedim(1, -1)
+        if self.use.op.type == "matmul" and self.problems > 1 and self.split == "rows":
+            return _stacked_rows(result, self.use)
         return result.mT if self.activation == "y" and result.ndim > 1 else result
 
     def rows(self, arguments: Mapping[str, Any]) -> Tensor:
@@ -55,7 +57,8 @@ def find_taps(site: Site) -> list[Tap]:
     taps: dict[Hashable, Tap] = {}
     for use in site.uses:
         is_product = use.op.type in ("linear", "matmul", *CONVOLUTIONS)
-        if is_product and use.whole and use.layout(site.layout.shape) == site.layout:
+        seen = use.stack_layout if site.layout.stacked else use.layout
+        if is_product and use.whole and seen(site.layout.shape) == site.layout:
             tap = _tap(use, site)
             inputs = site.layout.columns // (1 if tap.split == "rows" else tap.problems)
             if tap.problems * inputs**2 <= MAX_INPUTS**2:
@@ -89,7 +92,7 @@ def _tap(use: Use, site: Site) -> Tap:
     rest = tuple(layout.shape[axis] for axis in layout.order[2:])
     split: Split = "rows"
     if op.type == "matmul":
-        problems, split = math.prod(rest), "interleaved columns"
+        problems, split = math.prod(rest), "rows" if layout.stacked else "interleaved columns"
     else:
         problems = use.option("groups", 1)
         if op.type == "conv_transpose" and layout.rows != problems * _operand(use)[1]:
@@ -117,6 +120,18 @@ def _matmul_rows(arguments: Mapping[str, Any], weight: str) -> Tensor:
     axes = [axis for axis, size in enumerate(own) if size > 1]
     rows = rows.expand(*batch, -1, -1).movedim(axes, list(range(len(axes))))
     return rows.reshape(math.prod(own), -1, rows.shape[-1])
+
+
+def _stacked_rows(result: Tensor, use: Use) -> Tensor:
+    """The result of a `matmul` with a stack, as [*positions, each matrix's outputs in turn]."""
+    other = use.op.inputs["y" if use.parameter == "x" else "x"][0]
+    if len(use.function.type_of(other).shape or ()) == 1:
+        result = result.unsqueeze(-2)
+    elif use.parameter == "x":
+        result = result.mT
+    shape = _operand(use)
+    axes = [axis for axis in range(-len(shape), -2) if shape[axis] > 1]
+    return result.movedim(axes, list(range(-1 - len(axes), -1))).flatten(-1 - len(axes))
 
 
 def _patches(op_type: str, arguments: Mapping[str, Any]) -> Tensor:

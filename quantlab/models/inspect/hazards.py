@@ -16,7 +16,7 @@ from quantlab.support.amounts import counted, size_text
 from quantlab.weights.schemes.palette import MIN_NEURAL_ENGINE_GROUP
 from quantlab.weights.sites import Site
 from quantlab.weights.sites.graph import MOVES, producer
-from quantlab.weights.sites.stored import known_value
+from quantlab.weights.sites.stored import coding_op, known_value
 
 LARGE = 2**20
 """A float weight of this many elements is worth a warning in any model."""
@@ -44,15 +44,23 @@ def find_hazards(functions: Sequence[Function], weights: Sequence[Weight]) -> li
 def _quantized_tables(weights: Sequence[Weight]) -> Iterator[str]:
     kinds = {
         "table": ("rotary table", "which blurs positions in every layer"),
+        "fixed": ("fixed table", "which adds noise to an exact transform"),
+        "router": ("router", "which sends tokens to other experts"),
         "mask": ("mask", "which can let hidden positions through"),
     }
-    for role, (noun, harm) in kinds.items():
-        found = [w.name for w in weights if role in w.roles and w.site and w.site.is_compressed]
-        if found:
+    sites = [w.site for w in weights if w.site and w.site.is_compressed]
+    for kind, (noun, harm) in kinds.items():
+        if found := [site.name for site in sites if _kind(site) == kind]:
             yield (
                 f"{counted(len(found), noun)} quantized like a weight ({named(found)}), {harm} "
                 "and saves little. This is probably an accident; use float."
             )
+
+
+def _kind(site: Site) -> str | None:
+    if site.roles[0] == "router":
+        return None if re.match(r"(u?int|lut)8|sparse", site.scheme) else "router"
+    return "fixed" if site.reason else site.roles[0]
 
 
 def _multiplied_infinities(functions: Sequence[Function]) -> Iterator[str]:
@@ -241,7 +249,7 @@ def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
             w.name for w in weights if re.search(r"-b\d", w.scheme)
         ],
         "with a table followed by a scale, which is reported to abort on the Neural Engine": [
-            w.name for w in weights if w.scheme.endswith("-scaled")
+            w.name for w in weights if "-scaled" in w.scheme and _is_scaled_last(w.site)
         ],
         f"with a table for fewer than {MIN_NEURAL_ENGINE_GROUP} rows, which is reported to leave "
         "the Neural Engine": [w.name for w in weights if _group(w) < MIN_NEURAL_ENGINE_GROUP],
@@ -249,6 +257,11 @@ def _off_the_neural_engine(weights: Sequence[Weight]) -> Iterator[str]:
     for reason, found in reasons.items():
         if found:
             yield f"{counted(len(found), 'weight')} ({named(found)}) {reason}. {_GUIDANCE}"
+
+
+def _is_scaled_last(site: Site | None) -> bool:
+    """Scaling the table itself, before the lookup, is the reported cure."""
+    return site is not None and "scale" in coding_op(*site.definitions[0]).inputs
 
 
 def _group(weight: Weight) -> float:

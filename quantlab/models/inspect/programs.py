@@ -17,7 +17,7 @@ from quantlab.models.inspect.hazards import find_hazards, lookalikes
 from quantlab.models.inspect.neural_engine import Finding, neural_engine_findings, text_findings
 from quantlab.models.inspect.offsets import Recovery, recover
 from quantlab.models.inspect.report import Report, Signature, Weight, named
-from quantlab.models.inspect.weights import ZeroPoints, describe
+from quantlab.models.inspect.weights import ZeroPoints, describe, inferred_tables
 from quantlab.support.amounts import counted
 from quantlab.weights.sites import MIN_ELEMENTS, survey_functions
 from quantlab.weights.sites.stored import chain, literal_bytes, weight_bytes
@@ -117,7 +117,7 @@ def _report(
         weights,
         os=max((function.os for function in listed), default=None),
         warnings=warnings,
-        inferred=zero_points.inferences(),
+        inferred=[*zero_points.inferences(), *inferred_tables(sites)],
         unlisted=unlisted,
     )
 

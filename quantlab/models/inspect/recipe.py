@@ -16,7 +16,12 @@ from quantlab.weights.sites import MIN_ELEMENTS, Site
 from quantlab.weights.sites.roles import ROLES
 
 _ADDED_BY_COREMLTOOLS = re.compile(r"(?:_quantized|_palettized|_sparsified)+$")
-_ACCIDENTS = {"table": "rotary tables", "mask": "masks", "other": "constants that are no weights"}
+_ACCIDENTS = {
+    "table": "rotary tables",
+    "router": "routers",
+    "mask": "masks",
+    "other": "constants that are no weights",
+}
 
 Wanted = Mapping[Site, Scheme]
 
@@ -27,14 +32,15 @@ def write_recipe(report: Report) -> str:
         w.site: w for w in report.weights if w.site and (w.site.uses or not report.truncated)
     }
     wanted = {site: _writable(weight.scheme) for site, weight in weights.items()}
-    if not any(site.is_weight for site in wanted):
+    weighted = [site for site in wanted if site.is_weight] or [s for s in wanted if s.reason]
+    if not weighted:
         cause = (
             "a torch graph does not say how Core ML stores its weights"
             if report.format == "torch graph"
             else f"it shows no weight of {MIN_ELEMENTS:,} elements or more"
         )
         raise InputError(f"no recipe follows from {report.source}: {cause}. Leave out --recipe.")
-    default = _commonest([site for site in wanted if site.is_weight], wanted)
+    default = _commonest(weighted, wanted)
     rules = _rules(wanted, default)
     written = {site: scheme for site, scheme in wanted.items() if not _is_untouched(site, scheme)}
     os = max(report.os or 0, *(scheme.min_os(site.dtype) for site, scheme in written.items()))
@@ -51,8 +57,10 @@ def write_recipe(report: Report) -> str:
         selector = f"role: {rule.role}" if rule.role else f"name: {json.dumps(rule.name)}"
         matched = [site for site in wanted if rule.matches(site)]
         if rule.scheme.has_codes and not any(site.is_weight for site in matched):
+            is_fixed = matched[0].reason and matched[0].roles[0] == "table"
+            noun = "fixed tables" if is_fixed else _ACCIDENTS[matched[0].roles[0]]
             lines += _comment(
-                f"Probably an accident: this quantizes {_ACCIDENTS[matched[0].roles[0]]} "
+                f"Probably an accident: this quantizes {noun} "
                 f"({len(matched)} here). Delete the rule to leave them in float.",
                 "    ",
             )

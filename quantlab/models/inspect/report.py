@@ -40,6 +40,7 @@ class Weight:
             "consumers": list(self.consumers),
             "alternative_scheme": self.alternative,
             "scales": self.scales,
+            "reason": self.site and self.site.reason,
         }
 
 

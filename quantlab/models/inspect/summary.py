@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from quantlab.models.inspect.report import Report, Weight, wrapped
+from quantlab.models.inspect.report import Report, Weight, named, wrapped
 from quantlab.support.amounts import counted, size_text
 
 _NUMBER = re.compile(r"(?<=[_.])\d+(?=[_.]|$)")
@@ -42,6 +42,10 @@ def _weight_lines(report: Report) -> Iterator[str]:
         yield ""
         header = ("name", "count", "shape", "role", "scheme", "size of each")
         yield from _table(header, _by_name(report.weights))
+    reasons = {w.name: w.site.reason for w in report.weights if w.site and w.site.reason}
+    for reason in dict.fromkeys(reasons.values()):
+        names = named([name for name in reasons if reasons[name] == reason])
+        yield from _wrapped("Not quantized unless a rule asks: ", f"{names}; {reason}.")
     if report.buffers:
         yield from _wrapped("buffers and constants: ", ", ".join(report.buffers))
     if report.unlisted:

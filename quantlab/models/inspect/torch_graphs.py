@@ -12,8 +12,8 @@ from quantlab.mil.values import ValueType
 from quantlab.models.inspect.report import UNKNOWN, Report, Signature, Weight, named
 from quantlab.models.inspect.torch_text import Graph, Node, PrintedGraph, read_printed
 from quantlab.support.amounts import counted
-from quantlab.weights.sites.roles import ATTENTION, ROLES, Flow
-from quantlab.weights.sites.uses import find_uses
+from quantlab.weights.sites.roles import ROLES, Flow
+from quantlab.weights.sites.uses import ATTENTION, find_uses
 
 _BUILT_IN = ("aten", "prims", "prim", "higher_order", "quantized", "quantized_decomposed")
 _VIEWS = (
@@ -37,7 +37,6 @@ _AS_MIL: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 _ANNOTATION = re.compile(r"([a-z]+)(\d{1,3})\w*\[([^\]]*)\]")
 _DTYPE_NAMES = {"f": "fp", "bf": "bf", "i": "int", "u": "uint"}
-_MATRIX = ValueType(DTYPES["fp32"], (1, 1))
 _ANY = ValueType(DTYPES["fp32"], None)
 
 
@@ -114,13 +113,16 @@ def _weights(graph: Graph, printed: PrintedGraph, parameters: Sequence[Node]) ->
     }
     shapes = {f"{path}.weight": _module_shape(*m) for path, m in called.items() if m is not None}
     inside = {name: shape for name, shape in shapes.items() if shape}
-    function = _as_function(graph, printed, {*inside, *(node.name for node in parameters)})
+    stated = {node.name: _stated(node.annotation)[0] for node in parameters}
+    function = _as_function(graph, printed, stated | inside)
     flow = Flow(function)
 
     def weight(name: str, variable: str, annotation: str | None) -> Weight:
         uses = find_uses(function, variable)
         found = {flow.role(use) if use.is_weight else "other" for use in uses}
         roles = [role for role in ROLES if role in found and role != "other"] or sorted(found)
+        purposes = {flow.purpose(use) for use in uses if use.is_weight} - found
+        roles = [*sorted(purposes, key=ROLES.index), *roles]
         shape, scheme, size = _stated(annotation)
         if shape is not None and len(shape) < 2:
             roles = ["other"]
@@ -161,8 +163,11 @@ def _module_shape(kind: str, settings: str) -> tuple[int, ...] | None:
     return rows, columns // (int(groups[1]) if groups else 1), *numbers[2 : 2 + int(match[2])]
 
 
-def _as_function(graph: Graph, printed: PrintedGraph, parameters: set[str]) -> Function:
-    ops = [Op("const", {}, {}, {name: _MATRIX}) for name in sorted(parameters)]
+def _as_function(
+    graph: Graph, printed: PrintedGraph, parameters: Mapping[str, tuple[int, ...] | None]
+) -> Function:
+    types = {name: replace(_ANY, shape=shape or (1, 1)) for name, shape in parameters.items()}
+    ops = [Op("const", {}, {}, {name: types[name]}) for name in sorted(parameters)]
     defined = set(parameters)
     for node in graph.nodes:
         if node.name in defined:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from quantlab.mil.values import Constant, ValueType
 from quantlab.models.inspect.offsets import AFFINE, Recovery
-from quantlab.models.inspect.report import Weight
+from quantlab.models.inspect.report import Weight, named
 from quantlab.support.amounts import counted
 from quantlab.weights.sites import Site
 from quantlab.weights.sites.graph import literal
-from quantlab.weights.sites.stored import chain, describe_scheme, known_value
+from quantlab.weights.sites.stored import chain, coding_op, describe_scheme, known_value
 
 _MIN_SHARED = 100
 """coremltools stores equal constants once only if they have this many elements."""
@@ -63,8 +63,15 @@ class ZeroPoints:
 
 def _unread_zero_point(site: Site) -> Constant | None:
     function, op = site.definitions[0]
+    op = coding_op(function, op)
     stored = literal(function, op.argument("zero_point") or op.argument("offset"))
     return stored if stored and not stored.is_readable else None
+
+
+def inferred_tables(sites: Sequence[Site]) -> list[str]:
+    found = [s.name for s in sites if s.reason and s.roles[0] == "table" and not s.has_plain_values]
+    text = "Shape and use mark {} as fixed, as the exact values are not there: {}."
+    return [text.format(counted(len(found), "table"), named(found))] if found else []
 
 
 def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
@@ -72,12 +79,10 @@ def describe(site: Site, zero_points: ZeroPoints, recovery: Recovery) -> Weight:
     scheme = site.scheme
     if zero_points.is_constant(site):
         scheme = describe_scheme(function, op, site.layout, symmetric=True)
-    if scheme != "sparse" and any("sparse" in link.type for link in chain(function, op)):
-        scheme += "-sparse"
     consumers = tuple(dict.fromkeys(use.op.type for use in site.uses))
     shape, size = site.layout.shape, site.stored_bytes
     weight = Weight(site.name, shape, scheme, site.roles, size, consumers, site=site)
-    if op.type in AFFINE and not scheme.startswith("lut"):
+    if coding_op(function, op).argument("scale") and not scheme.startswith("lut"):
         weight = _with_scales(weight, site)
     key = function.name, op.output
     if key not in recovery.restored:
@@ -106,7 +111,7 @@ def _with_scales(weight: Weight, site: Site) -> Weight:
         return replace(weight, scales="tensor", has_own_scales=layout.rows == 1)
     if len(counts) == len(layout.shape):
         channels, blocks, *rest = (counts[axis] for axis in layout.order)
-        if channels == layout.shape[layout.order[0]] and math.prod(rest) == 1:
+        if channels == layout.channels and math.prod(rest) == layout.matrices:
             return replace(weight, scales="block" if blocks > layout.groups else "channel")
     return replace(weight, scales="other", has_own_scales=False)
 

@@ -16,7 +16,7 @@ from quantlab.support.amounts import counted, size_text
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
-from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises
+from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises, would_grow
 
 Lines = list[tuple[str, str]]
 """A heading, and the text beside it."""
@@ -123,7 +123,8 @@ def _plan(experiment: Experiment) -> Lines:
 def _schemes(plan: Plan) -> list[str]:
     sizes: dict[str, list[int]] = {}
     for site, scheme in plan.items():
-        sizes.setdefault(scheme.fitted(site.layout).name, []).append(site_bytes(site, scheme))
+        name = site.scheme if would_grow(site, scheme) else scheme.fitted(site.layout).name
+        sizes.setdefault(name, []).append(site_bytes(site, scheme))
     return [
         f"{counted(len(each), 'site')} in {name}, {size_text(sum(each))}"
         for name, each in sizes.items()

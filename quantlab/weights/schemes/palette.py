@@ -132,14 +132,7 @@ class Palette(Scheme):
                 "shape": (np.array(layout.shape), DTYPES["uint32"]),
             }
             return StoredConstant("constexpr_lut_to_dense", parameters)
-        counts = layout.table_counts(self.group or layout.rows)
-        assert counts is not None, "the scheme was not fitted to the layout"
-        # Rows run through a grouped `conv_transpose` one group, on the input axis, at a time.
-        outputs, inputs = layout.order[:2]
-        tables = encoded.tables.reshape(counts[inputs], counts[outputs], self.entries)
-        if outputs < inputs:
-            tables = tables.swapaxes(0, 1)
-        lut = tables.reshape(*counts, self.entries, 1)
+        lut = layout.from_tables(encoded.tables)
         return StoredConstant(
             "constexpr_lut_to_dense", {"indices": (codes, self.dtype), "lut": (lut, weight_dtype)}
         )

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -11,24 +13,32 @@ from quantlab.mil.dtypes import DType
 from quantlab.mil.package import Package
 from quantlab.mil.program import Function, Op
 from quantlab.mil.values import Constant
+from quantlab.support.errors import InputError
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.schemes.layout import Layout
-from quantlab.weights.sites.graph import is_part
+from quantlab.weights.sites.analytic import SINUSOIDS, analytic_kind
+from quantlab.weights.sites.graph import MOVES, is_part, readers
 from quantlab.weights.sites.roles import WEIGHT_ROLES, Flow
 from quantlab.weights.sites.stored import chain, describe_scheme, known_value, literal_bytes
-from quantlab.weights.sites.uses import GATHERS, Use, find_uses
+from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, Use, find_uses
 
 MIN_ELEMENTS = 2049
 """Smaller constants are not worth quantizing. coremltools draws the line in the same place."""
 
 _NOT_WEIGHTS = ("mask", "table")
 _MASKING_VALUE = -1e4
+_LARGEST_DECODED = 2**17
+"""A larger compressed matrix is not decoded just to see whether it is a fixed table."""
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
     """`definitions` are the ops that define the constant. `dtype` is the type that they yield,
-    and `scheme` how it is stored now. A tied embedding has two `roles`."""
+    and `scheme` how it is stored now. The first of its `roles` says best what it is.
+
+    `reason` says why a constant that looks like a weight is not quantized. A scheme that needs
+    more than `most_bytes` leaves the site as it is stored.
+    """
 
     name: str
     roles: tuple[str, ...]
@@ -37,6 +47,9 @@ class Site:
     scheme: str
     definitions: tuple[tuple[Function, Op], ...] = field(repr=False)
     uses: tuple[Use, ...] = field(repr=False)
+    reason: str | None = None
+    is_stack: bool = False
+    most_bytes: int | None = None
 
     @property
     def is_weight(self) -> bool:
@@ -48,6 +61,10 @@ class Site:
         return self.scheme not in ("fp16", "fp32")
 
     @property
+    def has_plain_values(self) -> bool:
+        return not self.is_compressed and all(literal.is_readable for literal in self.literals)
+
+    @property
     def ops(self) -> list[Op]:
         return [op for _, op in self.definitions]
 
@@ -56,8 +73,12 @@ class Site:
         return min(function.os for function, _ in self.definitions)
 
     @property
+    def literals(self) -> list[Constant]:
+        return [constant for pair in self.definitions for constant in _literals(*pair)]
+
+    @cached_property
     def stored_bytes(self) -> int:
-        return literal_bytes(c for pair in self.definitions for c in _literals(*pair))
+        return literal_bytes(self.literals)
 
     def name_under(self, scheme: Scheme) -> str:
         """What `self.scheme` would be. A block that spans a row is no block, and a group of
@@ -89,11 +110,12 @@ class Survey:
     weight_count: int
 
 
-def survey(package: Package) -> Survey:
-    return survey_functions(package.functions)
+def survey(package: Package, protect: bool = True) -> Survey:
+    """Without `protect`, a site's roles and layout follow from the ops that read it alone."""
+    return survey_functions(package.functions, protect)
 
 
-def survey_functions(functions: Sequence[Function]) -> Survey:
+def survey_functions(functions: Sequence[Function], protect: bool = True) -> Survey:
     identify = _Identities()
     shared: dict[Hashable, list[tuple[Function, Op]]] = {}
     for function in functions:
@@ -111,7 +133,7 @@ def survey_functions(functions: Sequence[Function]) -> Survey:
         if site is None or site.roles[0] not in _NOT_WEIGHTS:
             weight_count += int(np.prod(shape))
         if site is not None and site.layout.size >= MIN_ELEMENTS:
-            sites.append(site)
+            sites.append(_understood(site, flows) if protect and site.is_weight else site)
     position = {op: i for i, op in enumerate(op for f in functions for op in f.ops)}
     sites.sort(key=lambda site: min((position[use.op] for use in site.uses), default=0))
     return Survey(tuple(_named_apart(sites)), weight_count)
@@ -166,6 +188,52 @@ def _site(definitions: Sequence[tuple[Function, Op]], flows: dict[Function, Flow
     layout = next(layouts, Layout(shape, tuple(range(len(shape)))))
     scheme = describe_scheme(function, op, layout)
     return Site(op.output, roles, declared.dtype, layout, scheme, tuple(definitions), tuple(uses))
+
+
+def _understood(site: Site, flows: dict[Function, Flow]) -> Site:
+    """A weight as a fixed table, a router, a stack or a projection, if it is one. The roles that
+    its ops gave it come last, so that a rule for those matches too."""
+    uses, shape = site.uses, site.layout.shape
+    if sum(size > 1 for size in shape) > 2:
+        picked = [u for f, op in site.definitions for u in find_uses(f, op.output, picked=True)]
+        if stack := next(filter(None, (use.stack_layout(shape) for use in picked)), None):
+            # Before iOS 18, scales lie along a single axis, so the matrices must share them.
+            layout = stack if site.os >= 18 else site.layout
+            scheme = describe_scheme(*site.definitions[0], layout)
+            site, uses = replace(site, layout=layout, scheme=scheme, is_stack=True), tuple(picked)
+    found = {flows[use.function].purpose(use) for use in uses}
+    roles, reason = [role for role in WEIGHT_ROLES if role in found], None
+    if kind := _fixed_kind(site):
+        roles, reason = ["table"], f"it is {kind}, and was not learned"
+    elif "router" in found:
+        roles, reason = ["router"], "it is a router, so a small error picks other experts"
+    return replace(site, roles=tuple(dict.fromkeys([*roles, *site.roles])), reason=reason)
+
+
+def _fixed_kind(site: Site) -> str | None:
+    """Where values are absent, or blurred by compression, only a Fourier basis is known."""
+    is_filter = site.layout.inputs == 1 and any(use.op.type in CONVOLUTIONS for use in site.uses)
+    if is_filter and not site.has_plain_values and all(map(_is_used_as_fourier, site.uses)):
+        return SINUSOIDS
+    is_slow = site.is_compressed and site.layout.size > _LARGEST_DECODED
+    if is_slow or site.roles == ("recurrent",):
+        return None
+    function, op = site.definitions[0]
+    with suppress(InputError):  # Whatever goes on to use a damaged weight reports it.
+        if (values := known_value(function, op.output)) is not None:
+            return analytic_kind(values, is_filter)
+    return None
+
+
+def _is_used_as_fourier(use: Use) -> bool:
+    """Whether a convolution has one or two outputs for each frequency, which are then squared."""
+    weight = use.op.argument("weight") if use.op.type == "conv" else None
+    shape = (use.function.type_of(weight).shape if weight else None) or (0,)
+    bins = (shape[-1] or 0) // 2 + 1
+    return shape[0] in (bins, 2 * bins) and any(
+        op.type in ("pow", "square") or (op.type == "mul" and op.argument("x") == op.argument("y"))
+        for op, _ in readers(use.function, use.op.outputs, (*MOVES, "stack"))
+    )
 
 
 def _named_apart(sites: Sequence[Site]) -> list[Site]:

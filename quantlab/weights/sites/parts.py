@@ -7,18 +7,18 @@ from quantlab.mil.package import Package
 from quantlab.mil.program import Function, Op
 from quantlab.weights.sites import Site, Survey, survey
 from quantlab.weights.sites.graph import MOVES, readers
-from quantlab.weights.sites.roles import ATTENTION
+from quantlab.weights.sites.uses import ATTENTION
 
 _SEPARATOR = "/"
 
 
-def survey_parts(package: Package) -> Survey:
+def survey_parts(package: Package, protect: bool = True) -> Survey:
     """Packages share no storage, so each is surveyed alone."""
     if len(package.parts) == 1:
-        return survey(package)
+        return survey(package, protect)
     sites, count = [], 0
     for name, part in package.parts.items():
-        found = survey(part)
+        found = survey(part, protect)
         others = [function for function in package.functions if function not in part.functions]
         # Seen alone, the products that make a decoder's cross-attention keys have no such role.
         keys = {op for function in part.functions for op in _key_makers(function, others)}

@@ -1,25 +1,35 @@
 """What a constant is, read from the graph around its uses and never from its name."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from quantlab.mil.program import Function, Op
-from quantlab.weights.sites.graph import MOVES, readers
-from quantlab.weights.sites.uses import CONVOLUTIONS, GATHERS, RECURRENT, Use
+from quantlab.weights.sites.graph import MOVES, producer, readers
+from quantlab.weights.sites.routers import find_choices
+from quantlab.weights.sites.uses import ATTENTION, CONVOLUTIONS, GATHERS, PRODUCTS, RECURRENT, Use
 
 WEIGHT_ROLES = ("embedding", "head", "attention", "mlp", "conv", "recurrent")
-ROLES = (*WEIGHT_ROLES, "table", "mask", "other")
-
-ATTENTION = "scaled_dot_product_attention"
-_PRODUCTS = ("linear", "matmul", "einsum", ATTENTION, *CONVOLUTIONS, *RECURRENT)
+ROLES = (*WEIGHT_ROLES, "router", "table", "mask", "other")
 
 
 class Flow:
-    """Where one function's values come from and go to, as far as roles depend on it."""
+    """Where one function's values come from and go to, as far as roles depend on it.
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._plain = [op for op in function.ops if op.type not in _PRODUCTS]
+    `mixtures` are products of two varying values that are not to be taken for attention.
+    """
+
+    def __init__(self, function: Function, mixtures: Collection[Op] = ()) -> None:
+        self._function, self._mixtures = function, mixtures
+        self._plain = [op for op in function.ops if op.type not in PRODUCTS]
+
+    def purpose(self, use: Use) -> str:
+        """`role`, after a closer look for routers, experts, and convolutions that are matrices."""
+        op, flow = use.op, self._unmixed or self
+        if not use.is_weight or op.type in (*GATHERS, *RECURRENT):
+            return self.role(use)
+        if op in self._routers:
+            return "router"
+        return flow._matrix_role(op) if flow._is_projection(op) else flow.role(use)
 
     def role(self, use: Use) -> str:
         op = use.op
@@ -31,6 +41,23 @@ class Flow:
             return "conv"
         if op.type in RECURRENT:
             return "recurrent"
+        return self._matrix_role(op)
+
+    def _is_projection(self, op: Op) -> bool:
+        """Whether it is a 1x1 convolution of a transformer, and not of a convolutional block."""
+        if not self._is_pointwise(op) or not self._attention:
+            return False
+        shape = self._function.type_of(op.inputs["x"][0]).shape or ()
+        is_on_a_sequence = sum(size != 1 for size in shape[2:]) < 2
+        follows = not self._after_attention.isdisjoint(op.reads())
+        return is_on_a_sequence or follows or op.output in self._feeds_attention
+
+    def _is_pointwise(self, op: Op) -> bool:
+        weight = op.argument("weight") if op.type == "conv" and op.argument("x") else None
+        shape = (self._function.type_of(weight).shape if weight else None) or ()
+        return len(shape) > 2 and shape[1] != 1 and set(shape[2:]) == {1}
+
+    def _matrix_role(self, op: Op) -> str:
         if op.output in self._feeds_attention or not self._from_attention.isdisjoint(op.reads()):
             return "attention"
         return "head" if op.output in self._becomes_output else "mlp"
@@ -86,12 +113,44 @@ class Flow:
     @cached_property
     def _attention(self) -> list[Op]:
         products = (op for op in self._function.ops if op.type in ("matmul", "einsum", ATTENTION))
-        return [op for op in products if op.type == ATTENTION or len(self._varying(op)) == 2]
+        found = (op for op in products if op.type == ATTENTION or len(self._varying(op)) == 2)
+        return [op for op in found if op not in self._mixtures]
+
+    @cached_property
+    def _choices(self) -> dict[str, Op]:
+        return find_choices(self._function)
+
+    @cached_property
+    def _routers(self) -> set[Op]:
+        return set(self._choices.values())
+
+    @cached_property
+    def _unmixed(self) -> "Flow | None":
+        """The flow in which applying or mixing experts is not attention, if any op does so."""
+        mixtures = {op for op in self._attention if any(map(self._is_routed, op.reads()))}
+        return Flow(self._function, mixtures) if mixtures else None
+
+    def _is_routed(self, name: str) -> bool:
+        source = producer(self._function, name, (*MOVES, *GATHERS))
+        shape = source.outputs[source.output].shape if source and source.is_constant else None
+        is_stack = sum(size != 1 for size in shape or ()) > 2
+        return name in self._choices or (is_stack and name not in self._constants)
 
     @cached_property
     def _from_attention(self) -> set[str]:
+        return self._downstream(self._plain)
+
+    @cached_property
+    def _after_attention(self) -> set[str]:
+        """What follows attention with no true convolution between."""
+        ops = self._function.ops
+        return self._downstream(
+            [o for o in ops if o.type not in CONVOLUTIONS or self._is_pointwise(o)]
+        )
+
+    def _downstream(self, carriers: Sequence[Op]) -> set[str]:
         names = {name for op in self._attention for name in op.outputs}
-        for op in self._plain:
+        for op in carriers:
             if not names.isdisjoint(op.reads()):
                 names.update(op.outputs)
         return names

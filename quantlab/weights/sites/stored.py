@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,12 @@ from quantlab.mil.values import Constant, ValueType
 from quantlab.mil.write import belongs_in_blob
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.sites.graph import producer
+
+_SCALED = (
+    "constexpr_affine_dequantize",
+    "constexpr_blockwise_shift_scale",
+    "constexpr_sparse_blockwise_shift_scale",
+)
 
 
 def chain(function: Function, op: Op) -> Iterator[Op]:
@@ -53,27 +60,46 @@ def weight_bytes(package: Package) -> int:
     return (sum(file.size for file in files) or ALIGNMENT) + inline
 
 
+def coding_op(function: Function, op: Op) -> Op:
+    """The op that decodes the values that pruning kept, or the op itself if there is none."""
+    is_pruned = op.type == "constexpr_sparse_to_dense"
+    source = producer(function, op.argument("nonzero_data")) if is_pruned else None
+    return source if source is not None and len(source.outputs) == 2 else op
+
+
 def describe_scheme(function: Function, op: Op, layout: Layout, *, symmetric: bool = False) -> str:
     """The name of the scheme that a constant is stored in, or the closest that names allow.
 
     `symmetric` says what to take a zero point for if its values cannot be read.
     """
+    name = _describe_codes(function, coding_op(function, op), layout, symmetric)
+    is_pruned = any("sparse" in link.type for link in chain(function, op))
+    return "-".join(filter(None, (name, "sparse" if is_pruned or not name else "")))
+
+
+def _describe_codes(function: Function, op: Op, layout: Layout, symmetric: bool) -> str:
+    """Empty for pruned floats."""
 
     def type_of(*parameters: str) -> ValueType:
         return function.type_of(next(a for p in parameters if (a := op.argument(p)) is not None))
 
     if op.type in ("const", "constexpr_cast"):
         return type_of("val", "source_val").dtype.name
-    if op.type == "constexpr_lut_to_dense":
+    if op.type.startswith("constexpr_lut_to_"):
         name = _describe_palette(type_of("lut").fixed_shape, layout)
-        has_coded_table = any("scale" in link.inputs for link in chain(function, op))
-        return f"{name}-quantized" if has_coded_table else name
-    if op.type not in ("constexpr_affine_dequantize", "constexpr_blockwise_shift_scale"):
-        return "sparse"
-    source = producer(function, op.argument("data"))
-    if source is not None and source.type == "constexpr_lut_to_dense":
-        return f"{describe_scheme(function, source, layout)}-scaled"
-    codes, scale = type_of("quantized_data", "data").dtype, type_of("scale").fixed_shape
+        table = producer(function, op.argument("lut"))
+        entries = table and (table.argument("data") or table.argument("quantized_data"))
+        if not entries:
+            return name
+        return f"{name}-{'scaled' if function.type_of(entries).dtype.is_float else 'quantized'}"
+    if op.type not in _SCALED:
+        return ""
+    source = producer(function, op.argument("data") or op.argument("nonzero_data"))
+    source = source and coding_op(function, source)
+    if source is not None and source.type.startswith("constexpr_lut_to_"):
+        return f"{_describe_codes(function, source, layout, symmetric)}-scaled"
+    codes = type_of("quantized_data", "data", "nonzero_data").dtype
+    scale = type_of("scale").fixed_shape
     name, is_unsigned = codes.name, codes.name.startswith("uint")
     zero_point, offset = op.argument("zero_point") or op.argument("offset"), ""
     if zero_point and function.type_of(zero_point).dtype.is_float and not codes.is_float:
@@ -96,9 +122,11 @@ def _describe_palette(lut: tuple[int, ...], layout: Layout) -> str:
     *counts, entries, width = lut if len(lut) > 1 else (*lut, 1)
     name = f"lut{int(math.log2(entries))}"
     if (tables := math.prod(counts)) > 1:
-        group = layout.rows // tables
-        if group and layout.table_counts(group) == tuple(counts):
-            name += f"-g{group}"
+        # The matrices of a stack may share their tables.
+        for own in (layout, replace(layout, stacked=0)):
+            if (group := own.rows // tables) and own.table_counts(group) == tuple(counts):
+                name += f"-g{group}"
+                break
         else:
             cut = zip(layout.shape, counts, strict=False)
             name += f"-g{next((size // count for size, count in cut if count > 1), 0)}-across"

@@ -1,6 +1,7 @@
 """Following a constant to the ops that really consume it, and what each makes of its axes."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from quantlab.mil.constexpr import constant_value
 from quantlab.mil.program import Function, Op
@@ -10,6 +11,8 @@ from quantlab.weights.sites.graph import option
 GATHERS = ("gather", "gather_along_axis", "gather_nd")
 RECURRENT = ("gru", "lstm", "rnn")
 CONVOLUTIONS = ("conv", "conv_transpose")
+ATTENTION = "scaled_dot_product_attention"
+PRODUCTS = ("linear", "matmul", "einsum", ATTENTION, *CONVOLUTIONS, *RECURRENT)
 
 _RESHAPES = ("cast", "expand_dims", "identity", "reshape", "squeeze")
 _PARTS = ("slice_by_index", "slice_by_size", "split", "tile")
@@ -77,18 +80,31 @@ class Use(Operand):
         # Before iOS 18, scales lie along a single axis, so groups must share them.
         return Layout(shape, order, groups if self.function.os >= 18 else 1)
 
+    def stack_layout(self, shape: tuple[int, ...]) -> Layout | None:
+        """The constant as several matrices that this product takes apart, if it is that."""
+        layout = self.layout(shape) if self.op.type in PRODUCTS else None
+        if layout is None or self.axes is None:
+            return None
+        # A kernel's other axes are its taps, unless they were picked from before it got here.
+        is_kernel = self.op.type in CONVOLUTIONS
+        rest = [axis for axis in layout.order[2:] if not is_kernel or axis not in self.axes]
+        inputs = self.axes[self.channel_axes(len(self.axes))[1]]
+        is_stack = inputs is not None and math.prod(shape[axis] for axis in rest) > 1
+        return replace(layout, stacked=len(rest)) if is_stack else None
 
-def find_uses(function: Function, name: str) -> list[Use]:
+
+def find_uses(function: Function, name: str, *, picked: bool = False) -> list[Use]:
+    """With `picked`, the matrices that a lookup takes out of a stack are followed too."""
+    passed = ("transpose", *_RESHAPES, *_PARTS, *(GATHERS if picked else ()))
+    move = _pick if picked else _move
     rank, uses = len(function.types[name].fixed_shape), []
     pending: list[tuple[str, Axes | None, bool]] = [(name, tuple(range(rank)), True)]
     while pending:
         name, axes, whole = pending.pop()
         for op, parameter in function.consumers(name):
-            if parameter == "x" and op.type in ("transpose", *_RESHAPES, *_PARTS):
-                still_whole = whole and op.type not in _PARTS
-                pending += [
-                    (o, _move(function, op, name, o, axes), still_whole) for o in op.outputs
-                ]
+            if parameter == "x" and op.type in passed:
+                still_whole = whole and op.type not in (*_PARTS, *GATHERS)
+                pending += [(o, move(function, op, name, o, axes), still_whole) for o in op.outputs]
             elif op.type == "while_loop" and (inside := _carried_unchanged(function, op, name)):
                 pending += [(other, axes, whole) for other in inside]
             else:
@@ -108,6 +124,27 @@ def _carried_unchanged(function: Function, loop: Op, name: str) -> list[str]:
     maker = function.producers.get(returned)
     source = maker.argument("x") if maker and maker.type == "identity" else returned
     return list(dict.fromkeys(names)) if source == names[-2] and name not in names else []
+
+
+def _pick(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:
+    """`_move`, for lookups too, and for slices and reshapes that do away with a stack's axis."""
+    before, after = function.types[source].shape, function.types[result].shape
+    if axes is None or not before or not after:
+        return None
+    if op.type == "gather_nd":
+        indices = function.type_of(op.inputs["indices"][0]).shape or (None,)
+        kept = axes[option(function, op, "batch_dims") + (indices[-1] or len(axes)) :]
+        return (None,) * (len(after) - len(kept)) + kept
+    if op.type in GATHERS:
+        axis = option(function, op, "axis") % len(axes)
+        return axes[:axis] + (None,) * (len(after) - len(before) + 1) + axes[axis + 1 :]
+    mask = constant_value(function, op.argument("squeeze_mask"))
+    if mask is not None and mask.size == len(axes):
+        return tuple(axis for axis, is_gone in zip(axes, mask.flat, strict=True) if not is_gone)
+    moved = _move(function, op, source, result, axes)
+    if moved is None and min(len(before), len(after)) > 1 and before[-1] == after[-1]:
+        return (None,) * (len(after) - 2) + axes[-2:]
+    return moved
 
 
 def _move(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:
