@@ -130,7 +130,11 @@ def _resolve_path(document: Document, key: Key) -> None:
         return
     base = Path.cwd() if document.is_overridden(key) else document.path.parent
     try:
-        path = (base / user_path(value)).resolve()
+        given = base / user_path(value)
+        path = given.resolve()
+        # The hub's cache links each file to one that is named by its hash, and has no suffix.
+        if path.is_file() and path.suffix != given.suffix and given.suffix:
+            path = given.parent.resolve() / given.name
         exists = path.exists()
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{document.origin(key)}: {value!r} is not a usable path.") from error

@@ -260,3 +260,10 @@ def test_paths_start_at_the_recipe_unless_they_come_from_the_command_line(
     assert Path(load(text, "evaluate.data=a.txt").evaluate.data) == elsewhere / "a.txt"
     with pytest.raises(InputError, match="does not exist"):
         load(text.replace("a.txt", "b.txt"))
+
+
+def test_a_linked_file_keeps_the_suffix_that_says_what_it_is(tmp_path):
+    (tmp_path / "0a1b2c").write_text('{"text": "a sentence"}\n')
+    (tmp_path / "rows.jsonl").symlink_to("0a1b2c")
+    (tmp_path / "r.yaml").write_text("model: owner/name\nevaluate: {data: rows.jsonl}")
+    assert load_recipe(tmp_path / "r.yaml").recipe.evaluate.data.endswith("rows.jsonl")
