@@ -12,11 +12,11 @@ import coremltools as ct
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
-from torch import fx
 from torch.export import ExportedProgram
 
 from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
+from quantlab.mil.repair import repair
 from quantlab.mil.write import write_package
 from quantlab.models.convert.names import named_after
 from quantlab.models.convert.safe_norms import PASS_NAME
@@ -57,7 +57,9 @@ def write_program(
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):
             program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
-            (_fuse_attention if fused_attention else _spell_out_attention)(program.graph)
+            attentions = program.graph.find_nodes(op="call_function", target=_ATTENTION)
+            for node in attentions:
+                _choose_form(node, fused_attention)
             ct.convert(
                 program,
                 outputs=[ct.TensorType(name=name) for name in outputs],
@@ -67,6 +69,8 @@ def write_program(
                 skip_model_load=True,
             )
         package = named_after(read_package(raw), parameters)
+        if attentions and not fused_attention:
+            package, _ = repair(package, ["mask"])
         return write_package(package, out, metadata=metadata)
 
 
@@ -100,20 +104,11 @@ def _converting_in(scratch: Path) -> Iterator[None]:
         gc.collect()
 
 
-def _spell_out_attention(graph: fx.Graph) -> None:
-    """coremltools writes attention as products and a softmax if it has a scale, even the default
-    one. It then also turns a causal or boolean mask into a finite one."""
-    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
-        if node.kwargs.get("scale") is None:
-            node.update_kwarg("scale", _default_scale(node))
-
-
-def _fuse_attention(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
-        default = _default_scale(node)
-        if math.isclose(node.kwargs.get("scale") or default, default):
-            node.kwargs = {key: value for key, value in node.kwargs.items() if key != "scale"}
-
-
-def _default_scale(attention: Any) -> float:
-    return float(attention.args[0].meta["val"].shape[-1] ** -0.5)
+def _choose_form(attention: Any, is_fused: bool) -> None:
+    """coremltools keeps attention as one op only if no scale is given, even the default one."""
+    default = float(attention.args[0].meta["val"].shape[-1] ** -0.5)
+    scale = attention.kwargs.get("scale")
+    if not is_fused:
+        attention.update_kwarg("scale", default if scale is None else scale)
+    elif math.isclose(scale or default, default):
+        attention.kwargs = {key: value for key, value in attention.kwargs.items() if key != "scale"}

@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 from importlib.metadata import version
@@ -10,10 +11,12 @@ from language_models import CONFIGS, LENGTH, VOCABULARY, load_source, save_model
 
 import quantlab
 from quantlab.mil.read import read_package
-from quantlab.models.convert import CONVERTERS, causal_lm, layouts, open_model
+from quantlab.models.convert import CONVERTERS, causal_lm, layouts, open_model, pinned
 from quantlab.models.convert.source import find_source
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
+from quantlab.support.trust import trusting
+from quantlab.tasks.tokenizer import tokenizer_name
 from quantlab.weights.sites import survey
 
 TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=(1, LENGTH))
@@ -69,6 +72,66 @@ def test_a_conversion_is_cached_until_the_weights_change(tmp_path, monkeypatch):
         assert open_model(str(tmp_path), length=8).path == first.path
     save_model(tmp_path, "gpt2", lambda model: model.lm_head.weight.mul_(2))
     assert open_model(str(tmp_path), length=8).digest != first.digest
+
+
+@pytest.mark.slow
+def test_a_damaged_conversion_is_made_again(llama, llama_package, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTLAB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        causal_lm, "convert_causal_lm", lambda job, *_: shutil.copytree(llama_package, job.out)
+    )
+    (weights,) = open_model(str(llama), length=LENGTH).path.rglob("weight.bin")
+    with weights.open("r+b") as file:
+        file.seek(5000)
+        file.write(bytes(100))
+    with pytest.warns(quantlab.QuantlabWarning, match="conversions is damaged"):
+        assert open_model(str(llama), length=LENGTH).digest == read_package(llama_package).digest
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [
+        ("model.safetensors.index.json", {"weight_map": {"w": "b.safetensors"}}, "b.safetensors"),
+        ("config.json", {"transformers_weights": "own.safetensors"}, "own.safetensors"),
+        ("modules.json", [{"path": "stages/dense"}], "stages/dense/model.safetensors"),
+        ("adapter_config.json", {}, "adapter_model.safetensors"),
+        ("preprocessor_config.json", {"auto_map": {"AutoImageProcessor": "own.Own"}}, "own.py"),
+    ],
+)
+def test_the_key_covers_the_files_that_a_model_names(file, content, named, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / file).write_text(json.dumps(content))
+    (folder / named).parent.mkdir(parents=True, exist_ok=True)
+
+    def key_after(changed, text):
+        (folder / changed).write_text(text)
+        source = find_source(str(folder))
+        with trusting(True):
+            return source.digest, source.further_digests
+
+    assert key_after(named, "one") != key_after(named, "two") == key_after("notes.txt", "mine")
+
+
+@pytest.mark.slow
+def test_a_revision_is_taken_and_recorded_offline(llama, llama_package, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commits = tmp_path / "models--owner--name", {"v1": "a" * 40, "main": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for tag, commit in commits.items():
+        (repository / "refs" / tag).write_text(commit)
+    shutil.copytree(llama, repository / "snapshots" / commits["v1"])
+    save_model(repository / "snapshots" / commits["main"], "gpt2")
+
+    old = f"owner/name@{commits['v1']}"
+    assert pinned("owner/name") == f"owner/name@{commits['main']}"
+    assert pinned("owner/name@v1") == pinned(old) == old
+    assert pinned(str(llama)) == str(llama)
+    package = open_model("owner/name@v1", length=LENGTH)
+    assert package.digest == read_package(llama_package).digest
+    assert tokenizer_name(package, None) == old
+    with pytest.raises(InputError, match="owner/name@v2"):
+        open_model("owner/name@v2")
 
 
 def test_a_new_version_of_the_converter_converts_again(llama, monkeypatch):

@@ -44,6 +44,8 @@ def test_stepping_matches_the_source(family, layout, llama, tmp_path):
     assert (expected.exp() * (expected - actual)).sum(-1).mean() < 1e-4
 
     types = {op.type for op in package.functions[0].ops}
+    assert "softmax" in types
+    assert "scaled_dot_product_attention" not in types
     assert ("slice_update" in types) == ("write_state" in types) == (layout == "stateful")
     assert "main" in reload_with_coremltools(package.path).functions
     matrices = {
