@@ -88,6 +88,7 @@ def test_each_choice_is_really_made(script):
         np.testing.assert_equal(first, second)
     for name, dtype in (("int8, iOS 16", np.int8), ("int8, iOS 16, unsigned", np.uint8)):
         assert {codes.dtype.type for codes in operands(rows[name], "quantized_data")} == {dtype}
+    assert [s.shape for s in operands(rows["int8, stacked experts"], "scale")] == [(4, 1, 256)]
     for name in ("range of shapes", "enumerated shapes"):
         assert [call.inputs["x"].shape[1] for call in rows[name].case.calls] == [256, 64, 1024]
 

@@ -200,7 +200,7 @@ def is_hinted(package: Package, function: str | None, unit: str) -> bool:
     if unit not in ("ane", "all") or why_no_coreml(18):
         return False
     for stage in package.stages:
-        name = function if function in stage.functions else stage.default_function
+        name = function if function and function in stage.functions else stage.default_function
         described = [*package.spec.description.input, *stage.description(name).input]
         for key, declared in stage.functions[name].inputs.items() if stage.functions else ():
             shapes = read_feature(key, declared, described).shapes
