@@ -35,7 +35,7 @@ test-lowest:
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) -m 'not slow'
 
 check-device: install
-	$(BIN)/python scripts/check_device.py
+	$(BIN)/python scripts/check_device.py $(ARGS)
 
 check-wheel: install
 	$(BIN)/python scripts/check_wheel.py

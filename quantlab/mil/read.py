@@ -70,7 +70,7 @@ def read_manifest(path: Path) -> tuple[str, dict[str, dict[str, str]]]:
     """The identifier of a package's root model, and every item by its identifier."""
     file = inside(path, MANIFEST)
     if not file.is_file():
-        if inner := sorted(path.glob("*.mlpackage")):
+        if inner := sorted(path.glob("[!.]*.mlpackage")):
             raise InputError(f"{path} is a folder of packages; give one, such as {inner[0]}.")
         if (path / "config.json").is_file():
             raise InputError(

@@ -1,7 +1,6 @@
 """Sweeps run on a tiny language model: the table, resuming, shared work, and the folder."""
 
 import shutil
-import sys
 from collections import Counter
 
 import optuna
@@ -9,7 +8,7 @@ import pytest
 from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
-from quantlab.runs import pipeline
+from quantlab.runs import sweep
 from quantlab.runs.recipe.grid import load_grid
 from quantlab.runs.sweep import records
 from quantlab.support import cache
@@ -32,13 +31,13 @@ def recipe(llama_package, texts, tmp_path):
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the cells that were run."""
-    names, run_loaded = [], pipeline.run_loaded
+    names, run_recipe = [], sweep.run_recipe
 
     def counted(loaded, out, force):
         names.append(out.name)
-        return run_loaded(loaded, out, force)
+        return run_recipe(loaded, out, force)
 
-    monkeypatch.setattr(pipeline, "run_loaded", counted)
+    monkeypatch.setattr(sweep, "run_recipe", counted)
     return names
 
 
@@ -95,17 +94,17 @@ def test_only_new_or_changed_cells_run_again(recipe, ran, tmp_path):
 
 
 def test_a_stop_loses_no_finished_cell(recipe, ran, monkeypatch, tmp_path):
-    out, counted = tmp_path / "sweep", pipeline.run_loaded
+    out, counted = tmp_path / "sweep", sweep.run_recipe
 
     def stopping(loaded, cell, force):
         if cell.name == "seed=1":
             raise KeyboardInterrupt
         return counted(loaded, cell, force)
 
-    monkeypatch.setattr(pipeline, "run_loaded", stopping)
+    monkeypatch.setattr(sweep, "run_recipe", stopping)
     with pytest.raises(KeyboardInterrupt):
         quantlab.run(recipe(seed=[0, 1]), out)
-    monkeypatch.setattr(pipeline, "run_loaded", counted)
+    monkeypatch.setattr(sweep, "run_recipe", counted)
     assert list(read_csv(out / "results.csv", "run")) == ["seed=0"]
     quantlab.run(recipe(seed=[0, 1]), out)
     assert ran == ["seed=0", "seed=1"]
@@ -125,7 +124,6 @@ def test_a_bad_cell_is_named_first_and_the_others_run(recipe, llama_package, cli
     assert (out / "report.html").exists()
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="Core ML is there")
 def test_a_backend_that_is_absent_stops_the_sweep_before_any_cell(recipe, ran, tmp_path):
     with pytest.raises(InputError, match=r"seed=0 and 1 more: .*macOS"):
         quantlab.run(recipe(seed=[0, 1], backend="coreml"), tmp_path / "sweep")

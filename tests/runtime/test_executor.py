@@ -74,7 +74,7 @@ def test_devices_are_checked(llama_package, monkeypatch):
 def test_an_accelerator_agrees_with_the_cpu(llama_package):
     cpu, fast = (
         quantlab.load(llama_package, device=d).predict({"input_ids": TOKENS})
-        for d in ("cpu", "auto")
+        for d in ("cpu", "cuda" if torch.cuda.is_available() else "mps")
     )
     np.testing.assert_allclose(fast["logits"], cpu["logits"], atol=1e-3)
 
