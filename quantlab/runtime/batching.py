@@ -38,6 +38,8 @@ class Batching:
 class BatchedExecutor(Executor):
     """Runs a part of a `Batching`, at the precision and with the constants of `plain`."""
 
+    fuses = False  # The batching has chosen what to fuse.
+
     def __init__(self, part: Function, batching: Batching, plain: Executor) -> None:
         self._batching = batching
         super().__init__(part, plain.device, plain.precision, beside=plain)

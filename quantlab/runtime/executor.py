@@ -9,7 +9,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor
 from quantlab.mil.constexpr import DECODERS, constant_value
 from quantlab.mil.program import Argument, Block, Function, Op
 from quantlab.mil.values import ValueType
+from quantlab.runtime.fused_attention import fused_attentions
 from quantlab.runtime.graph import reads
 from quantlab.runtime.half import round_to_half
 from quantlab.runtime.names import PRECISIONS
@@ -79,6 +80,9 @@ class Executor:
     Executors of parts of one function decode each constant once if they are `beside` its own.
     """
 
+    fuses = True
+    """Whether spelt-out attention runs as one op in fp32."""
+
     def __init__(
         self,
         function: Function,
@@ -131,15 +135,20 @@ class Executor:
         return {(op.type, parameter) for op, parameter in uses} == {("linear", "weight")}
 
     def _prepare(self, block: Block) -> None:
-        ops = [op for op in block.ops if not op.is_constant]
+        is_fused = self.fuses and self.precision == "fp32" and block is self.function.block
+        fused = fused_attentions(self.function) if is_fused else {}
+        replaced = {op for attention in fused.values() for op in attention.inner}
+        ops = [op for op in block.ops if not op.is_constant and op not in replaced]
         local = {name for op in ops for name in op.outputs} | set(block.inputs)
         if block is self.function.block:
             local |= set(self.function.inputs)
         needed = set(block.outputs)
         steps = []
         for op in reversed(ops):
-            touched = {*reads(op), *op.outputs} & local
-            steps.append(self._step(op, sorted(touched - needed)))
+            runs = fused[op].op if op in fused else op
+            touched = {*reads(runs), *op.outputs} & local
+            step = self._step(runs, sorted(touched - needed))
+            steps.append(replace(step, function=fused[op]) if op in fused else step)
             needed |= touched
             for inner in op.blocks:
                 self._prepare(inner)
