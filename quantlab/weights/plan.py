@@ -161,7 +161,7 @@ def warn_of_surprises(plan: Plan, compute: str | None) -> None:
             f"('{kept[0].name}' is {kept[0].scheme}, not {plan[kept[0]].name}); to change them all "
             f"the same, {OVERRIDE}."
         )
-    if asked := [site for site in changed if site.reason and changed[site].has_codes]:
+    if asked := [site for site in changed if site.reason and _harms(site, changed[site])]:
         warn(
             f"a rule quantizes {len(asked)} site(s) that would be left alone: '{asked[0].name}' "
             f"gets {changed[asked[0]].name}, though {asked[0].reason}. If that is not meant, end "
@@ -209,6 +209,10 @@ def _channels(site: Site, scheme: Scheme) -> str:
     layout = site.layout
     groups = f" in {layout.groups} groups" if layout.groups > 1 else ""
     return f"{layout.inputs} inputs" if scheme.block else f"{layout.rows} outputs{groups}"
+
+
+def _harms(site: Site, scheme: Scheme) -> bool:
+    return scheme.bits < 8 if site.roles[0] == "router" else scheme.has_codes
 
 
 def _shares_scales(site: Site, scheme: Scheme) -> bool:

@@ -50,6 +50,15 @@ STACKS = {
         lambda x, ids, w: mb.matmul(x=x, y=mb.reshape(x=w, shape=[E * O, I]), transpose_y=True),
         "eoi",
     ),
+    "gathered and laid side by side": (
+        lambda x, ids, w: mb.matmul(
+            x=x,
+            y=mb.reshape(
+                x=mb.transpose(x=mb.gather(x=w, indices=ids), perm=[1, 0, 2]), shape=[I, E * O]
+            ),
+        ),
+        "eio",
+    ),
     "einsum": (
         lambda x, ids, w: mb.einsum(
             values=(mb.transpose(x=x, perm=[1, 0, 2]), w), equation="chw,whr->chr"
@@ -232,6 +241,16 @@ def test_a_router_is_known_by_what_its_choice_does(use, tmp_path):
         assert site.roles[0] != "attention"
         assert set(before.roles) <= set(site.roles)
         assert (site.roles[0] == "router") == (site.name in routers)
+
+
+def test_a_rule_that_rounds_a_router_coarsely_is_reported(tmp_path):
+    def body(x):
+        return biased(x, product(x, "scores", 40))
+
+    package = read_package(build(tmp_path / "m.mlpackage", body, [((T, 64), "fp16")]))
+    plan = divide(package, [Rule(parse_scheme("int4"), role="mlp")]).fixed
+    with pytest.warns(quantlab.QuantlabWarning, match="'scores' gets int4, though it is a router"):
+        warn_of_surprises(plan, None)
 
 
 def conv(x, name, outputs=64, taps=1):

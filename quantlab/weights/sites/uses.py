@@ -1,6 +1,7 @@
 """Following a constant to the ops that really consume it, and what each makes of its axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantlab.mil.constexpr import constant_value
@@ -16,6 +17,9 @@ PRODUCTS = ("linear", "matmul", "einsum", ATTENTION, *CONVOLUTIONS, *RECURRENT)
 
 _RESHAPES = ("cast", "expand_dims", "identity", "reshape", "squeeze")
 _PARTS = ("slice_by_index", "slice_by_size", "split", "tile")
+
+_FEWEST_STACK_INPUTS = 8
+"""Below this, a scale for each row would cost about as much as its codes."""
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of the stored constant that it is; None for a new one."""
@@ -90,7 +94,8 @@ class Use(Operand):
         rest = [axis for axis in layout.order[2:] if not is_kernel or axis not in self.axes]
         inputs = self.axes[self.channel_axes(len(self.axes))[1]]
         is_stack = inputs is not None and math.prod(shape[axis] for axis in rest) > 1
-        return replace(layout, stacked=len(rest)) if is_stack else None
+        is_wide = layout.inputs >= _FEWEST_STACK_INPUTS
+        return replace(layout, stacked=len(rest)) if is_stack and is_wide else None
 
 
 def find_uses(function: Function, name: str, *, picked: bool = False) -> list[Use]:
@@ -129,10 +134,10 @@ def _carried_unchanged(function: Function, loop: Op, name: str) -> list[str]:
 def _pick(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:
     """`_move`, for lookups too, and for slices and reshapes that do away with a stack's axis."""
     before, after = function.types[source].shape, function.types[result].shape
-    if axes is None or not before or not after:
+    if axes is None or not before or not after or len(axes) != len(before):
         return None
     if op.type == "gather_nd":
-        indices = function.type_of(op.inputs["indices"][0]).shape or (None,)
+        indices = function.type_of(op.argument("indices") or source).shape or (None,)
         kept = axes[option(function, op, "batch_dims") + (indices[-1] or len(axes)) :]
         return (None,) * (len(after) - len(kept)) + kept
     if op.type in GATHERS:
@@ -142,9 +147,24 @@ def _pick(function: Function, op: Op, source: str, result: str, axes: Axes | Non
     if mask is not None and mask.size == len(axes):
         return tuple(axis for axis, is_gone in zip(axes, mask.flat, strict=True) if not is_gone)
     moved = _move(function, op, source, result, axes)
-    if moved is None and min(len(before), len(after)) > 1 and before[-1] == after[-1]:
-        return (None,) * (len(after) - 2) + axes[-2:]
-    return moved
+    return _merged(before, after, axes) if moved is None and op.type == "reshape" else moved
+
+
+def _merged(before: Sequence[int | None], after: Sequence[int | None], axes: Axes) -> Axes:
+    """The axes after a reshape. A run of several counts as its innermost, as when experts are
+    laid side by side, unless it mixes more than two of the constant's."""
+    pending = [(size, axis) for size, axis in zip(before, axes, strict=True) if size != 1]
+    found: list[int | None] = []
+    for size in reversed(after):
+        run: list[int | None] = []
+        length = 1
+        while size and pending and (last := pending[-1][0]) and length < size:
+            run, length = [*run, pending.pop()[1]], length * last
+        if length != size:
+            break
+        own = [axis for axis in run if axis is not None]
+        found.append(own[0] if 0 < len(own) < 3 else None)
+    return (None,) * (len(after) - len(found)) + tuple(reversed(found))
 
 
 def _move(function: Function, op: Op, source: str, result: str, axes: Axes | None) -> Axes | None:
