@@ -135,7 +135,7 @@ def test_coremltools_palettes_are_reproduced(cli, tmp_path, os, options):
         (
             coreml.palettize_weights,
             coreml.OpPalettizerConfig("uniform", 4, enable_per_channel_scale=True),
-            "-quantized yet",
+            "-scaled yet",
         ),
         (
             coreml.palettize_weights,
