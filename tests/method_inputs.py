@@ -25,6 +25,23 @@ def weight_of(*shape):
     return (np.random.default_rng(1).standard_normal(shape) * 0.1).astype(np.float16)
 
 
+def on_grid(shape=(64, 128), codes=(-8, 7), block=32, shift=None, signs=False, scale_dtype="half"):
+    """A float64 weight as quantization-aware training leaves it. A block need not use the end
+    codes. Its zero point is 0, or a "whole" number, or "any"."""
+    generator, (low, high) = np.random.default_rng(shape), codes
+    blocks, span = np.prod(shape) // block, high - low
+    steps = np.rint(generator.normal((low + high) / 2, span / 4, (blocks, block))).clip(low, high)
+    zero = generator.uniform(low + span / 4, high - span / 4, (blocks, 1))
+    steps -= {None: 0, "whole": np.rint(zero), "any": zero}[shift]
+    scale = (generator.uniform(0.2, 0.6, (blocks, 1)) / span).astype(scale_dtype)
+    scale *= generator.choice([-1, 1] if signs else [1], scale.shape)
+    return (steps * scale).reshape(shape)
+
+
+def pruned(weight, share):
+    return weight * (np.random.default_rng(weight.shape).random(weight.shape) > share)
+
+
 def tensor(array):
     return torch.tensor(np.asarray(array), dtype=torch.float32)
 

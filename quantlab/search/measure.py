@@ -1,5 +1,6 @@
 """Score a plan on each sample, using cached candidates."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
 from quantlab.mil.package import Package
 from quantlab.runtime.prefixes import Prefixes
+from quantlab.support.errors import QuantlabWarning, recorded_warnings
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.task import Measures, Task
@@ -66,7 +68,12 @@ class PackageScorer:
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
         source, codes = self.reference.model.package, self.candidates.codes
-        written = write_plan(source, plan, self.place, codes, unsigned_int8=self.unsigned_int8)
+        # Only a package that the run keeps is worth a warning.
+        with (
+            recorded_warnings(),
+            warnings.catch_warnings(action="ignore", category=QuantlabWarning),
+        ):
+            written = write_plan(source, plan, self.place, codes, unsigned_int8=self.unsigned_int8)
         runner = self.runner_of(written)
         for index, sample in enumerate(self.samples):
             with torch.inference_mode():

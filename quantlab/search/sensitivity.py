@@ -144,13 +144,18 @@ class Estimator:
 
     def _warn_of_idle(self, estimates: np.ndarray) -> None:
         by_site = zip(self.space.sites, estimates.swapaxes(0, 1), strict=True)
-        open_to_change = self.space.candidates()
-        if idle := [site for site, own in by_site if site in open_to_change and not own.any()]:
+        schemes = self.space.candidates()
+        unmoved = [site for site, own in by_site if site in schemes and not own.any()]
+        if idle := [site for site in unmoved if not _is_exact(site, schemes[site][0])]:
             warn(
                 f"{len(idle)} weight(s), such as '{idle[0].name}', have no effect on the "
                 "calibration data, so they take the smallest scheme; fix them by a rule if "
                 "other data uses them."
             )
+
+
+def _is_exact(site: Site, scheme: Scheme) -> bool:
+    return scheme.exact(site.matrix(), scheme.groups(site.layout)) is not None
 
 
 def estimate_losses(

@@ -7,10 +7,12 @@ from pathlib import Path
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
+from quantlab.support.errors import warn
 from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.affine import as_unsigned
 from quantlab.weights.sites import Site
+from quantlab.weights.spoilt import spoilt
 
 
 def rounded(site: Site, scheme: Scheme) -> Codes:
@@ -33,14 +35,21 @@ def write_plan(
     `unsigned_int8` avoids signed codes before iOS 18, which some devices are reported to misread.
     """
     changed = changes(plan)
+    losses: dict[str, list[str]] = {}
     with progress.stage(f"Writing {out.name}", len(changed)) as advance:
 
         def build(site: Site, scheme: Scheme) -> StoredConstant:
-            stored = scheme.store(codes(site, scheme), site.layout, site.dtype, site.os)
+            encoded = codes(site, scheme)
+            for loss, remedy in spoilt(site, scheme, encoded):
+                losses.setdefault(loss, []).append(f"'{site.name}' gets {scheme.name}; {remedy}")
+            stored = scheme.store(encoded, site.layout, site.dtype, site.os)
             advance()
             return as_unsigned(stored) if unsigned_int8 else stored
 
         replacements = [
             Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()
         ]
-        return write_package(package, out, [*replacements, *extra], metadata)
+        written = write_package(package, out, [*replacements, *extra], metadata)
+    for loss, cases in losses.items():
+        warn(f"{len(cases)} weight(s) are {loss}: {cases[0]}.")
+    return written

@@ -22,6 +22,10 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
+_VERSION = 2
+"""Part of the cache key, but not of a study's: raise it when the same step would give other codes
+and the trials that studies hold are still of use."""
+
 
 class Candidates:
     """The codes that one step makes. Schemes must already be fitted to their sites.
@@ -36,7 +40,8 @@ class Candidates:
         uses_gradients = calibration.needs_profile(step)
         options = calibration.negative_scales, uses_gradients and calibration.profile_key
         self.key = fingerprint(calibration.key, step.identity, options)
-        self.entry_key = calibration.entry_key(self.key) if uses_gradients else self.key
+        versioned = fingerprint(_VERSION, self.key)
+        self.entry_key = calibration.entry_key(versioned) if uses_gradients else versioned
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:
         """Compute the codes that the cache lacks."""

@@ -27,7 +27,7 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
-_VERSION = 1
+_VERSION = 2
 """Part of the cache key: raise it when the same steps would give another state."""
 
 _VALIDATION_SHARE = 16

@@ -23,10 +23,12 @@ class AffineGrid(Grid):
     def __init__(self, form: Format, weight: Tensor, importance: Tensor) -> None:
         self._scheme = cast(Affine, form.scheme)
         self._form, self._width = form, weight.shape[1] // form.groups
-        self.scale, self.zero = _search_scales(weight, importance, form)
+        self._is_pruned = form.pruned(weight) is not None
+        self.scale, self.zero = _search_scales(weight, importance, form, self._is_pruned)
 
     def refit_rows(self, rows: Tensor, values: Tensor, importance: Tensor) -> None:
-        self.scale[rows], self.zero[rows] = _search_scales(values, importance, self._form)
+        found = _search_scales(values, importance, self._form, self._is_pruned)
+        self.scale[rows], self.zero[rows] = found
 
     def snapper(self, rows: Tensor, columns: Tensor) -> Snap:
         lowest, highest = self._scheme.code_range
@@ -81,22 +83,30 @@ class _Scaled(torch.autograd.Function):
         return by_scale, by_shift, None, None
 
 
-def _search_scales(weight: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+def _search_scales(
+    weight: Tensor, importance: Tensor, form: Format, is_pruned: bool
+) -> tuple[Tensor, Tensor]:
     """The storable scales and zero points, [rows, blocks], with the least weighted squared error.
 
     A symmetric scheme has one more code on one side of zero. With `negative_scales`, a 4-bit
     scale takes the sign that gives that code to the largest value; at 8 bits it gains too little.
     """
     blocks = (t.expand_as(weight).unflatten(1, (form.groups, -1)) for t in (weight, importance))
-    scales, zeros = zip(*(_search(w, h, form) for w, h in row_chunks(*blocks)), strict=True)
+    found = (_search(w, h, form, is_pruned) for w, h in row_chunks(*blocks))
+    scales, zeros = zip(*found, strict=True)
     return torch.cat(scales), torch.cat(zeros)
 
 
-def _search(weight: Tensor, importance: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+def _search(
+    weight: Tensor, importance: Tensor, form: Format, is_pruned: bool
+) -> tuple[Tensor, Tensor]:
     scheme = cast(Affine, form.scheme)
     candidates = _float_candidates if scheme.float_offset else _integer_candidates
     scales, zeros = candidates(weight, scheme, form)
     lowest, highest = scheme.code_range
+    if is_pruned:
+        has_zero = (weight == 0).any(2, keepdim=True)
+        zeros = torch.where(has_zero, zeros.round().clamp(lowest, highest), zeros)
     errors = []
     for scale, zero, factor in zip(scales, zeros, scales / scales[-1], strict=True):
         steps = weight / scale if scheme.signed else (weight / scale).add_(zero)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from quantlab.fitting.grids import fit_grid
 from quantlab.fitting.methods.gptq import factor
-from quantlab.fitting.methods.interface import Format, Network
+from quantlab.fitting.methods.interface import Format, Network, exact_weights
 from quantlab.fitting.statistics.statistics import Fold
 
 MAX_FACTOR = 8.0
@@ -41,6 +41,8 @@ class _Costs:
 def scale_channels(network: Network) -> None:
     coarse = {key for key, form in network.formats.items() if form.scheme.bits < 8}
     folds = [f for f in network.folds() if not coarse.isdisjoint([*f.readers, *f.writers])]
+    exact = exact_weights(network)
+    folds = [fold for fold in folds if exact.isdisjoint([*fold.readers, *fold.writers])]
     keys = list(dict.fromkeys(key for fold in folds for key in (*fold.readers, *fold.writers)))
     costs = {}
     for key, layer in network.layers(keys):

@@ -3,6 +3,7 @@
 Each parameter moves by a relative amount, under Adam with a rate that decays to zero and one sample
 per step. The validation loss is checked a few times and the best state is kept; a second rise in a
 row stops the work. An 8-bit weight has too little error to gain, so it gets no gradient.
+Nor does a weight that is stored exactly, or an offset or table entry that holds pruned zeros.
 """
 
 import math
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.grids import ParameterKind, grid_type
-from quantlab.fitting.methods.interface import Network
+from quantlab.fitting.methods.interface import Network, exact_weights
 from quantlab.support import progress
 from quantlab.weights.schemes import Scheme
 
@@ -37,6 +38,7 @@ class _Tuned:
         self, arrays: Mapping[ParameterKind, np.ndarray], reach: float, device: torch.device
     ) -> None:
         self._arrays, self._reach = arrays, reach
+        self._free: dict[ParameterKind, Tensor] = {}
         self._first = {k: torch.tensor(v.astype(np.float32)).to(device) for k, v in arrays.items()}
         self.moves = {
             kind: torch.zeros(values.shape, device=device, requires_grad=True)
@@ -48,6 +50,7 @@ class _Tuned:
         first, move = self._first[kind], self.moves.get(kind)
         if move is None:
             return first
+        move = move * self._free[kind] if kind in self._free else move
         if kind == "offset":
             return first + move
         move = move * self._reach
@@ -80,6 +83,12 @@ class _Weight(_Tuned):
         self._codes = torch.from_numpy(start.codes).to(device)
         super().__init__({k: vars(start)[n] for k, n in self._grid.tunable.items()}, reach, device)
 
+    def keep_zeros(self) -> None:
+        """Fix the entries and offsets by which a code decodes to zero."""
+        for kind, first in self._first.items():
+            if kind != "scale":
+                self._free[kind] = first != (first.round() if kind == "offset" else 0)
+
     def value(self) -> Tensor:
         parameters = {kind: self._now(kind) for kind in self._arrays}
         return self._grid.differentiable(self._start, self._codes, parameters, self._dtype)
@@ -90,13 +99,18 @@ class _Weight(_Tuned):
 
 
 def distill(network: Network) -> None:
+    exact = exact_weights(network)
+    if exact and len(exact) == len(network.formats):
+        return
     tuned: dict[Hashable, _Tuned] = {}
     fixed: dict[Hashable, Tensor] = {}
     reach = {key: min(2.0, 2.0 ** (4 - form.scheme.bits)) for key, form in network.formats.items()}
     for key, codes in network.codes.items():
-        scheme = network.formats[key].scheme
-        weight = _Weight(codes, scheme, reach[key], network.device, network.product_dtype(key))
-        if scheme.bits < 8:
+        form = network.formats[key]
+        weight = _Weight(codes, form.scheme, reach[key], network.device, network.product_dtype(key))
+        if form.scheme.bits < 8 and key not in exact:
+            if form.pruned(network.weight(key)) is not None:
+                weight.keep_zeros()
             tuned[key] = weight
         else:
             fixed[key] = weight.value().detach()

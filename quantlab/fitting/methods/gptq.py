@@ -14,6 +14,9 @@ codes for the tables, tables for the targets, and codes again.
 Where the loss ties rows together through a matrix G, it is tr(G E H E^T) for the error E, as in
 YAQA (Tseng et al. 2025, arXiv:2505.22988). Rows are then rounded in a few blocks, each of which
 makes up for the errors of the blocks before it.
+
+A pruned value is rounded to zero whatever its target, and the later columns make up for that too,
+as in SparseGPT (Frantar and Alistarh 2023, arXiv:2301.00774).
 """
 
 from dataclasses import dataclass, replace
@@ -60,6 +63,8 @@ def factor(statistics: Statistics) -> Factors:
 
 
 def gptq(layer: Layer) -> Layer:
+    if (exact := layer.format.exact(layer.weight)) is not None:
+        return replace(layer, codes=exact)
     if (statistics := layer.statistics) is None:
         return layer
     W, form, factors = layer.weight, layer.format, statistics.derived(factor)
@@ -72,20 +77,25 @@ def gptq(layer: Layer) -> Layer:
         # D is right only if the Hessian is the loss's own. Even then a clipped value can be made
         # up for only in part, so scales use the whole diagonal too.
         cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
-    grid = fit_grid(form, W, cost)
+    grid, pruned = fit_grid(form, W, cost), form.pruned(W)
+    rows = torch.arange(len(W), device=W.device)
+
+    def targets_on(grid: Grid) -> Tensor:
+        return _round(W, rows, grid, statistics, pruned)[0]
+
     is_coupled = layer.row_correlation is not None and form.scheme.bits < 8
     if grid.refits:
-        first, targets = grid, _targets(W, grid, statistics)
+        first, targets = grid, targets_on(grid)
         grid = fit_grid(form, targets, cost)
         if not is_coupled:
-            targets = grid.keep_better(first, targets, _targets(W, grid, statistics), cost)
+            targets = grid.keep_better(first, targets, targets_on(grid), cost)
             return replace(layer, codes=grid.encode(targets))
     if is_coupled:
-        return replace(layer, codes=grid.encode(_targets_by_blocks(layer, grid, cost)))
-    return replace(layer, codes=grid.encode(_targets(W, grid, statistics)))
+        return replace(layer, codes=grid.encode(_targets_by_blocks(layer, grid, cost, pruned)))
+    return replace(layer, codes=grid.encode(targets_on(grid)))
 
 
-def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
+def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor, pruned: Tensor | None) -> Tensor:
     """With G = R^T R and R lower triangular, a block's error should cancel R^-1 R E of the rest."""
     W, statistics, sizes = layer.weight, layer.statistics, layer.row_weights
     assert statistics is not None and sizes is not None and layer.row_correlation is not None
@@ -103,18 +113,17 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor) -> Tensor:
         if done:
             feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
             moved += feedback.float().to(W.device) @ errors[:done]
-            grid.refit_rows(rows, moved, cost[: len(rows)])
-        targets[rows], rounded = _round(moved, rows, grid, statistics)
+            kept = moved if pruned is None else moved.masked_fill(pruned[rows], 0)
+            grid.refit_rows(rows, kept, cost[: len(rows)])
+        targets[rows], rounded = _round(moved, rows, grid, statistics, pruned)
         errors[block], done = W[rows] - rounded, block.stop
     return targets
 
 
-def _targets(W: Tensor, grid: Grid, statistics: Statistics) -> Tensor:
-    return _round(W, torch.arange(len(W), device=W.device), grid, statistics)[0]
-
-
-def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple[Tensor, Tensor]:
-    """T and Q for a matrix that holds these `rows` of the grid."""
+def _round(
+    W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics, pruned: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """T and Q for a matrix that holds these `rows` of the grid, and of `pruned`."""
     factors, (places, columns) = statistics.derived(factor), statistics.problems(*W.shape)
     targets, rounded = torch.empty_like(W), torch.empty_like(W)
     c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
@@ -122,6 +131,7 @@ def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple
     for part in places.split(step, dim=1):
         r = part[:, None, :]
         snap, own = grid.snapper(rows[r], c), W[r, c]
+        zeros = None if pruned is None else pruned[rows[r], c].split(1, dim=1)
         T, E = own.clone(), torch.empty_like(own)
         for start in range(0, own.shape[1], _PANEL):
             stop = min(start + _PANEL, own.shape[1])
@@ -132,6 +142,7 @@ def _round(W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics) -> tuple
             errors = E[:, start:stop].zero_()
             panel = (t[:, start:stop].split(1, dim=1) for t in (T, own, E, Ut[:, :, start:stop]))
             for i, (t, w, e, u) in enumerate(zip(*panel, strict=True), start):
-                torch.sub(w, snap(i, t.copy_(t.baddbmm(u, errors))), out=e)
+                t.copy_(t.baddbmm(u, errors))
+                torch.sub(w, snap(i, t if zeros is None else t.masked_fill_(zeros[i], 0)), out=e)
         targets[r, c], rounded[r, c] = T, own - E
     return targets, rounded

@@ -12,6 +12,7 @@ from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.fitting.statistics.statistics import Fold, Gradients, Statistics
 from quantlab.support.errors import InputError
 from quantlab.weights.schemes import Codes, Scheme
+from quantlab.weights.schemes.pruned import pruned_places
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,19 @@ class Format:
     groups: int
     dtype: np.dtype
     negative_scales: bool = False
+
+    def array(self, weight: Tensor) -> np.ndarray:
+        """A matrix in the weight's own dtype."""
+        limit, dtype = float(np.finfo(self.dtype).max), getattr(torch, self.dtype.name)
+        return weight.clamp(-limit, limit).to(dtype).cpu().numpy()
+
+    def exact(self, weight: Tensor) -> Codes | None:
+        """The codes of a matrix that the scheme can store as it is. A method must not move it."""
+        return self.scheme.exact(self.array(weight), self.groups, self.negative_scales)
+
+    def pruned(self, weight: Tensor) -> Tensor | None:
+        """The places that a method must leave at zero, if there are any."""
+        return pruned_places(weight) if self.scheme.keeps_zeros else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +110,7 @@ class Layer:
     def encoded(self) -> Codes:
         if self.codes is not None:
             return self.codes
-        limit = float(np.finfo(self.format.dtype).max)
-        matrix = self.weight.clamp(-limit, limit).cpu().numpy().astype(self.format.dtype)
-        return self.format.scheme.encode(matrix, self.format.groups)
+        return self.format.scheme.encode(self.format.array(self.weight), self.format.groups)
 
     def _array(
         self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None
@@ -150,3 +162,8 @@ class Network(Protocol):
 
     def validation_loss(self) -> float:
         """The loss of `codes` and `gains` on samples that no method is fitted on."""
+
+
+def exact_weights(network: Network) -> set[Hashable]:
+    """The keys of the weights that their schemes can store as they are."""
+    return {key for key, form in network.formats.items() if form.exact(network.weight(key))}

@@ -9,6 +9,8 @@ the stream's own error.
 Most of that error cannot be predicted from x', and a plain least-squares fit would add its noise
 to every layer. So C is taken on two halves of the samples, and in each band of H's spectrum it is
 shrunk to the share on which the halves agree.
+
+A pruned weight gets the best correction that leaves its zeros alone, by conjugate gradients.
 """
 
 import torch
@@ -20,10 +22,12 @@ from quantlab.fitting.statistics.statistics import Statistics
 _BAND_ENDS = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 1)
 """As shares of the eigenvalues, from the largest."""
 
+_ITERATIONS = 16
+
 
 def correct(layer: Layer) -> Layer:
     statistics, W = layer.statistics, layer.weight
-    if statistics is None or statistics.drift is None:
+    if statistics is None or statistics.drift is None or layer.format.exact(W) is not None:
         return layer
     rows, columns = statistics.problems(*W.shape)
     r, c = rows[:, :, None], columns[:, None, :]
@@ -40,9 +44,26 @@ def correct(layer: Layer) -> Layer:
         trust = agreed[:, start:stop].sum(1) / energy[:, start:stop].sum(1)
         total[:, :, start:stop] *= trust.nan_to_num(0.0).clamp(0, 1)[:, None, None]
         start = stop
-    corrected = W.clone()
-    corrected[r, c] += total @ whitening.mT
+    change, corrected = total @ whitening.mT, W.clone()
+    if (pruned := layer.format.pruned(W)) is not None:
+        change = _nearest_within(change, ~pruned[r, c], statistics.damped())
+    corrected[r, c] += change
     return layer.with_weight(corrected)
+
+
+def _nearest_within(wanted: Tensor, free: Tensor, H: Tensor) -> Tensor:
+    """For each row, about the x that is zero outside `free`, with least (x - wanted) H (...)^T."""
+    H = (H / H.amax(dim=(1, 2), keepdim=True)).float().to(wanted.device)
+    inverse = free / H.diagonal(dim1=1, dim2=2)[:, None, :]
+    x, direction, residual = torch.zeros_like(wanted), torch.zeros_like(wanted), wanted @ H
+    before = torch.ones_like(wanted[..., :1])
+    for _ in range(_ITERATIONS):
+        size = (residual.square() * inverse).sum(2, keepdim=True)
+        direction = residual * inverse + (size / before).nan_to_num(0, 0, 0) * direction
+        moved = direction @ H
+        step = (size / (direction * moved).sum(2, keepdim=True)).nan_to_num(0, 0, 0)
+        x, residual, before = x + step * direction, residual - step * moved, size
+    return x
 
 
 def _whitening(statistics: Statistics) -> Tensor:

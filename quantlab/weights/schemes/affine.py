@@ -11,6 +11,7 @@ from quantlab.mil.dtypes import DTYPES, DType
 from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.support.errors import InputError
 from quantlab.weights.schemes.base import ArraySpecs, Codes, Scheme
+from quantlab.weights.schemes.lattice import move_onto_lattice, seems_on_lattice
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.schemes.rtn import round_to_nearest
 
@@ -132,7 +133,17 @@ class Affine(Scheme):
         return layout.inputs // self.block if self.block else 1
 
     def encode(self, matrix: np.ndarray, groups: int) -> AffineCodes:
-        return AffineCodes(*round_to_nearest(matrix, self, groups)).kept_finite()
+        arrays = round_to_nearest(matrix, self, groups)
+        if seems_on_lattice(matrix, self, groups):
+            move_onto_lattice(matrix, self, arrays, negative_scales=False)
+        return AffineCodes(*arrays).kept_finite()
+
+    def exact(self, matrix: np.ndarray, groups: int, negative_scales: bool = False) -> Codes | None:
+        if not seems_on_lattice(matrix, self, groups):
+            return None
+        arrays = round_to_nearest(matrix, self, groups)
+        is_held = move_onto_lattice(matrix, self, arrays, negative_scales)
+        return AffineCodes(*arrays).kept_finite() if is_held else None
 
     def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:
         zeros = (self.fixed_zero_point,) * 2 if self.symmetric else self.code_range

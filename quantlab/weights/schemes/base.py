@@ -76,6 +76,11 @@ class Scheme(ABC):
     @abstractmethod
     def min_os(self, weight_dtype: DType) -> int: ...
 
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether a pruned weight's zeros stay zero. One bit has no code to spare for them."""
+        return self.bits > 1
+
     def fitted(self, layout: Layout) -> Self:
         """This scheme, or the nearest one that a weight with this layout can take."""
         return self
@@ -87,6 +92,11 @@ class Scheme(ABC):
     @abstractmethod
     def encode(self, matrix: np.ndarray, groups: int) -> Codes:
         """Encode a finite fp16 or fp32 matrix without calibration data."""
+
+    def exact(self, matrix: np.ndarray, groups: int, negative_scales: bool = False) -> Codes | None:
+        """The codes of a matrix that already lies on values which this scheme can store, and that
+        no method should therefore move. None for any other matrix."""
+        return None
 
     @abstractmethod
     def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:

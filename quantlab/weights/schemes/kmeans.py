@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from quantlab.weights.schemes.pruned import pruned_places
 from quantlab.weights.schemes.rtn import widen
 
 _BATCH = 2**20
@@ -21,6 +22,9 @@ _SLAB = 2**16
 
 _LEAST_IMPORTANCE = 1e-6
 """As a share of a group's mean. A value that calibration never used still gets a near entry."""
+
+_ZERO_IMPORTANCE = 1000
+"""How many other values a pruned one counts for, so that the rest settle around an entry at 0."""
 
 _REACHES = (1 / 4, 1 / 12, 1 / 48, 0)
 """How far each refinement may move a cut, as a share of the clusters beside it."""
@@ -34,8 +38,24 @@ def fit_tables(
     """Sorted float32 [tables, entries] that about minimize sum(importance * error**2).
 
     `importance` is finite, not negative, and broadcasts to `weight`. A group with no more
-    distinct values than entries is held exactly.
+    distinct values than entries is held exactly. So are a pruned weight's zeros, if there are
+    more than two entries.
     """
+    zeros = pruned_places(weight) if entries > 2 else None
+    if zeros is None:
+        return _fit(weight, tables, entries, importance)
+    mass = np.broadcast_to(np.float32(1) if importance is None else importance, weight.shape)
+    mass = _normalized(mass.reshape(tables, -1)).reshape(weight.shape)
+    mass[zeros] = _ZERO_IMPORTANCE
+    found = _fit(weight, tables, entries, mass)
+    pruned = np.flatnonzero(zeros.reshape(tables, -1).any(axis=1))
+    found[pruned, np.abs(found[pruned]).argmin(axis=1)] = 0
+    return np.sort(found, axis=1)
+
+
+def _fit(
+    weight: np.ndarray, tables: int, entries: int, importance: np.ndarray | None
+) -> np.ndarray:
     fitted = []
     for values, mass in _sorted_groups(weight, tables, importance):
         is_few = np.count_nonzero(values[:, 1:] != values[:, :-1], axis=1) < entries

@@ -13,6 +13,7 @@ from quantlab.support.errors import InputError
 from quantlab.weights.schemes.base import ArraySpecs, Codes, Scheme
 from quantlab.weights.schemes.kmeans import fit_tables, nearest_codes
 from quantlab.weights.schemes.layout import Layout
+from quantlab.weights.schemes.rtn import widen
 
 INDEX_BITS = (1, 2, 3, 4, 6, 8)
 
@@ -112,6 +113,13 @@ class Palette(Scheme):
     ) -> PaletteCodes:
         tables = fit_tables(matrix, groups, self.entries, importance).astype(matrix.dtype)
         return PaletteCodes(nearest_codes(matrix, tables), tables)
+
+    def exact(self, matrix: np.ndarray, groups: int, negative_scales: bool = False) -> Codes | None:
+        # The first row alone rules out most weights.
+        for values in (matrix[0], *np.split(matrix, groups)):
+            if len(np.unique(widen(values))) > self.entries:
+                return None
+        return self.encode(matrix, groups)
 
     def array_specs(self, rows: int, columns: int, groups: int) -> ArraySpecs:
         codes = (rows, columns), (0, self.entries - 1)

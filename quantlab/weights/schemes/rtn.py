@@ -7,12 +7,15 @@ Per group, with codes in [lo, hi] and values in [a, b]:
 coremltools rounds every intermediate to the weight's dtype. In fp16 that makes `s` zero for a
 tiny group and overflows `s` or `z` for a large one. Only those groups use float64.
 
-A float offset, which coremltools' quantizer does not write, puts the end codes on a and b.
+A float offset, which coremltools' quantizer does not write, puts the end codes on a and b. In
+a group that holds pruned zeros it is a whole number, as only then does a code decode to zero.
 """
 
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from quantlab.weights.schemes.pruned import pruned_places
 
 if TYPE_CHECKING:
     from quantlab.weights.schemes.affine import Affine
@@ -28,6 +31,7 @@ def round_to_nearest(weight: np.ndarray, scheme: "Affine", blocks: int) -> tuple
     scale = np.empty((rows, blocks), weight.dtype)
     zero_point = np.empty((rows, blocks), weight.dtype if scheme.float_offset else codes.dtype)
     lowest, highest = _used_codes(scheme)
+    zeros = pruned_places(weight) if scheme.float_offset else None
     step = max(1, _CHUNK // columns)
     for start in range(0, rows, step):
         part = slice(start, start + step)
@@ -35,6 +39,9 @@ def round_to_nearest(weight: np.ndarray, scheme: "Affine", blocks: int) -> tuple
         low, high = values.min(axis=2), values.max(axis=2)
         choose = float_parameters if scheme.float_offset else _parameters
         scale[part], zero_point[part] = choose(low, high, scheme, weight.dtype)
+        if zeros is not None:
+            has_zero = zeros[part].reshape(values.shape).any(axis=2)
+            np.rint(zero_point[part], out=zero_point[part], where=has_zero)
         values /= scale[part].astype(np.float32)[..., None]
         if not scheme.float_offset:
             if weight.dtype == np.float16:
