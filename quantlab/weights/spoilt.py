@@ -55,7 +55,8 @@ def spoilt(site: Site, scheme: Scheme, codes: Codes) -> Iterator[tuple[str, str]
 def _grids(part: np.ndarray, layout: Layout, most_bits: int) -> list[Scheme]:
     """The affine schemes that may hold these rows, about the smallest first."""
     widest = Affine(8 if most_bits >= 8 else 4, False, False, float_offset=True)
-    blocks = layout.columns // 16 if layout.columns % 16 == 0 else 1
+    width = 4 * widest.bits  # The narrowest blocks that are usual.
+    blocks = layout.columns // width if layout.columns % width == 0 else 1
     if most_bits < 4 or not seems_on_lattice(part, widest, blocks):
         return []
     return [

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Arrays = tuple[np.ndarray, ...]
 """Codes, scales and zero points."""
 
-_PROBED = 12
+_PROBED = np.arange(12)[:, None]
 """Groups that decide whether a weight is searched. An ordinary weight costs only this look."""
 
 _MOST_ELSEWHERE = 1 / 4
@@ -35,14 +35,22 @@ def seems_on_lattice(matrix: np.ndarray, scheme: "Affine", blocks: int) -> bool:
     width = matrix.shape[1] // blocks
     if width < scheme.bits * (1 + scheme.float_offset):  # So few values fit some levels by chance.
         return False
-    index = np.arange(_PROBED)[:, None]
-    rows, first = (2 * index + 1) * len(matrix) // (2 * _PROBED), index * 7 % blocks * width
+    rows, first = (
+        (2 * _PROBED + 1) * len(matrix) // (2 * len(_PROBED)),
+        _PROBED * 7 % blocks * width,
+    )
     values = widen(matrix[rows, first + np.arange(min(width, 128))])
     # Whole rows may have been pruned, and zeros lie on any levels.
     if not values.any(axis=1).all() and (live := np.flatnonzero(matrix.any(axis=1))).size:
         rows = live[rows * len(live) // len(matrix)]
         values = widen(matrix[rows, first + np.arange(width)])
     values = values[values.any(axis=1)]
+    # The quickest sign of an ordinary weight: values that differ, but by far less than a step.
+    ordered = np.sort(values, axis=1) / 2
+    gaps, span = ordered[:, 1:] - ordered[:, :-1], ordered[:, -1:] - ordered[:, :1]
+    is_crowded = (span * 2**-13 < gaps) & (gaps < span * 2 ** (-1 - scheme.bits))
+    if 2 * np.count_nonzero(is_crowded.any(axis=1)) >= len(values):
+        return False
     fits = np.zeros(len(values), bool)
     for groups, _ in _lattices(values, scheme, fits):
         fits[groups] = True
@@ -130,11 +138,11 @@ def _encodings(
     """Which groups the scheme's codes reach, and ways to store those, in the dtypes of `like`."""
     (lowest, highest), dtype = scheme.code_range, like[1].dtype
     values, steps = values.astype(np.float64), steps.astype(np.float64)
-    low, high, sign = steps.min(axis=1, keepdims=True), steps.max(axis=1, keepdims=True), 1
+    low, high = steps.min(axis=1, keepdims=True), steps.max(axis=1, keepdims=True)
     shift = np.full_like(low, scheme.fixed_zero_point) if scheme.symmetric else -low.clip(max=0)
     if scheme.symmetric and negative_scales:
-        sign = np.where((low + shift < lowest) | (high + shift > highest), -1, 1)
-    codes = steps * sign + shift
+        steps = np.where((low + shift < lowest) | (high + shift > highest), -steps, steps)
+    codes = steps + shift
     own = ((lowest <= codes) & (codes <= highest)).all(axis=1)
     # At the very end of the dtype's range, `kept_finite` could move a code by a whole step.
     own &= np.abs(values).max(axis=1) < 0.99 * float(np.finfo(dtype).max)
