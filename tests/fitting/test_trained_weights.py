@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from builders import build, decoded_by_coremltools, mb, normal
+from builders import build, decoded_by_coremltools, mb, normal, reload_with_coremltools
 from method_inputs import correlated_inputs, layer_of, on_grid, pruned, tensor, weight_of
 from run_files import read_csv, write_recipe
 
@@ -129,3 +129,16 @@ def test_upstream_gives_a_pruned_weight_the_least_squares_correction_of_its_othe
         expected[free] += np.linalg.solve(hessian[free][:, free], (row @ (2 * half))[free])
         np.testing.assert_allclose(own, expected, atol=0.02 * np.abs(expected - row).max())
         assert not own[~free].any()
+
+
+@pytest.mark.slow
+def test_however_far_distill_moves_a_scale_it_stays_positive(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantlab.fitting.chain.run._is_kept", lambda *_: True)
+    monkeypatch.setattr("quantlab.fitting.methods.distill.RATES", {"scale": 2.0})
+    weight = normal(*SHAPE)
+    weight[:32] *= np.float16(1e-6)
+    keys = {"method": ["gptq", "distill"], "negative_scales": False}
+    result, _ = run(tmp_path, {"w": ("int4-b16", weight)}, quantize=keys)
+    main = reload_with_coremltools(result.package).functions["main"]
+    (op,) = main.find_ops(op_type="constexpr_blockwise_shift_scale")
+    assert op.scale.val.min() > 0
