@@ -1,10 +1,11 @@
 """Calibrated methods on weights that lie on a grid or a table, and on pruned ones."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from builders import build, decoded_by_coremltools, mb, normal, reload_with_coremltools
+from builders import build, decoded_by_coremltools, mb, normal
 from method_inputs import correlated_inputs, layer_of, on_grid, pruned, tensor, weight_of
 from run_files import read_csv, write_recipe
 
@@ -131,14 +132,25 @@ def test_upstream_gives_a_pruned_weight_the_least_squares_correction_of_its_othe
         assert not own[~free].any()
 
 
-@pytest.mark.slow
-def test_however_far_distill_moves_a_scale_it_stays_positive(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantlab.fitting.chain.run._is_kept", lambda *_: True)
-    monkeypatch.setattr("quantlab.fitting.methods.distill.RATES", {"scale": 2.0})
-    weight = normal(*SHAPE)
-    weight[:32] *= np.float16(1e-6)
-    keys = {"method": ["gptq", "distill"], "negative_scales": False}
-    result, _ = run(tmp_path, {"w": ("int4-b16", weight)}, quantize=keys)
-    main = reload_with_coremltools(result.package).functions["main"]
-    (op,) = main.find_ops(op_type="constexpr_blockwise_shift_scale")
-    assert op.scale.val.min() > 0
+def test_however_far_distill_shrinks_a_scale_it_stays_positive(monkeypatch):
+    monkeypatch.setattr("quantlab.fitting.methods.distill.RATES", {"scale": 0.5})
+    weight = weight_of(8, 64)
+    weight[:4] *= np.float16(2e-6)
+    layer = layer_of(weight, [np.eye(64)], "int4", 2)
+    start = layer.encoded()
+    network = SimpleNamespace(
+        formats={"w": layer.format},
+        codes={"w": start},
+        gains={},
+        device=layer.weight.device,
+        samples=1,
+        seed=0,
+        weight=lambda _: layer.weight,
+        product_dtype=lambda _: layer.weight.dtype,
+        loss=lambda _, values: (values("w") * layer.weight.sign()).sum(),
+        validation_loss=lambda: 0.0,
+    )
+    METHODS["distill"](network)
+    scale = network.codes["w"].scale
+    assert (scale[4:] < 0.7 * start.scale[4:]).all()
+    assert start.scale.min() == scale.min() == np.finfo(np.float16).smallest_subnormal
