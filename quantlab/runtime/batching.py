@@ -38,11 +38,9 @@ class Batching:
 class BatchedExecutor(Executor):
     """Runs a part of a `Batching`, at the precision and with the constants of `plain`."""
 
-    fuses = False  # The batching has chosen what to fuse.
-
     def __init__(self, part: Function, batching: Batching, plain: Executor) -> None:
         self._batching = batching
-        super().__init__(part, plain.device, plain.precision, beside=plain)
+        super().__init__(part, plain.device, plain.precision, beside=plain, fuses=False)
 
     def _step(self, op: Op, last_reads: list[str]) -> Instruction:
         step, varying = super()._step(op, last_reads), self._batching.varying

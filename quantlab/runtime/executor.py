@@ -78,10 +78,8 @@ class Executor:
     """A function prepared to run. Making one names any op that is lacking, before any work.
 
     Executors of parts of one function decode each constant once if they are `beside` its own.
+    If it `fuses`, spelt-out attention runs as one op in fp32.
     """
-
-    fuses = True
-    """Whether spelt-out attention runs as one op in fp32."""
 
     def __init__(
         self,
@@ -89,11 +87,13 @@ class Executor:
         device: torch.device,
         precision: str = "fp32",
         beside: "Executor | None" = None,
+        fuses: bool = True,
     ) -> None:
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         _check_ops(function)
         self.function, self.device, self.precision = function, device, precision
+        self._fuses = fuses and precision == "fp32"
         self.codes = activation_codes(function)
         self.steps: dict[Block, list[Instruction]] = {}
         self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
@@ -107,6 +107,10 @@ class Executor:
     ) -> "Execution":
         """An execution that stands before the first op."""
         return Execution(self, inputs, {} if weights is None else weights, watchers or {})
+
+    def unfused(self) -> "Executor":
+        """An executor of the same function, with a step for each op."""
+        return Executor(self.function, self.device, "fp32", self, False) if self._fuses else self
 
     def constant(self, argument: Argument) -> Any:
         """A constant's value, decoded on first use and then kept."""
@@ -135,7 +139,7 @@ class Executor:
         return {(op.type, parameter) for op, parameter in uses} == {("linear", "weight")}
 
     def _prepare(self, block: Block) -> None:
-        is_fused = self.fuses and self.precision == "fp32" and block is self.function.block
+        is_fused = self._fuses and block is self.function.block
         fused = fused_attentions(self.function) if is_fused else {}
         replaced = {op for attention in fused.values() for op in attention.inner}
         ops = [op for op in block.ops if not op.is_constant and op not in replaced]

@@ -7,7 +7,7 @@ from builders import build, normal
 from coremltools.converters.mil import Builder as mb
 
 from quantlab.mil.read import read_package
-from quantlab.runtime.executor import Executor
+from quantlab.runtime import executor
 from quantlab.runtime.model import Model
 
 SHAPE = (1, 2, 160, 8)
@@ -48,7 +48,7 @@ def test_fusing_changes_no_result(name, tmp_path, monkeypatch):
         return outputs + list(gradients) * (name != "hidden_row"), {s.op.type for s in steps}
 
     actual, types = run()
-    monkeypatch.setattr(Executor, "fuses", False)
+    monkeypatch.setattr(executor, "fused_attentions", lambda _: {})
     expected, plain_types = run()
     assert ("softmax" not in types, "softmax" in plain_types) == (is_fused, True)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -110,6 +110,8 @@ def _residual_of(tap: Tap) -> Reading | None:
     producer = function.producers.get(stream)
     if producer is not None and producer.is_constant:
         return None
-    before = set(function.block.ops[: function.block.ops.index(op) + 1])
+    # A `matmul` may be fused into attention, and is then never reached.
+    ops = function.block.ops
+    before = {other for other in ops[: ops.index(op) + 1] if other.type != "matmul"}
     earlier = [(r, p) for r, p in function.consumers(stream) if r in before and p in ("x", "y")]
     return earlier[-1] if earlier else None

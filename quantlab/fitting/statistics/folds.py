@@ -161,8 +161,7 @@ def find_folds(
     weights = {s.uses[0].op: s for s in sites if len(s.uses) == 1 and s.uses[0].is_weight}
     own = {vector.ops[0]: vector for vector in vectors if vector.uses == 1}
     for function, executor in {e.function: e for e in executors}.items():
-        plain = Executor(function, executor.device, beside=executor, fuses=False)
-        steps = {step.op: step for step in plain.steps[function.block]}
+        steps = {step.op: step for step in executor.unfused().steps[function.block]}
         graph, ops = _Graph(function, steps, weights, own), list(steps)
         for index, op in enumerate(ops):
             if (trace := _start(graph, op)) is not None:
