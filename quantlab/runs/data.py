@@ -77,7 +77,8 @@ def _read(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, D
     elif recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
     if recipe.evaluate:
-        everything = task.read(recipe.evaluate.source, "evaluation", recipe.evaluate.context)
+        source = replace(recipe.evaluate.source, needed=recipe.evaluate.samples)
+        everything = task.read(source, "evaluation", recipe.evaluate.context)
         evaluation = everything.take(recipe.evaluate.samples)
     for dataset in filter(None, (calibration, search_samples, evaluation)):
         task.check(dataset)
@@ -95,7 +96,9 @@ def _read(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, D
 
 def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
     """The samples to calibrate on and, for a search, others to score its trials on."""
-    everything, search = task.read(data.source, "calibration", data.context), recipe.search
+    search, needed = recipe.search, data.samples or task.calibration_samples
+    needed += (search.samples or task.search_samples) if search else 0
+    everything = task.read(replace(data.source, needed=needed), "calibration", data.context)
     total = len(everything.samples)
     if search is None:
         return everything.take(data.samples or min(task.calibration_samples, total)), None

@@ -1,5 +1,7 @@
 """Score one package, alone or against a reference."""
 
+from dataclasses import replace
+
 from quantlab.models.convert import is_hugging_face, open_model
 from quantlab.models.convert.source import find_source
 from quantlab.runs.advice import warn_if_poor
@@ -74,7 +76,7 @@ def evaluate(
         chosen.check_reference(against)
     elif chosen.needs_reference:
         raise InputError(f"the {task} task compares two models; give the float one as --reference.")
-    data = chosen.read(source, "evaluation", context).take(samples)
+    data = chosen.read(replace(source, needed=samples), "evaluation", context).take(samples)
     chosen.check(data)
     progress.say(f"Computing on {describe_device(scored.device)}.")
     progress.say(first_sample(chosen, data))

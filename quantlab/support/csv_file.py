@@ -5,7 +5,6 @@ often picks the wrong one when the cells hold prose or a title stands above the 
 """
 
 import csv
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +13,7 @@ from typing import Literal
 
 from quantlab.support.errors import InputError
 from quantlab.support.file_formats import inner_suffix
-from quantlab.support.text_file import read_text_file
+from quantlab.support.text_file import LONGEST_ROW, lines_of, read_pieces
 
 _OPENING_ROWS = 20
 """The header must be among this many rows that are not blank."""
@@ -33,11 +32,14 @@ class CsvFile:
     """`openings` holds the first rows as each delimiter splits them. A blank file has none."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._text = path, read_text_file(path)
-        csv.field_size_limit(max(csv.field_size_limit(), len(self._text)))
+        self.path = path
+        self._piped = None if path.is_file() else list(read_pieces(path))  # It can be read once.
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+        delimiters = "\t" if inner_suffix(path) == ".tsv" else ",;\t|"
+        self._quoting = {delimiter: _quoting(self._read, delimiter) for delimiter in delimiters}
         self.openings = {
             delimiter: lines
-            for delimiter in ("\t" if inner_suffix(path) == ".tsv" else ",;\t|")
+            for delimiter in delimiters
             if (lines := list(islice(self._lines(delimiter, True, False), _OPENING_ROWS)))
         }
 
@@ -53,16 +55,19 @@ class CsvFile:
     def below(self, delimiter: str, start: int) -> Iterator[Line]:
         """Yield the rows after line `start` that are not blank."""
         # If the header has spaces after its delimiters, those in the rows are padding too.
-        is_padded = start > 0 and f"{delimiter} " in self._text.split("\n", start)[start - 1]
+        is_padded = start > 0 and f"{delimiter} " in next(islice(self._read(), start - 1, None), "")
         return (line for line in self._lines(delimiter, is_padded, True) if line.number > start)
+
+    def _read(self) -> Iterator[str]:
+        return lines_of(self.path, self._piped or read_pieces(self.path))
 
     def _lines(self, delimiter: str, is_padded: bool, is_strict: bool) -> Iterator[Line]:
         reader = csv.reader(
-            io.StringIO(self._text),
+            self._read(),
             delimiter=delimiter,
             strict=is_strict,
             skipinitialspace=is_padded,
-            quoting=_quoting(self._text, delimiter),
+            quoting=self._quoting[delimiter],
         )
         try:
             yield from (Line(delimiter, reader.line_num, row) for row in reader if filled(row))
@@ -77,18 +82,22 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _quoting(text: str, delimiter: str) -> Literal[0, 3]:
+def _quoting(read: Callable[[], Iterator[str]], delimiter: str) -> Literal[0, 3]:
     """Files split by tabs or bars, such as Common Voice's and LJSpeech's, often use no quoting.
     A quotation mark in them is part of the text."""
-    if delimiter in ",;" or '"' not in text:
+    if delimiter in ",;":
         return csv.QUOTE_MINIMAL
-    widths = {line.count(delimiter) for line in text.split("\n") if line.strip()}
-    if len(widths) != 1 or widths == {0}:
-        return csv.QUOTE_MINIMAL
+    widths, has_quotes = set[int](), False
+    for line in filter(str.strip, read()):
+        widths.add(line.count(delimiter))
+        if len(widths) > 1 or 0 in widths:
+            return csv.QUOTE_MINIMAL
+        has_quotes = has_quotes or '"' in line
+    # Every line is a whole row here, so one that cannot be read alone has an unpaired quote.
     try:
-        rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
+        for line in read() if has_quotes else ():
+            if '"' in line:
+                next(csv.reader([line], delimiter=delimiter, strict=True))
     except csv.Error:
         return csv.QUOTE_NONE
-    # Every line is a whole row here, so a cell that spans lines comes from an unpaired quote.
-    spans_lines = any("\n" in cell for row in rows for cell in row)
-    return csv.QUOTE_NONE if spans_lines else csv.QUOTE_MINIMAL
+    return csv.QUOTE_MINIMAL

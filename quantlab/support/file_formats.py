@@ -5,7 +5,7 @@ import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +13,7 @@ from typing import IO, Any
 from quantlab.support.errors import InputError, first_line
 
 OPENING_BYTES = 512
+BLOCK = 2**20
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
 
@@ -61,17 +62,18 @@ def _look_up(table: dict[bytes, Any], opening: bytes) -> Any:
     return next((v for pattern, v in table.items() if re.match(pattern, opening, re.DOTALL)), None)
 
 
-def read_bytes(path: Path, count: int | None = None) -> bytes:
-    """The first `count` bytes of a file, or all, after decompression. A pointer is refused."""
+def read_blocks(path: Path, size: int = BLOCK) -> Iterator[bytes]:
+    """A file's bytes after decompression, `size` at a time. A pointer is refused."""
     try:
         with path.open("rb") as file:
             opening = file.peek(OPENING_BYTES)
             if pointer := _look_up(_POINTERS, opening):
                 raise InputError(f"{path} is not the file itself, but {pointer}.")
             if (unpack := _look_up(_COMPRESSIONS, opening)) is None:
-                return file.read(count)
+                yield from iter(partial(file.read, size), b"")
+                return
             try:
-                return unpack(file).read(count)
+                yield from iter(partial(unpack(file).read, size), b"")
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise InputError(
                     f"{path} is compressed, but damaged or cut short ({first_line(error)}); get "
@@ -79,6 +81,25 @@ def read_bytes(path: Path, count: int | None = None) -> bytes:
                 ) from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def read_bytes(path: Path, count: int) -> bytes:
+    """The first `count` bytes that `read_blocks` gives."""
+    return next(read_blocks(path, count), b"")
+
+
+def read_stored(path: Path, start: int, count: int) -> bytes:
+    """Some of a file's bytes as they are stored, with no decompression."""
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def is_compressed(opening: bytes) -> bool:
+    return _look_up(_COMPRESSIONS, opening) is not None
 
 
 def refuse_other_formats(path: Path, opening: bytes) -> None:

@@ -1,5 +1,6 @@
 """Read the rows of a Hugging Face data set, on the hub or in a local folder."""
 
+import codecs
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,9 +12,10 @@ from urllib.parse import quote
 
 from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line, unknown, warn
-from quantlab.support.file_formats import read_bytes
+from quantlab.support.file_formats import BLOCK, read_blocks, read_bytes
 from quantlab.support.hub import split_revision
 from quantlab.support.quiet import silenced
+from quantlab.tasks.data.body import LONG_TEXT
 from quantlab.tasks.data.columns import Fields, Row, keyed_rows, with_notation
 from quantlab.tasks.data.plain import check_plain
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -22,6 +24,7 @@ STREAMED_ROWS = 10_000
 """The default of `rows` for a stream, which may have no end."""
 
 _CHUNK = 16
+_PARQUET_BATCH = 64
 _SPLITS = {"calibration": ("train", "validation"), "evaluation": ("test", "validation")}
 
 
@@ -77,11 +80,38 @@ def open_split(source: DataSource, purpose: Purpose | None) -> Split:
                 read_bytes(file, 0)  # It names a pointer as such.
                 if builder.name == "text":
                     check_plain(file)
+                if builder.name in ("text", "json"):
+                    _check_streams(file, builder.name == "json")
+            if builder.name == "parquet":
+                _read_in_batches(builder.config)
         records = _records(builder, split, source)
         for column, feature in _undecoded(records.features or {}).items():
             records = records.cast_column(column, feature)
     name = ":".join(part for part in (source.name, source.config, split) if part)
     return Split(source, name, records)
+
+
+def _check_streams(file: Path, is_json: bool) -> None:
+    """`datasets` holds a whole line in memory, and a whole JSON array."""
+    is_array = is_json and read_bytes(file, 4).removeprefix(codecs.BOM_UTF8).startswith(b"[")
+    for index, block in enumerate(read_blocks(file)):
+        if not is_array and (b"\n" in block or b"\r" in block):
+            return
+        if index * BLOCK > LONG_TEXT:
+            raise InputError(
+                f"{file} is one {'array' if is_array else 'line'} of over {LONG_TEXT // 10**6} MB, "
+                "which is too much to read from a folder; give the file itself as `data`."
+            )
+
+
+def _read_in_batches(config: Any) -> None:
+    """By default a whole row group is read at once, and that may be a whole file."""
+    from pyarrow.dataset import ParquetFragmentScanOptions
+
+    config.batch_size = _PARQUET_BATCH
+    config.fragment_scan_options = ParquetFragmentScanOptions(
+        use_buffered_stream=True, buffer_size=BLOCK, pre_buffer=False
+    )
 
 
 def _records(builder: Any, split: str, source: DataSource) -> Any:

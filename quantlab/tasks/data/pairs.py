@@ -8,14 +8,16 @@ from itertools import islice
 from typing import Any
 
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.data.chats import warn_of_plain_form
+from quantlab.support.text_file import lines_of
+from quantlab.tasks.data.body import LONG_TEXT
+from quantlab.tasks.data.chats import Chat, warn_of_plain_form
 from quantlab.tasks.data.columns import ColumnError, Fields, Opening, Row, as_number, plain_name
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.named import local_or_hub, open_named
 from quantlab.tasks.data.prose import is_metadata, is_prose, is_words
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tables import is_table, naming_content, read_table
-from quantlab.tasks.data.text import TEXT, read_entries, read_text
+from quantlab.tasks.data.text import TEXT, plain_form, read_entries, read_text
 
 
 def _two_sentences_and_a_score(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -63,7 +65,9 @@ def read_sentences(source: DataSource, purpose: Purpose) -> Sentences:
         sentences = local_or_hub(named, partial(read_sentences, purpose=purpose))
         return replace(sentences, name=source.name)
     if source.kind == "named" or (source.kind == "file" and not is_table(source.path)):
-        lines = read_text(replace(source, rows=None), purpose).content.split("\n")
+        body = read_text(replace(source, rows=None), purpose).body
+        _check_size(source, body.size)
+        lines = lines_of(source.path, body.pieces())
         sentences = Sentences(source.name, list(islice(_stripped(lines), source.rows)))
     elif source.kind == "file":
         with naming_content(source.path):
@@ -82,21 +86,39 @@ def _from_table(
     wants_text = source.column is not None or "text" in (source.columns or {})
     if not wants_text:
         try:
-            return _pairs(name, list(rows(PAIRS)), purpose)
+            return _pairs(name, list(_limited(source, rows(PAIRS))), purpose)
         except ColumnError:
             if source.columns:
                 raise
     try:
-        texts, chats, column = read_entries(rows(TEXT))
+        texts, has_chats, column = list[str](), False, None
+        for row, entry in read_entries(_limited(source, rows(TEXT))):
+            texts.append(plain_form(entry))
+            has_chats, column = isinstance(entry, Chat), row.columns.get("text")
     except ColumnError as error:
         raise ColumnError(f"{error} {_HOW_TO_PAIR}") from error
     if not wants_text:
         with suppress(ColumnError, StopIteration):
             next(rows(Fields({"score": _SCORE_COLUMNS}, ["score"])))
             warn(f"{source.data} has scores, but is read as plain sentences. {_HOW_TO_PAIR}")
-    if chats:
+    if has_chats:
         warn_of_plain_form(name, "an embedding model takes sentences")
     return Sentences(name, list(_stripped(texts)), column=column)
+
+
+def _limited(source: DataSource, rows: Iterable[Row]) -> Iterator[Row]:
+    size = 0
+    for row in rows:
+        _check_size(source, size := size + sum(len(str(cell)) for cell in row.cells.values()))
+        yield row
+
+
+def _check_size(source: DataSource, size: int) -> None:
+    if source.rows is None and size > LONG_TEXT:
+        raise InputError(
+            f"the data {source.data} has over {LONG_TEXT // 10**6} MB of sentences, and all would "
+            "be held in memory; set `rows` to how many to read, such as 100000."
+        )
 
 
 def _pairs(name: str, rows: list[Row], purpose: Purpose) -> Sentences:

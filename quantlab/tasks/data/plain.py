@@ -4,14 +4,15 @@ import csv
 import io
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from quantlab.support.csv_file import filled
 from quantlab.support.errors import InputError
 from quantlab.support.file_formats import inner_suffix, read_bytes, refuse_other_formats
-from quantlab.support.text_file import read_text_file
+from quantlab.support.text_file import extended, read_pieces
 from quantlab.tasks.data.columns import plain_name
 from quantlab.tasks.data.prose import is_metadata
 
@@ -20,6 +21,8 @@ RAW = ".raw"
 AS_IT_IS = f"give a copy whose name ends in {RAW} to read it as it is"
 
 _JUDGED = 2**18
+_LONGEST_ATOM = 16
+"""JSON that is cut inside a word such as `false`, or an escape, fails this near to its end."""
 _JSON_OBJECT = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 _JSON_LIST = re.compile(r'\s*\[\s*["\[\d]')
 _MARKUP = re.compile(
@@ -30,10 +33,16 @@ _HEADINGS = {"id", "text", "label", "score", "content", "sentence", "sentence1",
 _ROWS_JUDGED = 50
 
 
-def read_plain(path: Path) -> str:
-    """Read a file that is to be taken as it is."""
-    _refuse_unless_plain(path, text := read_text_file(path))
-    return text
+def read_plain(path: Path) -> Iterator[str]:
+    """The pieces of a file that is to be taken as it is. Its start is judged at once."""
+    pieces = read_pieces(path)
+    _refuse_unless_plain(path, opening := opening_of(pieces))
+    return chain([opening], pieces)
+
+
+def opening_of(pieces: Iterator[str]) -> str:
+    """Enough of a text to judge it by."""
+    return extended("", pieces, _JUDGED)
 
 
 def check_plain(path: Path) -> None:
@@ -65,8 +74,12 @@ def looks_like_json(text: str) -> bool:
     has_objects = bool(_JSON_OBJECT.match(text))
     if not has_objects and not _JSON_LIST.match(text):
         return False
+    is_only_opening = len(text) >= _JUDGED
     try:
         _, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+    except json.JSONDecodeError as error:
+        runs_out = error.msg.startswith("Unterminated") or len(text) - error.pos < _LONGEST_ATOM
+        return has_objects or (is_only_opening and runs_out)
     except (ValueError, RecursionError):
         return has_objects
     rest = text[end:].lstrip(", \t\n")

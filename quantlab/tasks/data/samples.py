@@ -1,9 +1,11 @@
 """Samples and data sets, and taking an evenly spaced subset."""
 
 import hashlib
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +42,21 @@ class Sample:
     def content(self) -> str:
         """A hash that also covers a label, if `digest` leaves one out."""
         return self.digest
+
+
+class LazySamples(Sequence[Sample]):
+    """Too many samples to hold. Each is made when it is asked for."""
+
+    @abstractmethod
+    def make(self, index: int) -> Sample: ...
+
+    @abstractmethod
+    def without(self, others: Sequence[Sample]) -> Sequence[Sample]:
+        """Leave out all that have the digest of one of `others`, without making every sample."""
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return list(map(self.make, chosen)) if isinstance(chosen, range) else self.make(chosen)
 
 
 @dataclass(frozen=True)
@@ -79,12 +96,14 @@ class Dataset:
         total = len(self.samples)
         if count is not None and count > total:
             warn(f"{count} samples of {self.name} were asked for, but there are only {total}.")
-        if count is None or count >= total:
+        if count is None:
             return self
-        chosen = np.rint(np.linspace(0, total - 1, count)).astype(int)
+        chosen = np.rint(np.linspace(0, total - 1, min(count, total))).astype(int)
         return replace(self, samples=[self.samples[index] for index in chosen])
 
     def without(self, other: "Dataset") -> "Dataset":
+        if isinstance(self.samples, LazySamples):
+            return replace(self, samples=self.samples.without(other.samples))
         used = {sample.digest for sample in other.samples}
         return replace(self, samples=[s for s in self.samples if s.digest not in used])
 

@@ -25,7 +25,8 @@ _FILE_SUFFIXES = (
 class DataSource:
     """`columns` maps fields to columns, by name, or by position from 0 in a file with no header.
     `column` is short for the field `text`. `rows` limits how many rows are read. With `bos`,
-    every window of text starts with the beginning-of-text token, if the tokenizer adds one."""
+    every window of text starts with the beginning-of-text token, if the tokenizer adds one.
+    `needed` is the most samples that will be taken, so that a long text need not all be read."""
 
     data: str
     split: str | None = None
@@ -35,6 +36,7 @@ class DataSource:
     rows: int | None = None
     columns: Mapping[str, str | int] | None = field(default=None, hash=False)
     bos: bool = True
+    needed: int | None = None
 
     @property
     def path(self) -> Path:

@@ -1,9 +1,12 @@
-"""Read any source as one string of text, or as chats."""
+"""Read any source as one text, of any length."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from quantlab.support.errors import InputError, warn
+from quantlab.support.text_file import lines_of
+from quantlab.tasks.data.body import BREAK, Body, in_place, spooled
 from quantlab.tasks.data.chats import CHAT_COLUMNS, Chat, is_chat, read_entry
 from quantlab.tasks.data.columns import Fields, Opening, Row, plain_name
 from quantlab.tasks.data.hub import open_split
@@ -53,67 +56,82 @@ TEXT = Fields(
 )
 
 
+Render = Callable[[Iterable[Chat]], Iterable[str]]
+
+
 @dataclass(frozen=True)
 class Text:
-    """If the source holds `chats`, then `content` is their plain form."""
-
     name: str
-    content: str
+    body: Body
     column: str | None = None
-    chats: Sequence[Chat] = ()
+    has_chats: bool = False
+
+    @property
+    def content(self) -> str:
+        return "".join(self.body.pieces())
 
 
-def read_text(source: DataSource, purpose: Purpose) -> Text:
+def read_text(source: DataSource, purpose: Purpose, render: Render | None = None) -> Text:
+    """Chats take their plain form, unless `render` writes them; then `BREAK` separates them."""
     if source.kind == "named":
         text = Text(source.name, _read_named(source, purpose))
     elif source.kind != "file":
         split = open_split(source, purpose)
-        text = _join(split.name, split.rows(TEXT))
+        text = _join(split.name, split.rows(TEXT), render)
     elif is_table(source.path):
         with naming_content(source.path):
-            text = _join(source.path.name, read_table(source, TEXT))
+            text = _join(source.path.name, read_table(source, TEXT), render)
     else:
-        text = Text(source.path.name, read_plain(source.path))
+        pieces = read_plain(source.path)
         source.refuse_options("split", "config", "streaming", "column", "columns", "rows")
-    if not text.content.strip():
+        text = Text(source.path.name, in_place(source.path) or spooled(pieces))
+    if not text.has_chats and not any(map(str.strip, text.body.pieces())):
         raise InputError(f"the data {source.data} holds no text.")
     return text
 
 
-def read_entries(rows: Iterable[Row]) -> tuple[list[str], list[Chat], str | None]:
-    """Each row as plain text, the rows that are chats, and their column. A null is skipped."""
-    texts, chats, column = list[str](), list[Chat](), None
+def read_entries(rows: Iterable[Row]) -> Iterator[tuple[Row, str | Chat]]:
+    """Each row with its text or its chat. A null is skipped."""
+    has_chats = None
     for row in rows:
-        column = row.columns.get("text")
         # The first row decides whether a string that holds a list of messages is a chat.
-        entry = read_entry(row, bool(chats) if texts else _is_for_chats(row))
-        if isinstance(entry, Chat):
-            chats.append(entry)
-        if entry is not None:
-            texts.append(entry.plain if isinstance(entry, Chat) else entry)
-        if 0 < len(chats) < len(texts):
+        entry = read_entry(row, _is_for_chats(row) if has_chats is None else has_chats)
+        if entry is None:
+            continue
+        if has_chats not in (None, isinstance(entry, Chat)):
             raise InputError(f"{row.where}: some rows are chats and some are text; separate them.")
-    return texts, chats, column
+        has_chats = isinstance(entry, Chat)
+        yield row, entry
+
+
+def plain_form(entry: str | Chat) -> str:
+    return entry.plain if isinstance(entry, Chat) else entry
 
 
 def _is_for_chats(row: Row) -> bool:
     return plain_name(row.columns.get("text", "")) in CHAT_COLUMNS or is_chat(row.cells.get("text"))
 
 
-def _join(name: str, rows: Iterable[Row]) -> Text:
-    texts, chats, column = read_entries(rows)
-    return Text(name, ROW_SEPARATOR.join(texts), column, chats)
+def _join(name: str, rows: Iterable[Row], render: Render | None) -> Text:
+    found = read_entries(rows)
+    row, first = next(found, (Row(name, {}), ""))
+    entries, has_chats = chain([first], (entry for _, entry in found)), isinstance(first, Chat)
+    if has_chats and render:
+        body = spooled(render(entry for entry in entries if isinstance(entry, Chat)), BREAK)
+    else:
+        body = spooled(map(plain_form, entries), ROW_SEPARATOR)
+    return Text(name, body, row.columns.get("text"), has_chats)
 
 
-def _read_named(source: DataSource, purpose: Purpose) -> str:
+def _read_named(source: DataSource, purpose: Purpose) -> Body:
     definition = open_named(source, "text")
     if "pydoc_half" in definition:
-        return _pydoc_halves()[definition["pydoc_half"]]
+        return spooled([_pydoc_halves()[definition["pydoc_half"]]])
     if file := local_copy(definition):
         # The hub's rows are the file's lines with their newline, and empty for blank lines.
-        lines = read_plain(file).removesuffix("\n").split("\n")
-        return ROW_SEPARATOR.join(f"{line}\n" if line.strip() else "" for line in lines)
-    return from_hub(definition, lambda hub: read_text(hub, purpose).content)
+        lines = (line.removesuffix("\n") for line in lines_of(file, read_plain(file)))
+        return spooled((f"{line}\n" if line.strip() else "" for line in lines), ROW_SEPARATOR)
+    return from_hub(definition, lambda hub: read_text(hub, purpose).body)
 
 
 def _pydoc_halves() -> tuple[str, str]:

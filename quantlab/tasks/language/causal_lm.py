@@ -1,6 +1,7 @@
 """Causal language models: disjoint windows of text, with every next token scored."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,16 +15,17 @@ from quantlab.runtime.accelerators import at_once
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
-from quantlab.support.quiet import silenced
 from quantlab.tasks.data.chats import warn_of_plain_form
 from quantlab.tasks.data.samples import Dataset, Padding, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-from quantlab.tasks.data.text import Text, read_text
+from quantlab.tasks.data.text import read_text
 from quantlab.tasks.decoding.decoder import TokensOf, decoder
 from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.language.excerpts import excerpts
 from quantlab.tasks.language.inputs import LanguageInputs, find_interface
 from quantlab.tasks.language.templates import render
-from quantlab.tasks.language.windows import Beginning, Window, beginning_of, cut
+from quantlab.tasks.language.tokens import Tokens
+from quantlab.tasks.language.windows import Beginning, Window, Windowing, all_windows, beginning_of
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
 from quantlab.tasks.runner import OneCall, Outputs, Rows, Runner, whole
@@ -103,17 +105,24 @@ class CausalLm(Task):
                 f"a `context` of {length} is longer than the model's window; use "
                 f"{self._interface.length} or less."
             )
-        text = read_text(source, purpose)
-        beginning = beginning_of(self._tokenizer) if source.bos else ()
-        windows = list(cut(self._tokenize(text), length, beginning))
-        count = len(windows[0]) if windows else 0
-        if count < (length if purpose == "evaluation" else 2):
+        tokenizer = self._tokenizer
+        writes = partial(render, tokenizer=tokenizer) if tokenizer.chat_template else None
+        text = read_text(source, purpose, writes)
+        if text.has_chats and not writes:
+            warn_of_plain_form(text.name, "the tokenizer has no chat template")
+        # A chat template writes all the special tokens that it wants.
+        tokens = Tokens(text, tokenizer, adds_special=not (text.has_chats and writes))
+        beginning = beginning_of(tokenizer) if source.bos else ()
+        windowing = Windowing(length, beginning, partial(self._sample, beginning), self._tokens)
+        if few := excerpts(tokens, windowing, source.needed):
+            return Dataset(text.name, few, text.column)
+        windows = all_windows(tokens.whole(), windowing)
+        if windows.width < (length if purpose == "evaluation" else 2):
             raise InputError(
-                f"{text.name} has {count} token(s), less than one window of {length}; give "
+                f"{text.name} has {windows.width} token(s), less than one window of {length}; give "
                 "more text, set a shorter `context`, or convert the model with a shorter length."
             )
-        samples = [self._sample(i, w, beginning) for i, w in enumerate(windows) if len(w) == count]
-        return Dataset(text.name, samples, text.column)
+        return Dataset(text.name, windows, text.column)
 
     def preview(self, sample: Sample) -> str:
         return self._tokenizer.decode(self._tokens(sample).tolist())[:PREVIEW_LENGTH]
@@ -130,12 +139,13 @@ class CausalLm(Task):
         shortest = min(len(self._tokens(samples[0])) for samples in (seen, scored))
         run = int(np.clip(shortest // 2, *_SHARED_RUN))
 
-        def runs(samples: Sequence[Sample]) -> list[int]:
-            texts = [self._tokens(sample)[len(_beginning(sample)) :] for sample in samples]
-            return [hash(t[i : i + run].tobytes()) for t in texts for i in range(len(t) - run + 1)]
+        def runs(samples: Sequence[Sample]) -> Iterator[int]:
+            texts = (self._tokens(sample)[len(_beginning(sample)) :] for sample in samples)
+            return (hash(t[i : i + run].tobytes()) for t in texts for i in range(len(t) - run + 1))
 
         known = set(runs(seen))
-        return float(np.mean([digest in known for digest in runs(scored)] or [False]))
+        counts = Counter(digest in known for digest in runs(scored))
+        return counts[True] / max(counts.total(), 1)
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         tokens, beginning = self._tokens(sample), _beginning(sample)
@@ -192,14 +202,14 @@ class CausalLm(Task):
     def _compared(self, sample: Sample, outputs: Outputs) -> Tensor:
         return self._logits(outputs)[: len(self._tokens(sample)) - 1]
 
-    def _sample(self, index: int, tokens: np.ndarray, beginning: Beginning) -> Sample:
+    def _sample(self, beginning: Beginning, name: str, tokens: np.ndarray) -> Sample:
         padding, length = None, self._interface.length
         if isinstance(self._interface, LanguageInputs) and len(tokens) < length:
             padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
         feeding = f"{padding!r}{self._names or ''}{beginning or ''}"
         digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
         load = partial(self._interface.inputs, tokens)
-        return Window(f"window {index}", digest, load, padding, beginning=beginning)
+        return Window(name, digest, load, padding, beginning=beginning)
 
     def _tokens(self, sample: Sample) -> np.ndarray:
         tokens = sample.load()[self._interface.tokens].reshape(-1)
@@ -221,18 +231,6 @@ class CausalLm(Task):
         block = step * (_LOGITS_MADE_AT_ONCE // values)
         for start in range(0, count, block):
             yield from logits[start : min(start + block, count)].split(step)
-
-    def _tokenize(self, text: Text) -> np.ndarray:
-        """A chat template writes all the special tokens that it wants."""
-        is_templated = bool(text.chats and self._tokenizer.chat_template)
-        if text.chats and not is_templated:
-            warn_of_plain_form(text.name, "the tokenizer has no chat template")
-        pieces = render(text.chats, self._tokenizer) if is_templated else [text.content]
-        with silenced():  # It warns that the text is longer than the model's context.
-            tokens = [
-                self._tokenizer(p, add_special_tokens=not is_templated)["input_ids"] for p in pieces
-            ]
-        return np.concatenate([np.array(piece, np.int32) for piece in tokens])
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -1,36 +1,39 @@
 """Put chats through a tokenizer's chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from datetime import date
 from typing import Any
 
 from quantlab.support.errors import InputError, first_line, warn
 from quantlab.tasks.data.chats import Chat
 
+_TOOL_ROLES = ("tool", "ipython")
 _DATE = "".join(f"|replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "YymdBbAaFHMS")
 _FIXED_DATE = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
 """Some templates write today's date, which would change the samples from day to day."""
 
 
-def render(chats: Sequence[Chat], tokenizer: Any) -> list[str]:
+def render(chats: Iterable[Chat], tokenizer: Any) -> Iterator[str]:
     """Each chat as text, with the template's special tokens in it."""
-    texts = [_render(chat, tokenizer) for chat in chats]
-    # A template skips a role that it does not know. It may also cut the reasoning before an answer.
-    shown = [
-        (chat, message["role"], message["content"].strip()[-20:].split(">")[-1].strip() in text)
-        for chat, text in zip(chats, texts, strict=True)
-        for message in chat.messages
-        if message["content"].strip() and message["role"] not in ("tool", "ipython")
-    ]
-    if lost := [(chat, role) for chat, role, is_shown in shown if not is_shown]:
+    count, lost, example = 0, 0, ""
+    for chat in chats:
+        yield (text := _render(chat, tokenizer))
+        # A template skips a role that it does not know. It may also cut the reasoning before an
+        # answer.
+        for message in chat.messages:
+            if (content := message["content"].strip()) and message["role"] not in _TOOL_ROLES:
+                count += 1
+                if content[-20:].split(">")[-1].strip() not in text:
+                    lost += 1
+                    example = example or f"the {message['role']} message of {chat.where}"
+    if lost:
         fault = (
-            f"the tokenizer's chat template leaves out {len(lost)} of the {len(shown)} messages, "
-            f"such as the {lost[0][1]} message of {lost[0][0].where}"
+            f"the tokenizer's chat template leaves out {lost} of the {count} messages, such as "
+            f"{example}"
         )
-        if len(lost) == len(shown):
+        if lost == count:
             raise InputError(f"{fault}; set `tokenizer` to one whose template takes these chats.")
         warn(f"{fault}.")
-    return texts
 
 
 def _render(chat: Chat, tokenizer: Any) -> str:

@@ -40,10 +40,10 @@ def test_the_beginning_is_what_the_tokenizer_really_adds(template, expected, tmp
 
 
 def test_the_beginning_is_never_doubled_and_no_text_is_lost():
-    windows = cut(np.array([1, 1, 5, 6, 1, 7, 8, 9, 1, 4, 3]), 3, (1,))
+    windows = cut(np.split(np.array([1, 1, 5, 6, 1, 7, 8, 9, 1, 4, 3]), [1, 4, 4, 9]), 3, (1,))
     assert [w.tolist() for w in windows] == [[1, 5, 6], [1, 7, 8], [1, 9, 1], [1, 4, 3]]
     with pytest.raises(InputError, match="no room for text"):
-        next(cut(np.arange(9), 2, (1, 2)))
+        next(cut([np.arange(9)], 2, (1, 2)))
 
 
 @pytest.mark.parametrize(

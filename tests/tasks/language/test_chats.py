@@ -31,6 +31,13 @@ def read(path, **options):
     return read_text(DataSource(str(path), **options), "calibration")
 
 
+def chats_of(path):
+    """The chats that a template would get."""
+    chats = []
+    read_text(DataSource(str(path)), "calibration", lambda given: chats.extend(given) or [])
+    return chats
+
+
 @pytest.mark.parametrize(
     ("column", "cell"),
     [
@@ -48,8 +55,8 @@ def test_chats_in_every_form_and_container(column, cell, tmp_path, monkeypatch):
     folder = write_repository(tmp_path / "set", "train", {k: [r[k] for r in rows] for k in rows[0]})
     lines = write_json_lines(tmp_path / "a.jsonl", rows)
     for path in (lines, tmp_path / "a.json", folder, next(folder.rglob("*.parquet"))):
-        found = read(path)
-        assert ([chat.messages for chat in found.chats], found.column) == ([MESSAGES] * 2, column)
+        assert [chat.messages for chat in chats_of(path)] == [MESSAGES] * 2
+        assert read(path).column == column
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr])
@@ -68,7 +75,7 @@ def test_chats_in_a_csv_file(write, tmp_path):
     ],
 )
 def test_other_rows_that_hold_a_chat(rows, tmp_path):
-    (chat,) = read(write_json_lines(tmp_path / "a.jsonl", rows)).chats
+    (chat,) = chats_of(write_json_lines(tmp_path / "a.jsonl", rows))
     assert chat.messages == MESSAGES
 
 
@@ -80,7 +87,7 @@ def test_tools_reach_the_template_and_images_do_not(tmp_path):
     ]
     path = write_json_lines(tmp_path / "a.jsonl", [{"messages": messages, "tools": [{"a": 1}]}])
     with pytest.warns(QuantlabWarning, match="images, audio or files"):
-        (chat,) = read(path).chats
+        (chat,) = chats_of(path)
     assert ([m["content"] for m in chat.messages], chat.tools) == (["Go.", ""], [{"a": 1}])
     assert chat.messages[1]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
 
