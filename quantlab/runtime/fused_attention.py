@@ -50,8 +50,9 @@ def fused_attentions(function: Function) -> dict[Op, Attention]:
     def suits(op: Op, attention: Attention) -> bool:
         operands = [attention.op.argument(name) for name in ("query", "key", "value")]
         results = [function.types[inner.output] for inner in attention.inner]
+        queries = (function.types[op.output].shape or (None, None))[-2]
         return (
-            (op.outputs[op.output].shape[-2] or _FEWEST_QUERIES) >= _FEWEST_QUERIES
+            (queries or _FEWEST_QUERIES) >= _FEWEST_QUERIES
             and all(name in computed and function.types[name].dtype.is_float for name in operands)
             and all(result.shape == results[0].shape for result in results)
             and all(map(is_private, attention.inner))

@@ -60,7 +60,7 @@ def test_a_new_budget_or_target_computes_nothing_again(recipe, tmp_path, monkeyp
     first = quantlab.run(recipe, tmp_path / "first").folder
     for name in (
         "search.sensitivity.estimate_losses",
-        "fitting.chain.scorer.WeightScorer.measures",
+        "search.sensitivity.Estimator._write_probe",
     ):
         monkeypatch.setattr(f"quantlab.{name}", None)
     monkeypatch.setattr("quantlab.fitting.chain.layers.site_statistics", None)
