@@ -16,6 +16,7 @@ from quantlab.cli.options import (
 from quantlab.cli.output import checked_output, open_for_writing
 from quantlab.support.errors import InputError, unknown
 from quantlab.support.files import user_path
+from quantlab.support.memory import limited_to
 from quantlab.support.trust import trusting
 
 
@@ -45,6 +46,10 @@ def convert_command(
         bool,
         typer.Option("--fused-attention", help="Write attention as one op, which needs iOS 18."),
     ] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(help="Refuse a conversion that needs more memory than this, such as 8GB."),
+    ] = None,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:
@@ -67,7 +72,7 @@ def convert_command(
     target = None if os is None else parse_os(os)
     check_fusing(fused_attention, target or DEFAULT_OS)
     options = {"layout": layout, "length": length, "fused_attention": fused_attention}
-    with trusting(trust_remote_code):
+    with trusting(trust_remote_code), limited_to(memory):
         package, out = open_for_writing(model, out, force, os=target, task=task, **options)
     raised = raised_to(package, target or package.os)
     written = write_package(raised, out, metadata=without_folder(package))

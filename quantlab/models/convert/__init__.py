@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from quantlab.mil.package import Package
 from quantlab.mil.parts import joined, packages_in, read_model
 from quantlab.mil.read import read_package
-from quantlab.models.convert.source import find_source
+from quantlab.models.convert.checkpoint import stored_shapes
+from quantlab.models.convert.forecast import LIBRARIES, Forecast, Sizes, memory_errors
+from quantlab.models.convert.source import Source, find_source
 from quantlab.support import progress
-from quantlab.support.cache import cached, file_digest, fingerprint, reading
+from quantlab.support.cache import cached, file_digest, fingerprint, is_cached, reading
 from quantlab.support.errors import InputError, unknown, warn
 from quantlab.support.files import user_path
+from quantlab.support.memory import require
 from quantlab.support.quiet import silenced
 
 LAYOUTS = ("prefill", "step", "stateful")
@@ -108,36 +112,96 @@ def open_model(
     if _holds_packages(model):
         return read_model(user_path(model))
     if not is_hugging_face(model):
-        return _open_pt2(user_path(model), os or DEFAULT_OS, fused_attention)
-    _check_options(layout, length, os)
-    source, os = find_source(model, task, is_task_implied), os or DEFAULT_OS
-    converter = CONVERTERS[source.kind]
-    given = {"layout": layout, "length": length}
-    for key, value in given.items():
-        if value is not None and key not in converter.options:
-            raise InputError(
-                f"{model} uses the '{source.kind}' converter, which has no {key} option; "
-                f"remove `convert.{key}` or --{key}."
-            )
-    options = [given[key] or default for key, default in converter.options.items()]
+        return _open_pt2(model, os, fused_attention)
+    plan = _plan(model, layout, length, os, task, is_task_implied, fused_attention)
+    source, converter = plan.source, CONVERTERS[plan.source.kind]
 
     def convert(out: Path) -> None:
+        plan.sizes.require(plan.length)
         with silenced():
             from quantlab.models.convert.pretrained import Job
 
             function = resolve_name(f"{__name__}.{converter.place}")
-        function(Job(source, converter.task, os, out, fused_attention), *options)
+        function(Job(source, converter.task, plan.os, out, fused_attention), *plan.options.values())
 
-    kind: tuple[object, ...] = (source.kind, converter.version)
-    if kind == ("causal-lm", 1):
-        kind = ()  # Existing cache entries of this version have keys without either value.
-    identity = source.name, source.digest, *options, os, *kind, *source.further_digests
-    package = _converted(source.name, convert, identity, fused_attention, converter.has_parts)
+    package = _converted(source.name, convert, plan.entry)
     # The cache may hold a conversion for which a task was given.
     if lacks := package.metadata.get("quantlab.lacks"):
         source.check_may_lack(lacks)
         warn(f"{source.title} is converted for the {converter.task} task, without its {lacks}.")
     return package
+
+
+def tensor_shapes(model: str) -> dict[str, tuple[int, ...]]:
+    """The name and shape of each tensor in a Hugging Face model's checkpoint."""
+    return stored_shapes(find_source(model).folder)
+
+
+def forecast_conversion(model: str, **options: Any) -> Forecast:
+    """What it costs to convert a Hugging Face model with the options of `open_model`."""
+    plan = _plan(model, **options)
+    return plan.sizes.forecast(plan.length)
+
+
+def is_converted(model: str | Mapping[str, str], **options: Any) -> bool:
+    """Whether `open_model` would convert nothing, as the model is a package or is in the cache."""
+    if not isinstance(model, str):
+        return all(is_converted(part, **options) for part in model.values())
+    if is_hugging_face(model):
+        return is_cached(_plan(model, **options).entry)
+    if is_package(model) or _holds_packages(model):
+        return True
+    return is_cached(_pt2_entry(model, options.get("os"), options.get("fused_attention", False)))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The conversion of a Hugging Face model, with the defaults of its options filled in."""
+
+    source: Source
+    options: Mapping[str, Any]
+    os: int
+    fused_attention: bool
+
+    @property
+    def length(self) -> int | None:
+        return self.options.get("length")
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.source, self.options.get("layout"))
+
+    @property
+    def entry(self) -> str:
+        source, converter = self.source, CONVERTERS[self.source.kind]
+        kind: tuple[object, ...] = (source.kind, converter.version)
+        if kind == ("causal-lm", 1):
+            kind = ()  # Existing cache entries of this version have keys without either value.
+        identity = source.name, source.digest, *self.options.values(), self.os, *kind
+        suffix = "" if converter.has_parts else ".mlpackage"
+        return _entry((*identity, *source.further_digests), self.fused_attention) + suffix
+
+
+def _plan(
+    model: str,
+    layout: str | None = None,
+    length: int | None = None,
+    os: int | None = None,
+    task: str | None = None,
+    is_task_implied: bool = False,
+    fused_attention: bool = False,
+) -> _Plan:
+    _check_options(layout, length, os)
+    source = find_source(model, task, is_task_implied)
+    defaults, given = CONVERTERS[source.kind].options, {"layout": layout, "length": length}
+    for key, value in given.items():
+        if value is not None and key not in defaults:
+            raise InputError(
+                f"{model} uses the '{source.kind}' converter, which has no {key} option; "
+                f"remove `convert.{key}` or --{key}."
+            )
+    options = {key: given[key] or default for key, default in defaults.items()}
+    return _Plan(source, options, os or DEFAULT_OS, fused_attention)
 
 
 def check_fusing(fused_attention: bool, os: int) -> None:
@@ -163,30 +227,35 @@ def _check_options(layout: str | None, length: int | None, os: int | None) -> No
         )
 
 
-def _open_pt2(path: Path, os: int, fused_attention: bool) -> Package:
-    if not path.is_file():
-        raise InputError(f"the model {path} does not exist; check the path.")
+def _open_pt2(model: str, os: int | None, fused_attention: bool) -> Package:
+    path = user_path(model)
 
     def convert(out: Path) -> None:
+        # The file is loaded whole, and its weights are then copied in fp16.
+        require(LIBRARIES + 1.5 * path.stat().st_size, f"converting {path.name}")
         from quantlab.models.convert.torch_model import convert_pt2
 
-        convert_pt2(path, os, out, fused_attention)
+        convert_pt2(path, os or DEFAULT_OS, out, fused_attention)
 
-    return _converted(path.name, convert, (file_digest(path), os), fused_attention)
+    return _converted(path.name, convert, _pt2_entry(model, os, fused_attention))
 
 
-def _converted(
-    name: str,
-    convert: Callable[[Path], None],
-    identity: tuple[object, ...],
-    fused_attention: bool,
-    has_parts: bool = False,
-) -> Package:
-    def make(out: Path) -> None:
-        with progress.stage(f"Converting {name}"):
-            convert(out)
+def _pt2_entry(model: str, os: int | None, fused_attention: bool) -> str:
+    if not (path := user_path(model)).is_file():
+        raise InputError(f"the model {path} does not exist; check the path.")
+    return _entry((file_digest(path), os or DEFAULT_OS), fused_attention) + ".mlpackage"
 
+
+def _entry(identity: tuple[object, ...], fused_attention: bool) -> str:
     libraries = [version(library) for library in ("coremltools", "torch", "transformers")]
     key = fingerprint(_VERSION, libraries, *identity, *([] if fused_attention else ["spelled out"]))
-    with reading(cached(f"conversions/{key}{'' if has_parts else '.mlpackage'}", make)) as entry:
-        return read_model(entry)
+    return f"conversions/{key}"
+
+
+def _converted(name: str, convert: Callable[[Path], None], entry: str) -> Package:
+    def make(out: Path) -> None:
+        with progress.stage(f"Converting {name}"), memory_errors(name):
+            convert(out)
+
+    with reading(cached(entry, make)) as path:
+        return read_model(path)

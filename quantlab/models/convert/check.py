@@ -21,11 +21,16 @@ MAX_ERROR = 0.02
 def check_logits(logits: Callable[[str], Tensor], expected: Tensor, name: str) -> None:
     """`logits` runs the conversion in the precision that it is given."""
     with silenced(), torch.inference_mode():
-        log_p = expected.log_softmax(-1)
-        kl = (log_p.exp() * (log_p - logits("fp32").log_softmax(-1))).sum(-1).mean().item()
+        kl = _divergence(expected.flatten(0, -2), logits("fp32").flatten(0, -2))
     if not kl <= MAX_KL:
         raise discarded(name, f"differs from its source (KL {kl:.3g}, above {MAX_KL})")
     _try_fp16(lambda: logits("fp16"))
+
+
+def _divergence(expected: Tensor, actual: Tensor) -> float:
+    """Row by row, since whole copies of the logits may be larger than any weight."""
+    rows = ((p.log_softmax(0), q.log_softmax(0)) for p, q in zip(expected, actual, strict=True))
+    return sum((p.exp() * (p - q)).sum().item() for p, q in rows) / len(expected)
 
 
 def check_encoder(

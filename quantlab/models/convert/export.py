@@ -18,6 +18,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.mil.repair import repair
 from quantlab.mil.write import write_package
+from quantlab.models.convert.lazy_array import CAST_PASS
 from quantlab.models.convert.names import named_after
 from quantlab.models.convert.safe_norms import PASS_NAME
 from quantlab.support.errors import InputError, first_line
@@ -53,6 +54,7 @@ def write_program(
     """Write a package with the program's input names, and weights named after `parameters`."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
+    passes.passes[passes.passes.index("common::add_fp16_cast")] = CAST_PASS
     with scratch_folder(out.parent) as scratch:
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):

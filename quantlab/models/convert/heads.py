@@ -11,14 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-
-def stored_shapes(folder: Path) -> dict[str, list[int]]:
-    files = (safe_open(file, "pt") for file in folder.glob("model*.safetensors"))
-    return {key: f.get_slice(key).get_shape() for f in files for key in f.keys()}  # noqa: SIM118
+from quantlab.models.convert.checkpoint import stored_shapes
 
 
 def unloaded_parts(model: Any, unexpected: Iterable[str], folder: Path) -> set[str]:

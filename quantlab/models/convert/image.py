@@ -9,9 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from quantlab.models.convert.check import check_encoder
+from quantlab.models.convert.checkpoint import stored_shapes
 from quantlab.models.convert.encoders import export_encoder, finite_masks
 from quantlab.models.convert.export import conversion_errors
-from quantlab.models.convert.heads import stored_shapes
+from quantlab.models.convert.lazy_tensor import tracing_lazily
 from quantlab.models.convert.pretrained import Job
 from quantlab.models.convert.source import Source
 from quantlab.models.convert.specialize import specialize
@@ -41,7 +42,7 @@ def convert_image(job: Job) -> None:
         expected = [outputs(case["pixel_values"]) for case in cases]
         _fold_batch_norms(model)
         # Position tables are resized to the image, in ways that Core ML has no op for.
-        with finite_masks():
+        with finite_masks(), tracing_lazily():
             graph = specialize(lambda pixels: list(outputs(pixels).values()), cases[0], model)
     package = job.write(export_encoder(graph, cases[0]), expected[0], model.named_parameters())
     firsts = [next(iter(found.values())) for found in expected]

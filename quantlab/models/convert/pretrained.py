@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from quantlab.mil.package import Package
 from quantlab.models.convert import heads
 from quantlab.models.convert.export import Parameters, conversion_errors, write_program
+from quantlab.models.convert.lazy_tensor import loading_lazily
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.quiet import silenced
@@ -84,8 +86,10 @@ class Job:
 
 def load_pretrained(auto_class: Any, source: Source, kind: str) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that did not fit."""
+    # The library that decodes a quantized checkpoint needs its tensors as they are stored.
+    is_quantized = "quantization_config" in source.config
     try:
-        with silenced():
+        with silenced(), nullcontext() if is_quantized else loading_lazily():
             return auto_class.from_pretrained(
                 source.folder,
                 dtype=torch.float32,
@@ -93,6 +97,8 @@ def load_pretrained(auto_class: Any, source: Source, kind: str) -> tuple[Any, di
                 trust_remote_code=is_trusted(),
                 output_loading_info=True,
             )
+    except InputError:
+        raise
     except Exception as error:  # transformers and safetensors raise many kinds.
         check_for_code(error, source.name)
         article = "an" if kind[0] in "aeiou" else "a"

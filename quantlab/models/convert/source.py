@@ -39,6 +39,7 @@ _SETTINGS = ["config.json", "*processor_config.json", "tokenizer_config.json"]
 """The files that may name code of the model's own."""
 
 _CODE = "*.py"
+_TEXT_KEYS = ("max_position_embeddings", "n_positions", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,9 @@ def _kind(model: str, folder: Path, task: str | None) -> str:
     if "ForCTC" in architectures:
         return "ctc"
     sees = "ForImageClassification" in architectures or "num_channels" in config
-    kind = "image" if sees and "vocab_size" not in config else "causal-lm"
+    # A vocabulary alone does not mean text: that of BEiT holds the patches of its pretraining.
+    has_tokens = "CausalLM" in architectures or any(config.get(k) is not None for k in _TEXT_KEYS)
+    kind = "image" if sees and not ("vocab_size" in config and has_tokens) else "causal-lm"
     if (folder / "modules.json").is_file():
         kind = "embedding"
     wanted = TASKS[task].converters if task else ()
