@@ -2,10 +2,10 @@
 
 import codecs
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,22 +19,26 @@ from quantlab.tasks.data.body import LONG_TEXT
 from quantlab.tasks.data.columns import Fields, Row, keyed_rows, with_notation
 from quantlab.tasks.data.plain import check_plain
 from quantlab.tasks.data.source import DataSource, Purpose
+from quantlab.tasks.data.tables import parquet_records
 
 STREAMED_ROWS = 10_000
 """The default of `rows` for a stream, which may have no end."""
 
 _CHUNK = 16
-_PARQUET_BATCH = 64
 _SPLITS = {"calibration": ("train", "validation"), "evaluation": ("test", "validation")}
 
 
 @dataclass(frozen=True)
 class Split:
-    """`records` is a `datasets` data set whose audio and images are left encoded."""
+    """`records` is a `datasets` data set whose audio and images are left encoded.
+
+    `shards`, if any, have the same rows. They are read instead, as `datasets` holds a whole file.
+    """
 
     source: DataSource
     name: str
     records: Any
+    shards: Sequence[Path] = ()
 
     def rows(self, fields: Fields) -> Iterator[Row]:
         """Read a few rows at a time, so that a stream is never held in memory."""
@@ -50,7 +54,12 @@ class Split:
     def _read(self) -> Iterator[Mapping[str, Any]]:
         source = self.source
         left = source.rows or (STREAMED_ROWS if source.streaming else sys.maxsize)
-        stream = iter(self.records)
+        features, stored = (
+            self.records.features,
+            chain.from_iterable(map(parquet_records, self.shards)),
+        )
+        decoded = (features.decode_example(record) for record in stored)
+        stream = decoded if self.shards else iter(self.records)
         while left:
             with _loading(source):
                 chunk = list(map(_unpacked, islice(stream, min(left, _CHUNK))))
@@ -82,13 +91,13 @@ def open_split(source: DataSource, purpose: Purpose | None) -> Split:
                     check_plain(file)
                 if builder.name in ("text", "json"):
                     _check_streams(file, builder.name == "json")
-            if builder.name == "parquet":
-                _read_in_batches(builder.config)
         records = _records(builder, split, source)
         for column, feature in _undecoded(records.features or {}).items():
             records = records.cast_column(column, feature)
+        has_shards = source.kind == "folder" and builder.name == "parquet"
+        shards = _plain_shards(files[split], records.features) if has_shards else ()
     name = ":".join(part for part in (source.name, source.config, split) if part)
-    return Split(source, name, records)
+    return Split(source, name, records, shards)
 
 
 def _check_streams(file: Path, is_json: bool) -> None:
@@ -104,14 +113,17 @@ def _check_streams(file: Path, is_json: bool) -> None:
             )
 
 
-def _read_in_batches(config: Any) -> None:
-    """By default a whole row group is read at once, and that may be a whole file."""
-    from pyarrow.dataset import ParquetFragmentScanOptions
+def _plain_shards(files: Sequence[str], features: Any) -> Sequence[Path]:
+    """The Parquet files, if their rows need no conversion to be those that `datasets` gives."""
+    import datasets
+    from pyarrow import ArrowException, parquet
 
-    config.batch_size = _PARQUET_BATCH
-    config.fragment_scan_options = ParquetFragmentScanOptions(
-        use_buffered_stream=True, buffer_size=BLOCK, pre_buffer=False
-    )
+    paths = list(map(Path, files))
+    with suppress(ArrowException, OSError):
+        own = (datasets.Features.from_arrow_schema(parquet.read_schema(path)) for path in paths)
+        if all(found == features for found in own):
+            return paths
+    return ()
 
 
 def _records(builder: Any, split: str, source: DataSource) -> Any:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.file_formats import (
@@ -67,6 +68,10 @@ def _reader(path: Path) -> Reader | None:
 
 
 def _read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
+    return keyed_rows(enumerate(parquet_records(path), 1), fields, str(path))
+
+
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
@@ -78,9 +83,8 @@ def _read_parquet(path: Path, fields: Fields) -> Iterator[Row]:
             unpacked.file if unpacked else path, buffer_size=BLOCK, pre_buffer=False
         )
         # Use small batches, as a row may hold a recording.
-        batches = file.iter_batches(batch_size=64, use_threads=False)
-        records = (record for batch in batches for record in batch.to_pylist())
-        yield from keyed_rows(enumerate(records, 1), fields, str(path))
+        for batch in file.iter_batches(batch_size=64, use_threads=False):
+            yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {first_line(error)}.") from error
 

@@ -4,8 +4,10 @@ import csv
 import gzip
 import json
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 
+import datasets
 import pytest
 from data_files import write_csv, write_json_lines
 from hypothesis import given
@@ -15,7 +17,7 @@ from quantlab.support import file_formats, spool, text_file
 from quantlab.support.errors import InputError
 from quantlab.tasks.data import body, hub, json_rows, pairs
 from quantlab.tasks.data.source import DataSource
-from quantlab.tasks.data.text import read_text
+from quantlab.tasks.data.text import TEXT, read_text
 
 ROWS = [f'Row {n} says "é, 日本]" and\nmore.' for n in range(30)]
 RECORDS = [{"id": n * 1000, "text": row} for n, row in enumerate(ROWS)]
@@ -169,3 +171,18 @@ def test_a_full_temporary_disk_is_named(short_blocks, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     with pytest.raises(InputError, match="set TMPDIR"):
         read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("kind", ["text", "chats as JSON"])
+def test_parquet_shards_give_the_rows_that_datasets_does(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    chats = {"messages": [[{"role": "user", "content": row}] for row in ROWS]}
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    whole = datasets.Dataset.from_dict(
+        *(({"text": ROWS},) if kind == "text" else (chats, features))
+    )
+    for index in range(3):
+        whole.shard(3, index).to_parquet(tmp_path / f"set/train-{index}.parquet")
+    split = hub.open_split(DataSource(str(tmp_path / "set")), "calibration")
+    ours, theirs = ([row.cells for row in s.rows(TEXT)] for s in (split, replace(split, shards=())))
+    assert (len(split.shards), len(ours), ours) == (3, len(ROWS), theirs)
