@@ -25,8 +25,8 @@ from run_files import read_csv, write_recipe
 import quantlab
 from quantlab.cli import COMMANDS, app
 from quantlab.runs.recipe.document import parse_setting
-from quantlab.runs.recipe.grid import load_grid
 from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.recipe.sweeps import load_sweep
 
 EXAMPLES = [example for page in PAGES for example in examples_of(page)]
 API = ROOT / "docs/api.md"
@@ -77,7 +77,7 @@ def test_a_recipe_runs(example, in_folder):
     has_alternatives = len({line.partition(":")[0] for line in lines}) == 1
     for number, text in enumerate(lines if has_alternatives else [example.text]):
         path = write_recipe(Path(f"{number}.yaml"), **BASE | YAML(typ="safe").load(text))
-        assert load_grid(path).cells
+        assert load_sweep(path).cells
         if example.is_run:
             rows = read_csv(quantlab.run(path).folder / "results.csv")
             assert {"float", "quantized"} <= {row["variant"] for row in rows}
@@ -120,7 +120,7 @@ def check_arguments(name, words):
     given = typer.main.get_command(app).commands[name].make_context(name, words).params
     if name == "run" and not PLACEHOLDER.search(given["recipe"]):
         settings = [s for s in given["settings"] or [] if not PLACEHOLDER.search(s)]
-        assert load_grid(given["recipe"], dict(map(parse_setting, settings))).cells
+        assert load_sweep(given["recipe"], dict(map(parse_setting, settings))).cells
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,7 +9,7 @@ from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
 from quantlab.runs import sweep
-from quantlab.runs.recipe.grid import load_grid
+from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.runs.sweep import records
 from quantlab.support import cache
 from quantlab.support.errors import InputError
@@ -178,7 +178,7 @@ def test_each_cell_has_its_own_study_which_a_worker_elsewhere_joins(recipe, text
 
 
 def test_a_second_writer_is_refused_unless_it_joins_the_same_studies(recipe, tmp_path):
-    out, grid = tmp_path / "sweep", load_grid(recipe(seed=[0, 1]))
+    out, grid = tmp_path / "sweep", load_sweep(recipe(seed=[0, 1]))
     with records.claimed(out, grid, None), pytest.raises(InputError, match="another sweep"):
         quantlab.run(grid.source, out)
     with records.claimed(out, grid, ["a"]) as names:

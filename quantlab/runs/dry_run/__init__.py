@@ -8,7 +8,7 @@ from typing import Any
 from quantlab.runs.advice import warn_of_target
 from quantlab.runs.dry_run.costs import forward_seconds, stages
 from quantlab.runs.experiment import Experiment, checked_experiment
-from quantlab.runs.recipe.grid import Grid, load_grid
+from quantlab.runs.recipe.sweeps import Sweep, load_sweep
 from quantlab.runs.reports.tables import size_columns
 from quantlab.runs.sweep import placed, records
 from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
@@ -56,21 +56,21 @@ def preview(
     recipe: str | Path, out: str | Path | None, overrides: Mapping[str, Any], force: bool
 ) -> Iterator[str]:
     """Paragraphs to print. Nothing is written, but for a model's conversion to the cache."""
-    grid, out = placed(load_grid(recipe, overrides), out, force)
+    sweep, out = placed(load_sweep(recipe, overrides), out, force)
     clock = _Clock()
     # While they are recorded, a warning that every cell has is given once.
     with recorded_warnings():
-        if grid.values:
-            yield from _cells(grid, out, force, clock)
+        if sweep.values:
+            yield from _cells(sweep, out, force, clock)
         else:
-            with checked_experiment(grid.cells[0].file, out, force) as experiment:
+            with checked_experiment(sweep.cells[0].file, out, force) as experiment:
                 yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
     yield f"In all, {duration(clock.total)}. {_CAVEAT}\nNothing was written to {out}."
 
 
-def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
+def _cells(sweep: Sweep, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
     errors = {}
-    for name, cell in zip(records.cell_names(out, grid), grid.cells, strict=True):
+    for name, cell in zip(records.cell_names(out, sweep), sweep.cells, strict=True):
         try:
             with checked_experiment(with_own_study(cell.file, name), out / name, force) as ready:
                 is_finished = records.finished_rows(out / name, identity_of(ready))
@@ -79,7 +79,7 @@ def _cells(grid: Grid, out: Path, force: bool, clock: _Clock) -> Iterator[str]:
         except InputError as error:
             errors[name] = str(error)
     if errors:
-        raise failed_cells(errors, len(grid.cells))
+        raise failed_cells(errors, len(sweep.cells))
 
 
 def _plan(experiment: Experiment) -> Lines:

@@ -11,7 +11,7 @@ from quantlab.runs.experiment import checked_experiment
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.first_defaults import FIRST_HEADERS, with_first_defaults
-from quantlab.runs.recipe.grid import Grid, load_grid
+from quantlab.runs.recipe.sweeps import Sweep, load_sweep
 from quantlab.runs.record import read_record
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
@@ -65,37 +65,37 @@ def run(
     For a sweep, the result's `rows` are by `<cell's folder>/<variant>`, and its `package` is the
     sweep's folder. `force` then replaces only the cells that are unfinished or have changed.
     """
-    grid, out = placed(load_grid(recipe, overrides, methods), out, force)
-    if not grid.values:
-        return run_recipe(grid.cells[0].file, out, force)
-    return _sweep(grid, out, force)
+    sweep, out = placed(load_sweep(recipe, overrides, methods), out, force)
+    if not sweep.values:
+        return run_recipe(sweep.cells[0].file, out, force)
+    return _sweep(sweep, out, force)
 
 
-def placed(grid: Grid, out: str | Path | None, force: bool) -> tuple[Grid, Path]:
-    """The checked folder, and the grid with the defaults that a stored run was made with."""
-    out = Path("runs", grid.source.stem) if out is None else user_path(out)
-    if grid.values:
-        records.check_folder(out, grid, force)
+def placed(sweep: Sweep, out: str | Path | None, force: bool) -> tuple[Sweep, Path]:
+    """The checked folder, and the sweep with the defaults that a stored run was made with."""
+    out = Path("runs", sweep.source.stem) if out is None else user_path(out)
+    if sweep.values:
+        records.check_folder(out, sweep, force)
     elif records.is_sweep(out):
         raise InputError(
             f"{out} holds a sweep, and this is a single run; choose another folder or, to run one "
             "of its cells, give a value as a list, as in --set 'seed=[0]'."
         )
-    folders = [out / name for name in records.cell_names(out, grid)] if grid.values else [out]
+    folders = [out / name for name in records.cell_names(out, sweep)] if sweep.values else [out]
     is_stored = not force and any(read_record(f, force=True).has_first_defaults for f in folders)
-    if is_stored or read_text_file(grid.source).startswith(FIRST_HEADERS):
-        cells = [replace(cell, file=with_first_defaults(cell.file)) for cell in grid.cells]
-        grid = replace(grid, cells=cells)
-    return grid, out
+    if is_stored or read_text_file(sweep.source).startswith(FIRST_HEADERS):
+        cells = [replace(cell, file=with_first_defaults(cell.file)) for cell in sweep.cells]
+        sweep = replace(sweep, cells=cells)
+    return sweep, out
 
 
-def _sweep(grid: Grid, out: Path, force: bool) -> Result:
+def _sweep(sweep: Sweep, out: Path, force: bool) -> Result:
     # With `force` a worker replaces cells, so it cannot share the folder.
-    studies = None if force else _shared_studies(grid)
-    with records.claimed(out, grid, studies) as names, recorded_warnings() as issued:
+    studies = None if force else _shared_studies(sweep)
+    with records.claimed(out, sweep, studies) as names, recorded_warnings() as issued:
         jobs = [
             _Job(out / name, with_own_study(cell.file, name), cell.values)
-            for name, cell in zip(names, grid.cells, strict=True)
+            for name, cell in zip(names, sweep.cells, strict=True)
         ]
         for job in progress.track(jobs, "Checking the sweep's cells"):
             _check(job, force)
@@ -121,18 +121,18 @@ def _sweep(grid: Grid, out: Path, force: bool) -> Result:
     return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
 
 
-def _shared_studies(grid: Grid) -> object:
+def _shared_studies(sweep: Sweep) -> object:
     """What workers must agree on to share the folder; nothing, unless every cell has a storage."""
-    searches = [cell.file.recipe.search for cell in grid.cells]
+    searches = [cell.file.recipe.search for cell in sweep.cells]
     studies = [search.study for search in searches if search and search.storage]
     if len(studies) < len(searches):
         return None
     # The URL is left out, as each machine may reach the database by another name.
-    return [columns(cell.values) for cell in grid.cells], studies
+    return [columns(cell.values) for cell in sweep.cells], studies
 
 
 def _check(job: _Job, force: bool) -> None:
-    """The experiment is dropped again, as a grid's models may not fit in memory together."""
+    """The experiment is dropped again, as a sweep's models may not fit in memory together."""
     try:
         if job.file.recipe.backend == "coreml":
             require_coreml()

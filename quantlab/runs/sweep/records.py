@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from quantlab.mil.provenance import check_version
 from quantlab.runs import folder
-from quantlab.runs.recipe.grid import Grid
+from quantlab.runs.recipe.sweeps import Sweep
 from quantlab.runs.record import is_output
 from quantlab.runs.reports.reading import read_results
 from quantlab.runs.reports.tables import Row
@@ -37,27 +37,27 @@ def is_sweep(out: Path) -> bool:
     return (out / _RECORD).is_file()
 
 
-def cell_names(out: Path, grid: Grid) -> list[str]:
-    return folder_names([cell.values for cell in grid.cells], _read(out).get("cells", {}))
+def cell_names(out: Path, sweep: Sweep) -> list[str]:
+    return folder_names([cell.values for cell in sweep.cells], _read(out).get("cells", {}))
 
 
-def check_folder(out: Path, grid: Grid, force: bool) -> None:
+def check_folder(out: Path, sweep: Sweep, force: bool) -> None:
     """Refuse a folder in which the sweep would replace an input, or a file that no sweep made."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; choose a folder for the sweep.")
     if (out / filenames.RECORD).exists():
         raise InputError(f"{out} holds a single run; choose another folder for the sweep.")
-    recipes = [cell.file.recipe for cell in grid.cells]
-    written = [out / name for name in (*_PRODUCTS, *cell_names(out, grid))]
+    recipes = [cell.file.recipe for cell in sweep.cells]
+    written = [out / name for name in (*_PRODUCTS, *cell_names(out, sweep))]
     folder.check_inputs_outside(recipes, written)
     # A cell's check also refuses a sweep's folder that lies in a package.
-    folder.check_folder(written[-1], recipes[-1], grid.source, force=True, outputs=())
+    folder.check_folder(written[-1], recipes[-1], sweep.source, force=True, outputs=())
     others = [name for name in _PRODUCTS if not (is_sweep(out) and is_output(out / name))]
-    folder.check_unused(out, others, grid.source, force, "sweep")
+    folder.check_unused(out, others, sweep.source, force, "sweep")
 
 
 @contextmanager
-def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
+def claimed(out: Path, sweep: Sweep, studies: object) -> Iterator[list[str]]:
     """Hold the folder, and yield the cells' names. Workers with equal `studies` share it."""
     crew = studies and fingerprint(studies)
     with folder.lock_file(out) as presence:
@@ -68,11 +68,11 @@ def claimed(out: Path, grid: Grid, studies: object) -> Iterator[list[str]]:
                     f"another sweep is writing to {out}; wait, or choose another folder."
                 )
             fcntl.flock(presence, fcntl.LOCK_SH)
-            names = cell_names(out, grid)
-            cells = {name: cell.values for name, cell in zip(names, grid.cells, strict=True)}
+            names = cell_names(out, sweep)
+            cells = {name: cell.values for name, cell in zip(names, sweep.cells, strict=True)}
             _write(out / _RECORD, {"crew": crew, "cells": record.get("cells", {}) | cells})
             with staged(out / filenames.RECIPE) as draft:
-                draft.write_text(_HEADER + grid.dump(), encoding="utf-8")
+                draft.write_text(_HEADER + sweep.dump(), encoding="utf-8")
         yield names
 
 

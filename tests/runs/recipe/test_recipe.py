@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from quantlab.runs.recipe import dump_recipe, load_recipe
 from quantlab.runs.recipe.document import parse_setting
-from quantlab.runs.recipe.grid import load_grid
+from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.support.errors import InputError
 from quantlab.support.shipped import shipped
 
@@ -48,7 +48,7 @@ def test_shipped_recipes_load_and_survive_being_written(name, load, tmp_path):
     (tmp_path / "sample.npz").touch()
     settings = {"model": "an/id", "calibration.data": str(tmp_path)}
     overrides = {key: value for key, value in settings.items() if f"--set {key}=" in text}
-    for cell in load_grid(name, overrides).cells:
+    for cell in load_sweep(name, overrides).cells:
         assert load(dump_recipe(cell.file.recipe)) == cell.file.recipe
 
 
@@ -190,7 +190,7 @@ def test_no_error_shows_a_password(line, setting, tmp_path):
     path = tmp_path / "recipe.yaml"
     path.write_text(FULL.replace("seed: 0", line))
     with pytest.raises(InputError) as raised:
-        load_grid(path, dict([parse_setting(setting)]))
+        load_sweep(path, dict([parse_setting(setting)]))
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 

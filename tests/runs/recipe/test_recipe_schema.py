@@ -83,6 +83,6 @@ def test_the_pattern_takes_the_schemes_that_the_parser_does(name):
 
 
 def test_reading_a_recipe_imports_no_engine():
-    code = "import sys, quantlab.runs.recipe.grid; print(*sys.modules)"
+    code = "import sys, quantlab.runs.recipe.sweeps; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "optuna", "sqlalchemy", "transformers"}.isdisjoint(imported)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantlab.runs.recipe.document import parse_setting
-from quantlab.runs.recipe.grid import load_grid
+from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.runs.sweep.names import folder_names
 from quantlab.support.errors import InputError
 
@@ -19,7 +19,7 @@ calibration: {data: wikitext2-valid}
 def load(tmp_path):
     def call(text, *settings):
         (tmp_path / "recipe.yaml").write_text(text if "model:" in text else BASE + text)
-        return load_grid(tmp_path / "recipe.yaml", dict(map(parse_setting, settings)))
+        return load_sweep(tmp_path / "recipe.yaml", dict(map(parse_setting, settings)))
 
     return call
 

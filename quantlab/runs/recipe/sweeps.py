@@ -33,7 +33,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Sweep:
     """A recipe with no `values` is a plain one, and has one cell."""
 
     cells: Sequence[Cell]
@@ -44,7 +44,7 @@ class Grid:
         return self.cells[0].file.document.path
 
     def dump(self) -> str:
-        """A recipe for the same grid, with overrides applied and paths made absolute."""
+        """A recipe for the same sweep, with overrides applied and paths made absolute."""
         data = _given(self.cells[0].file.recipe)
         for key in map(parse_key, self.values):
             if isinstance(section := _at(data, key[:-1]), dict):
@@ -62,9 +62,9 @@ class _Axis:
     is_pinned: bool = False
 
 
-def load_grid(
+def load_sweep(
     name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
-) -> Grid:
+) -> Sweep:
     """Read a recipe that may be a sweep. An override of a swept key pins it."""
     document, settings = open_recipe(name), {}
     for dotted, value in (overrides or {}).items():
@@ -98,7 +98,7 @@ def load_grid(
             )
     if len({_at(cell.file.document.data, _STORAGE) for cell in cells} - {None}) > 1:
         raise fault(cells[-1].file.document.origin(_STORAGE), _ONE_STORAGE)
-    return Grid(cells, {show(key): list(by_index.values()) for key, by_index in values.items()})
+    return Sweep(cells, {show(key): list(by_index.values()) for key, by_index in values.items()})
 
 
 def _find_axes(document: Document, settings: Mapping[Key, Any]) -> dict[Key, _Axis]:
