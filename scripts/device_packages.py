@@ -48,7 +48,7 @@ class Subject:
     scheme: str = "int8"
     os: int = 18
     codes: Callable[[Site, Scheme], Codes] = rounded
-    unsigned_int8: bool = False
+    unsigned_codes: bool = False
     shapes: Sequence[tuple[int, ...]] = ()
 
     def write(self, folder: Path) -> Package:
@@ -56,7 +56,9 @@ class Subject:
         prepared = prepare(self.source(), [scheme], [], self.os)
         plan, stem = prepared.uniform(scheme), re.sub(r"[ ,]+", "_", self.name)
         out = folder / (stem if len(prepared.package.parts) > 1 else f"{stem}.mlpackage")
-        return write_plan(prepared.package, plan, out, self.codes, unsigned_int8=self.unsigned_int8)
+        return write_plan(
+            prepared.package, plan, out, self.codes, unsigned_codes=self.unsigned_codes
+        )
 
 
 def subjects() -> Iterator[Subject]:
@@ -66,7 +68,7 @@ def subjects() -> Iterator[Subject]:
         # Before iOS 18, other ops hold the codes.
         if scheme.min_os(DTYPES["fp16"]) < 18:
             yield Subject(f"{name}, iOS 16", _layers, name, os=16)
-    yield Subject("int8, iOS 16, unsigned", _layers, os=16, unsigned_int8=True)
+    yield Subject("int8, iOS 16, unsigned", _layers, os=16, unsigned_codes=True)
     yield Subject("int8, iOS 17", _layers, os=17)
     yield Subject("int8, iOS 26", _layers, os=26)
     for name in ("fp16", "int8", "lut4"):

@@ -24,8 +24,8 @@ def quantize_command(
         bool,
         typer.Option(help="Leave fixed tables, routers and weights that would grow as they are."),
     ] = True,
-    unsigned_int8: Annotated[
-        bool, typer.Option("--unsigned-int8", help="Before iOS 18, store int8 as unsigned codes.")
+    unsigned_codes: Annotated[
+        bool, typer.Option("--unsigned-codes", help="Before iOS 18, store int8 as unsigned codes.")
     ] = False,
     force: Force = False,
     trust_remote_code: TrustOption = False,
@@ -46,10 +46,13 @@ def quantize_command(
     prepared = prepare(_repaired(source) if repair else source, [parsed], [], target, protect)
     plan = prepared.uniform(parsed)
     warn_of_surprises(plan, None)
-    options = {"scheme": parsed.name, "protect": protect, "unsigned_int8": unsigned_int8}
+    options: dict[str, object] = {"scheme": parsed.name}
+    options |= ({} if protect else {"protect": False}) | (
+        {"unsigned_codes": True} if unsigned_codes else {}
+    )
     metadata = quantize_metadata(source, model, prepared.package.os, repair, options)
     written = write_plan(
-        prepared.package, plan, out, metadata=metadata, unsigned_int8=unsigned_int8
+        prepared.package, plan, out, metadata=metadata, unsigned_codes=unsigned_codes
     )
     packages = {"float": source, "quantized": written}
     count = prepared.survey.weight_count

@@ -55,7 +55,7 @@ def quantize_metadata(
     recipe = {
         "model": str(path.resolve()) if path.exists() else model,
         "target": {"os": f"ios{os}"},
-        "repair": repair,
+        **({"repair": True} if repair else {}),
         "quantize": {**options, "method": "rtn"},
     }
     return as_metadata(source, describe(source, recipe))

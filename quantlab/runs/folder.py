@@ -193,7 +193,9 @@ def _begin(
     elif {*own} - {RECIPE}:
         _check_same_run(out, known_as)
     kept = [] if force else own
-    replace(record, files=sorted({*kept, *record.files})).write(out)
+    # The other outputs are recorded once they are made.
+    early = {RECIPE, *filenames.ABOUT_THE_SEARCH}.intersection(record.files)
+    replace(record, files=sorted({*kept, *early})).write(out)
 
 
 def _check_same_run(out: Path, known_as: Sequence[Mapping[str, Any]]) -> None:

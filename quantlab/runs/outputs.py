@@ -38,20 +38,19 @@ def staged_outputs(out: Path) -> Iterator[Path]:
     """A folder to write in. An earlier run's outputs stay in `out` until the new ones are whole."""
     with staged_together(out) as draft:
         yield draft
-        record = read_record(out)
-        for name in record.as_found(out).files:
-            if name in filenames.ABOUT_THE_PACKAGE and not (draft / name).exists():
-                (out / name).unlink()
-    # The report comes next, and is made from the files that the record lists.
-    kept = [name for name in record.as_found(out).files if name != filenames.REPORT]
-    replace(record, files=[*kept, filenames.REPORT]).write(out)
+        record, new = read_record(out).as_found(out), {path.name for path in draft.iterdir()}
+        stale = set(record.files).intersection(filenames.ABOUT_THE_PACKAGE) - new
+        for name in stale:
+            (out / name).unlink()
+        # The report comes next, and is made from the files that the record lists.
+        replace(record, files=sorted({*record.files, *new} - stale | {filenames.REPORT})).write(out)
 
 
 def write_packages(
     experiment: Experiment, variants: Mapping[str, Variant], out: Path, scratch: Path
 ) -> dict[str, Package]:
     """Each variant as it is read back from disk. Only `quantized` is written to `out`."""
-    source, unsigned = experiment.model.source, experiment.recipe.quantize.unsigned_int8
+    source, unsigned = experiment.model.source, experiment.recipe.quantize.unsigned_codes
     metadata, packages = provenance.as_metadata(source, _record(experiment)), {"float": source}
     if experiment.model.repairs:
         packages["float"] = repaired = experiment.model.repaired

@@ -100,7 +100,7 @@ def _confirm(
     variant = search.fitter.fit(space.plan(choices), search.fitter.method)
     with scratch_folder() as scratch:
         place = folder.model_path(scratch / "confirm", variant.package)
-        package = variant.write(place, recipe.quantize.unsigned_int8)
+        package = variant.write(place, recipe.quantize.unsigned_codes)
         runners = {"": problem.task.runner(load_model(package, recipe))}
         metrics = score(problem.task, runners, problem.reference, problem.samples)[""]
         release_constants(problem.reference)

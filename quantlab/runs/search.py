@@ -153,7 +153,7 @@ def _scorer(
 
     if limit and limit.needs_transcripts:
         place = folder.model_path(scratch / "trial", partition.package)
-        unsigned = recipe.quantize.unsigned_int8
+        unsigned = recipe.quantize.unsigned_codes
         return PackageScorer(task, reference, runner, samples, candidates, place, unsigned)
     scorer = WeightScorer(runner(partition.package), reference, task, samples, scratch)
     return PlanScorer(scorer, candidates, [*partition.free, *partition.fixed])

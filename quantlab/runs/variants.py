@@ -64,10 +64,10 @@ class Variant:
     columns: Mapping[str, object] = field(default_factory=dict)
 
     def write(
-        self, out: Path, unsigned_int8: bool, metadata: Mapping[str, str] | None = None
+        self, out: Path, unsigned_codes: bool, metadata: Mapping[str, str] | None = None
     ) -> Package:
         codes = self.source.codes
-        return write_plan(self.package, self.plan, out, codes, metadata, self.extra, unsigned_int8)
+        return write_plan(self.package, self.plan, out, codes, metadata, self.extra, unsigned_codes)
 
     def is_same_package(self, other: "Variant") -> bool:
         is_alike = self.source is other.source or self.source == Rounding() == other.source

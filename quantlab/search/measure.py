@@ -63,7 +63,7 @@ class PackageScorer:
     samples: Sequence[Sample]
     candidates: Candidates
     place: Path
-    unsigned_int8: bool = False
+    unsigned_codes: bool = False
     _expected: dict[int, Outputs] = field(default_factory=dict)
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
@@ -73,7 +73,9 @@ class PackageScorer:
             recorded_warnings(),
             warnings.catch_warnings(action="ignore", category=QuantlabWarning),
         ):
-            written = write_plan(source, plan, self.place, codes, unsigned_int8=self.unsigned_int8)
+            written = write_plan(
+                source, plan, self.place, codes, unsigned_codes=self.unsigned_codes
+            )
         runner = self.runner_of(written)
         for index, sample in enumerate(self.samples):
             with torch.inference_mode():

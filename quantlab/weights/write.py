@@ -27,12 +27,12 @@ def write_plan(
     codes: Callable[[Site, Scheme], Codes] = rounded,
     metadata: Mapping[str, str] | None = None,
     extra: Sequence[Replacement] = (),
-    unsigned_int8: bool = False,
+    unsigned_codes: bool = False,
 ) -> Package:
     """Write the package with each site stored as planned, and return it as read back.
 
     `extra` replaces constants that are not sites. Several packages go in the folder `out`.
-    `unsigned_int8` avoids signed codes before iOS 18, which some devices are reported to misread.
+    `unsigned_codes` avoids signed codes before iOS 18, which some devices are reported to misread.
     """
     changed = changes(plan)
     losses: dict[str, list[str]] = {}
@@ -44,7 +44,7 @@ def write_plan(
                 losses.setdefault(loss, []).append(f"'{site.name}' gets {scheme.name}; {remedy}")
             stored = scheme.store(encoded, site.layout, site.dtype, site.os)
             advance()
-            return as_unsigned(stored) if unsigned_int8 else stored
+            return as_unsigned(stored) if unsigned_codes else stored
 
         replacements = [
             Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()

@@ -15,7 +15,7 @@ ADDED_KEYS = {
     "repair": False,
     "calibration.bos": False,
     "quantize.protect": False,
-    "quantize.unsigned_int8": False,
+    "quantize.unsigned_codes": False,
 }
 """Keys that format 1 lacked, and the values that give its behaviour. A run's record leaves out a
 key at such a value, so that it equals the record of the same run in format 1."""

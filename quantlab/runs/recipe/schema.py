@@ -174,7 +174,7 @@ class Quantize(Section):
         default=True,
         description="Leave fixed tables, routers and weights that would grow in float.",
     )
-    unsigned_int8: bool = Field(
+    unsigned_codes: bool = Field(
         default=False, description="Before iOS 18, store int8 as unsigned codes of equal value."
     )
     rules: list[RuleConfig] = Field(

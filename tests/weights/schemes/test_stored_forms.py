@@ -164,7 +164,7 @@ def test_the_command_raises_the_os_only_for_the_newer_palettes(layouts, cli, tmp
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
-def test_unsigned_int8_holds_the_same_values_and_is_still_int8(layouts, dtype, tmp_path, cli):
+def test_unsigned_codes_holds_the_same_values_and_is_still_int8(layouts, dtype, tmp_path, cli):
     def with_lowest_code(site, scheme):
         encoded = rounded(site, scheme)
         encoded.codes[0, 0] = -128
@@ -172,7 +172,7 @@ def test_unsigned_int8_holds_the_same_values_and_is_still_int8(layouts, dtype, t
 
     source = layouts(16, dtype)
     signed, unsigned = (
-        write_plan(source, uniform(source, "int8"), out, with_lowest_code, unsigned_int8=flag)
+        write_plan(source, uniform(source, "int8"), out, with_lowest_code, unsigned_codes=flag)
         for flag, out in enumerate([tmp_path / "s.mlpackage", tmp_path / "u.mlpackage"])
     )
     for package, zero_point in ((signed, np.int8(0)), (unsigned, np.uint8(128))):
@@ -188,10 +188,10 @@ def test_unsigned_int8_holds_the_same_values_and_is_still_int8(layouts, dtype, t
 
 
 @pytest.mark.parametrize(("name", "os"), [("int8", 18), ("uint8-sym", 16), ("lut4", 16)])
-def test_unsigned_int8_changes_no_other_form(layouts, name, os, tmp_path):
+def test_unsigned_codes_changes_no_other_form(layouts, name, os, tmp_path):
     source = layouts(os, "fp16")
     first, second = (
-        write_plan(source, uniform(source, name), tmp_path / f"{on}.mlpackage", unsigned_int8=on)
+        write_plan(source, uniform(source, name), tmp_path / f"{on}.mlpackage", unsigned_codes=on)
         for on in (False, True)
     )
     assert first.digest == second.digest
