@@ -12,6 +12,13 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"llama", "postgres"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 def _absent(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

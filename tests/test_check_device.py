@@ -17,6 +17,8 @@ from quantlab.support.errors import InputError
 from quantlab.weights.schemes import SCHEMES
 from quantlab.weights.schemes.half import Half
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
@@ -75,7 +77,6 @@ def test_off_a_mac_it_writes_and_runs_none(checked):
         checked("--only", "lut5")
 
 
-@pytest.mark.slow
 def test_each_choice_is_really_made(script):
     rows = written(script, "uint4-sym-b32", "int8, iOS 16", "int8, stacked", "repaired", "shapes")
     for row in rows.values():
@@ -93,14 +94,12 @@ def test_each_choice_is_really_made(script):
         assert [call.inputs["x"].shape[1] for call in rows[name].case.calls] == [256, 64, 1024]
 
 
-@pytest.mark.slow
 def test_attention_is_written_both_ways(script):
     rows = written(script, "prefill").values()
     kinds = [{op.type for op in row.package.functions[0].ops} for row in rows]
     assert ["scaled_dot_product_attention" in ops for ops in kinds] == [False, True]
 
 
-@pytest.mark.slow
 def test_wrong_numbers_a_refusal_and_a_crash_each_cost_one_cell(checked, monkeypatch):
     def spoil(unit, outputs):
         if unit == "CPU_AND_GPU":

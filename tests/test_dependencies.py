@@ -6,6 +6,7 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -27,6 +28,7 @@ def imported_names():
                 yield node.module.partition(".")[0]
 
 
+@pytest.mark.slow
 def test_the_source_imports_what_is_declared_and_nothing_else():
     providers = packages_distributions()
     names = set(imported_names()) - sys.stdlib_module_names - {"quantlab"}

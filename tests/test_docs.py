@@ -31,7 +31,7 @@ from quantlab.runs.recipe.sweeps import load_sweep
 EXAMPLES = [example for page in PAGES for example in examples_of(page)]
 API = ROOT / "docs/api.md"
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 def each(language):

@@ -15,6 +15,8 @@ from run_files import write_recipe
 
 from quantlab.cli import COMMANDS
 
+pytestmark = pytest.mark.slow
+
 OWN_LINE = re.compile(r".*: done in [\d.]+ s|warning: .*")
 FOR_HELP = {
     *("quantlab", "typer", "click", "shellingham", "annotated_doc"),

@@ -17,7 +17,7 @@ from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.weights.schemes import SCHEMES, Codes, Scheme
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @dataclass(frozen=True)

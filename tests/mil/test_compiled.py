@@ -231,6 +231,7 @@ def places(value):
 ODD_VALUES = [None, -1, 2**70, 1.5, "", "[[1]]", "Image", "State", "\ud800", [], [1, "a"], {"a": 1}]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(data=st.data(), value=st.sampled_from(ODD_VALUES))
 def test_any_change_to_metadata_raises_nothing_but_input_errors(compiled_parts, data, value):

@@ -18,6 +18,7 @@ def test_the_table_is_current():
     assert script["TABLE"].read_text() == script["table"](), f"run python {GENERATOR}"
 
 
+@pytest.mark.slow
 def test_upgrading_and_validating_import_nothing_heavy():
     code = (
         "import sys, quantlab.mil.upgrade, quantlab.mil.opsets as opsets;"

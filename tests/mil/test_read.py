@@ -105,6 +105,7 @@ def test_a_git_lfs_pointer(path, file):
     refused(path, "Git LFS pointer.*git lfs pull")
 
 
+@pytest.mark.slow
 def test_weights_cut_off_anywhere(path):
     whole = (path / WEIGHTS).read_bytes()
     for length in range(len(whole)):
@@ -112,6 +113,7 @@ def test_weights_cut_off_anywhere(path):
         refused(path, "weight.bin is cut off")
 
 
+@pytest.mark.slow
 def test_a_model_file_cut_off_anywhere(path):
     whole = (path / SPEC).read_bytes()
     for length in range(len(whole)):
@@ -239,6 +241,7 @@ def damaged(tmp_path_factory):
     return copy_of("plain", tmp_path_factory.mktemp("damaged"))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(data=st.data(), file=st.sampled_from([SPEC, WEIGHTS]), byte=st.integers(0, 255))
 def test_any_damaged_byte_raises_nothing_but_input_errors(damaged, data, file, byte):

@@ -170,6 +170,7 @@ def norms(request, tmp_path_factory):
     return source, write_package(repaired, folder / "repaired.mlpackage"), repairs
 
 
+@pytest.mark.slow
 def test_every_norm_is_repaired_once_and_the_result_loads(norms):
     _, repaired, repairs = norms
     assert [found.kind for found in repairs] == ["norm"] * len(NORMS)
@@ -282,6 +283,7 @@ def test_norms_that_are_safe_or_cannot_be_kept_exact_are_left(tmp_path):
     assert repair(source) == (source, [])
 
 
+@pytest.mark.slow
 def test_our_own_conversion_needs_no_repair(llama_package):
     package = read_package(llama_package)
     assert repair(package) == (package, [])
@@ -466,6 +468,7 @@ def test_weights_keep_their_names_roles_and_values_and_the_gain_still_folds(tmp_
     assert Package(source.path, source.spec, source.blobs).digest == digest != repaired.digest
 
 
+@pytest.mark.slow
 def test_every_part_function_and_stage_is_repaired(tmp_path):
     def save(name, body):
         return build(tmp_path / f"{name}.mlpackage", body, [(SHAPE, "fp16")])

@@ -129,6 +129,7 @@ def tensors(draw):
     return dtype, draw(arrays(dtype.numpy, shapes, elements=elements))
 
 
+@pytest.mark.slow
 @given(tensors())
 def test_any_tensor_survives_as_text(tensor):
     dtype, values = tensor
@@ -141,6 +142,7 @@ def test_any_string_survives_as_text(text):
     assert value_of(f"string({nested(text)})").immediateValue.tensor.strings.values == [text]
 
 
+@pytest.mark.slow
 def test_conformance_programs_survive_as_text(shared):
     """The messages that coremltools wrote are the oracle, down to each value's field."""
     seen = set()
@@ -265,6 +267,7 @@ PIECES = re.findall(r'"[^"]*"|[\w.+-]+|\s+|.', SAMPLE)
 ODD_PIECES = ["", "9" * 5000, "-1", "0", "nan", "1e999", "\x00", "\ud800", "٣", '"', "\\", "[]"]
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     st.dictionaries(
@@ -278,6 +281,7 @@ def test_swapped_tokens_raise_nothing_but_input_errors(changes):
     read_as_far_as_a_package("".join(changes.get(i, piece) for i, piece in enumerate(PIECES)))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.integers(0, len(SAMPLE)), st.integers(0, 40), st.binary(max_size=3))
 def test_damaged_bytes_raise_nothing_but_input_errors(start, length, inserted):

@@ -18,6 +18,8 @@ from quantlab.mil.validate import validate, validate_program
 from quantlab.mil.write import write_package
 from quantlab.support.errors import InputError, QuantlabWarning
 
+pytestmark = pytest.mark.slow
+
 
 def upgraded(source, os, out):
     """The package as written after an upgrade, and checked."""

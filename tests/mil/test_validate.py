@@ -506,6 +506,7 @@ def test_the_manifest_must_list_the_weights(good, tmp_path):
         validate(read_package(path))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(data=st.data())
 def test_a_damaged_op_raises_nothing_but_an_input_error(good, data):

@@ -15,6 +15,7 @@ from run_files import read_csv, write_recipe
 import quantlab
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning"),
     pytest.mark.usefixtures("stored"),
 ]

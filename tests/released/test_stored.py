@@ -10,6 +10,7 @@ from run_files import load_study, read_csv, weight_file
 import quantlab
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning"),
     pytest.mark.usefixtures("stored"),
 ]

@@ -28,6 +28,7 @@ def recipe(llama_package, texts, tmp_path, monkeypatch):
     return lambda **keys: write_recipe(tmp_path / "mine.yaml", **defaults | keys)
 
 
+@pytest.mark.slow
 def test_the_plan_and_size_are_those_of_the_run(recipe, cli, tmp_path):
     rules = [{"role": "embedding", "scheme": "int8"}]
     path, out = recipe(quantize={"scheme": "int4-b32", "rules": rules}), tmp_path / "run"
@@ -53,6 +54,7 @@ def test_times_scale_one_forward_pass(method, seconds, recipe, cli, tmp_path):
     assert not list((tmp_path / "cache").rglob("*.np*"))
 
 
+@pytest.mark.slow
 def test_a_sweep_of_searches_counts_shared_work_once(recipe, cli, tmp_path):
     search = {"budget": {"bits_per_weight": [6, 7, 1]}, "schemes": ["int4", "int8"], "samples": 2}
     path, out = recipe(quantize={"method": "gptq"}, search=search), tmp_path / "sweep"
@@ -68,6 +70,7 @@ def test_a_sweep_of_searches_counts_shared_work_once(recipe, cli, tmp_path):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_finished_cells_cost_nothing(recipe, cli, tmp_path):
     quantlab.run(recipe(seed=[0], evaluate=None), tmp_path / "sweep")
     path = recipe(seed=[0, 1], evaluate=None)

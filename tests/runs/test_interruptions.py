@@ -23,6 +23,8 @@ from quantlab.cli import main
 from quantlab.mil.read import read_package
 from quantlab.support.scratch import clear_abandoned
 
+pytestmark = pytest.mark.slow
+
 POINTS = 20
 
 

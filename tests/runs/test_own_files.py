@@ -26,6 +26,7 @@ def are_kept(folder, names):
     return all((folder / name).read_text() == MINE for name in names)
 
 
+@pytest.mark.slow
 def test_files_that_the_recipe_does_not_write_are_never_touched(small_recipe, cli, tmp_path):
     plant(out := tmp_path / "out", UNWRITTEN)
     for flags in ([], [], ["--force"], ["--force", "--set", "quantize.scheme=int4"]):
@@ -51,6 +52,7 @@ def test_a_file_in_the_way_is_named_before_it_is_replaced(has_run, small_recipe,
     assert len(read_csv(out / "samples.csv")) == 6
 
 
+@pytest.mark.slow
 def test_a_table_of_the_run_goes_with_its_package(small_recipe, cli, tmp_path):
     out = tmp_path / "out"
     assert cli("run", small_recipe(evaluate=True), "--out", out)[0] == 0
@@ -63,6 +65,7 @@ def test_a_table_of_the_run_goes_with_its_package(small_recipe, cli, tmp_path):
     assert (out / "samples.csv").read_text() == saved_again
 
 
+@pytest.mark.slow
 def test_a_record_of_format_1_claims_only_what_such_a_run_wrote(small_recipe, cli, tmp_path):
     out = tmp_path / "out"
     old = {"quantize": {"protect": False, "negative_scales": True}}
@@ -88,6 +91,7 @@ def test_a_record_cannot_claim_other_files(small_recipe, cli, tmp_path):
     assert are_kept(tmp_path, ["beside.mlpackage", "out/notes.txt"])
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_a_users_table(small_recipe, cli, tmp_path):
     out, recipe = tmp_path / "out", small_recipe(quantize={"scheme": ["int8", "int4"]})
     assert cli("run", recipe, "--out", out)[0] == 0

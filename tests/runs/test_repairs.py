@@ -20,6 +20,7 @@ def check_runs_in_fp16(package):
     np.testing.assert_allclose(actual, expected, atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [GPTQ, {"repair": True}, {"repair": True, "evaluate": True}])
 def test_a_run_repairs_and_lists_it(keys, small_recipe, tmp_path):
     result = quantlab.run(small_recipe(**keys), tmp_path / "out")
@@ -31,6 +32,7 @@ def test_a_run_repairs_and_lists_it(keys, small_recipe, tmp_path):
     assert not [text for text in result.warnings if "overflow" in text]
 
 
+@pytest.mark.slow
 def test_every_variant_is_scored_repaired(small_recipe, tmp_path):
     recipe = small_recipe(**GPTQ, evaluate=True, precision="fp16", baselines=["uint8"])
     rows = quantlab.run(recipe, tmp_path / "out").rows
@@ -38,6 +40,7 @@ def test_every_variant_is_scored_repaired(small_recipe, tmp_path):
     assert min(row["sqnr_db"] for row in rows.values()) > 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [GPTQ | {"repair": False}, {"evaluate": True}])
 def test_without_a_repair_the_warning_names_it(keys, small_recipe, tmp_path):
     result = quantlab.run(small_recipe(**keys), tmp_path / "out")

@@ -15,7 +15,7 @@ import quantlab
 from quantlab.mil.read import read_package
 from quantlab.weights.sites import survey
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @pytest.fixture

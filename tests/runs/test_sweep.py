@@ -14,7 +14,7 @@ from quantlab.runs.sweep import records
 from quantlab.support import cache
 from quantlab.support.errors import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import pytest
 import quantlab
 from quantlab.mil.read import read_package
 
+pytestmark = pytest.mark.slow
+
 CASE_COUNT = 1554
 FP16_PRECISION = 2**-10
 

@@ -309,6 +309,7 @@ def test_leading_programs_run_with_one_warning():
     assert (len(caught), later, list(whole.outputs)) == (1, [], ["z"])
 
 
+@pytest.mark.slow
 def test_a_real_detector_runs_up_to_its_suppression_stage(shared):
     path = shared / "models" / "packages" / "yolov8n_pipeline.mlpackage"
     with pytest.raises(InputError, match=r"nonMaximumSuppression.*function=\"model0\""):

@@ -61,6 +61,7 @@ def volume_layers():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("os", [15, 18])
 @pytest.mark.parametrize(
     ("make", "x"),
@@ -108,6 +109,7 @@ def test_odd_padding_goes_to_the_side_that_the_pad_type_names(pad_type, margins)
     assert_close(result[0, 0], np.correlate(np.pad(x, margins), weight)[::2])
 
 
+@pytest.mark.slow
 @given(windows)
 def test_conv_transpose_is_the_adjoint_of_conv(window):
     weight = floats(6, 2, 3, 2)
@@ -126,6 +128,7 @@ def test_conv_quantized_scales_each_output_channel():
     assert_close(call("conv_quantized", x=IMAGE, weight=codes, **quantized), expected, 1e-4)
 
 
+@pytest.mark.slow
 @given(st.integers(4, 9), st.integers(2, 4), st.integers(1, 2), st.integers(0, 1), st.booleans())
 def test_pools_in_ceil_mode_match_torch(size, kernel, stride, pad, exclude):
     x = floats(1, 2, size)

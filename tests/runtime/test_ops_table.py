@@ -206,6 +206,7 @@ def leaves(arguments):
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+@pytest.mark.slow
 def test_the_table_is_the_registry():
     names = {name for opset in OPSETS for name in registered(opset)}
     assert OPS.keys() | DECODERS.keys() == names | {"write_state"}

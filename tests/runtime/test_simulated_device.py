@@ -13,7 +13,7 @@ from simulated_device import DEVICE, DeviceFaultError, simulated_device
 
 import quantlab
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 SEARCH = {"budget": {"bits_per_weight": 7}, "trials": 2, "samples": 1, "schemes": ["lut3", "int8"]}
 MIXED = [{"role": "mlp", "scheme": "lut3-g16"}, {"role": "embedding", "scheme": "uint4-b16-float"}]
@@ -62,7 +62,6 @@ def compare(tmp_path, monkeypatch):
     return call
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -128,7 +127,6 @@ def _whisper(folder, request):
     return whisper_models.save_whisper(folder), audio, "kl", {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("make", [_cached, _tensors, _image, _embedding, _ctc, _whisper])
 def test_each_task_takes_gradients_calibrates_distills_and_scores(compare, make, request, tmp_path):
     (folder := tmp_path / "inputs").mkdir()

@@ -13,6 +13,7 @@ def total(table, choices):
     return table[np.arange(len(table)), list(choices)].sum()
 
 
+@pytest.mark.slow
 @given(st.integers(1, 6), st.integers(1, 4), st.floats(0, 1.2), st.booleans(), st.integers(0, 9999))
 def test_the_allocation_equals_exhaustive_search(sites, schemes, room, ties, seed):
     generator = np.random.default_rng(seed)

@@ -10,7 +10,7 @@ from run_files import load_study, read_csv, weight_file
 import quantlab
 from quantlab.runs.variants import Fitter, Rounding
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from quantlab.search.measure import PlanScorer
 from quantlab.search.study.objective import is_behind
 from quantlab.weights.schemes import parse_scheme
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 def test_a_probe_is_the_loss_of_a_package_with_that_site_alone(recipe, texts, tmp_path):

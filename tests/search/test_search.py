@@ -15,7 +15,7 @@ import quantlab
 from quantlab.search.measure import PlanScorer
 from quantlab.tasks.task import NonFiniteOutputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 def test_the_search_fills_the_budget_and_beats_the_uniform_plan(recipe, tmp_path):

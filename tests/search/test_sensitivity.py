@@ -38,6 +38,7 @@ def estimated_over_measured(model, task, samples):
     return estimated / [[measured(site, matrix) for matrix in alternatives(site)] for site in sites]
 
 
+@pytest.mark.slow
 def test_estimates_match_the_measured_kl_of_each_site_alone(llama_package, texts):
     model = quantlab.load(llama_package, device="cpu")
     task = TASKS["causal-lm"](model, None)

@@ -18,7 +18,7 @@ import quantlab
 from quantlab.search.study.address import parse_address
 from quantlab.search.study.objective import Objective
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 WORKER = """
 import os, pathlib, sys, time

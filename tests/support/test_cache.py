@@ -152,6 +152,7 @@ def test_an_absent_cache_is_not_made_by_looking_at_it(root, cli):
     assert not root.exists()
 
 
+@pytest.mark.slow
 def test_two_processes_make_each_entry_once_while_a_third_clears(root, tmp_path):
     names = [f"candidates/{cache.fingerprint(n % 4)}/{n}" for n in range(40)]
 

@@ -13,6 +13,8 @@ from quantlab.support.errors import DiskFullError, InputError, writing
 from quantlab.support.files import scratch_folder, staged, staged_together
 from quantlab.support.scratch import clear_abandoned, discard
 
+pytestmark = pytest.mark.slow
+
 PARTS = ("encoder", "decoder")
 
 

@@ -57,6 +57,7 @@ def save_samples(folder, seeds):
     return folder
 
 
+@pytest.mark.slow
 def test_a_new_task_is_calibrated_searched_and_reported(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(TASKS, "margin", ENTRY)
     test = save_samples(tmp_path / "test", range(50, 54))

@@ -51,6 +51,7 @@ def every_consumer(path, os, dtype):
     return build(path, body, [((4, 64), kind), ((1, 64, 5, 5), kind), ((3,), "int32")], os)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "os", "dtype"),
     [
@@ -201,6 +202,7 @@ def test_nothing_is_replaced_unasked_and_the_input_never(cli, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_quantizing_imports_neither_torch_nor_coremltools(tmp_path):
     source = linear_package(tmp_path / "float.mlpackage", normal(48, 64))
     command = ["quantize", source, "--scheme", "int8", "--out", tmp_path / "q.mlpackage"]
@@ -226,6 +228,7 @@ def test_every_real_package_is_listed(shared):
     assert found == {*REAL, "legacy_neural_network"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["uint8", "int4-b32"])
 @pytest.mark.parametrize(
     "name", [*(f"packages/{n}.mlpackage" for n in REAL), "compiled/silero_v6_fp16.mlmodelc"]

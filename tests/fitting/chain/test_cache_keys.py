@@ -12,6 +12,7 @@ from quantlab.fitting.chain.steps import resolve
 from quantlab.weights.schemes import parse_scheme
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 def test_bfloat16_changes_the_entries_that_depend_on_it_and_not_the_study_key(
     llama_package, texts, tmp_path, monkeypatch

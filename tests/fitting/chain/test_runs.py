@@ -16,7 +16,7 @@ import quantlab
 from quantlab.fitting.chain import run as fitting
 from quantlab.fitting.methods import distill
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @pytest.fixture

@@ -101,6 +101,7 @@ def tolerance(family):
     return 0.02 if "8" in family else 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "size"),
     [(np.float16, size) for size in (0.02, 500, 60_000, 65_504)]
@@ -114,6 +115,7 @@ def test_large_and_ordinary_weights_decode_closely(method, family, groups, dtype
     assert worst_row_error(encode(weight, method, family, groups), weight) < tolerance(family)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_zeros_stay_zero_and_a_tiny_row_survives(method, family, groups, dtype):
     weight = np.random.default_rng(0).uniform(-1, 1, (24, COLUMNS))
@@ -125,6 +127,7 @@ def test_zeros_stay_zero_and_a_tiny_row_survives(method, family, groups, dtype):
     assert worst_row_error(decoded[1:], weight[1:]) < tolerance(family)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("live", [0, COLUMNS // 2])
 def test_dead_inputs_keep_their_weights(method, family, groups, live):
     weight = np.random.default_rng(0).uniform(-1, 1, (12, COLUMNS)).astype(np.float16)

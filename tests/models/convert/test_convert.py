@@ -19,6 +19,8 @@ from quantlab.support.trust import trusting
 from quantlab.tasks.tokenizer import tokenizer_name
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=(1, LENGTH))
 
 
@@ -74,7 +76,6 @@ def test_a_conversion_is_cached_until_the_weights_change(tmp_path, monkeypatch):
     assert open_model(str(tmp_path), length=8).digest != first.digest
 
 
-@pytest.mark.slow
 def test_a_damaged_conversion_is_made_again(llama, llama_package, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTLAB_CACHE", str(tmp_path))
     monkeypatch.setattr(
@@ -112,7 +113,6 @@ def test_the_key_covers_the_files_that_a_model_names(file, content, named, llama
     assert key_after(named, "one") != key_after(named, "two") == key_after("notes.txt", "mine")
 
 
-@pytest.mark.slow
 def test_a_revision_is_taken_and_recorded_offline(llama, llama_package, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))

@@ -14,6 +14,8 @@ from quantlab.models.convert import open_model
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 TOKENS = np.random.default_rng(7).integers(VOCABULARY, size=LENGTH)
 
 

@@ -14,6 +14,8 @@ from quantlab.mil.read import read_package
 from quantlab.models.convert.pt2 import load_pt2
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 
 class Network(torch.nn.Module):
     def __init__(self):

@@ -28,6 +28,7 @@ def mentions(texts, words):
     return [text for text in texts if words in text]
 
 
+@pytest.mark.slow
 def test_the_embedder_has_171_weights_and_4_quantized_tables(inspected):
     report = inspected("embedder.mil")
     weights = report["weights"]
@@ -47,6 +48,7 @@ def test_the_embedder_has_171_weights_and_4_quantized_tables(inspected):
     ]
 
 
+@pytest.mark.slow
 def test_the_embedders_recipe_marks_its_accident(shared):
     text = write_recipe(inspect_model(shared / "dumps/embedder.mil"))
     assert YAML(typ="safe").load(text) == {
@@ -57,6 +59,7 @@ def test_the_embedders_recipe_marks_its_accident(shared):
     assert "NOT EXACT" not in text
 
 
+@pytest.mark.slow
 def test_the_speech_decoders_shapes_come_from_its_offsets(inspected):
     report = inspected("tts_step.mil")
     weights = report["weights"]
@@ -76,6 +79,7 @@ def test_the_speech_decoders_shapes_come_from_its_offsets(inspected):
     assert (report["os"], report["truncated"], report["warnings"]) == ("ios17", False, [])
 
 
+@pytest.mark.slow
 def test_the_language_models_tied_embedding_is_one_weight(inspected):
     report = inspected("llm_step.mil")
     [tied] = [weight for weight in report["weights"] if 217232 in weight["shape"]]
@@ -116,6 +120,7 @@ def test_the_vision_tower_is_cut_off_and_has_a_custom_op(inspected, shared):
     assert roles["p_blocks_9_mlp_up_proj_weight"] == "unknown"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["embedder", "llm_step", "depth_decoder"])
 def test_shapes_recovered_from_a_stripped_dump_are_the_true_ones(shared, name):
     text = (shared / "dumps" / f"{name}.mil").read_text()
@@ -160,6 +165,7 @@ def test_a_pipelines_other_stages_are_named(shared):
     assert mentions(report.unknown, "nonMaximumSuppression")
 
 
+@pytest.mark.slow
 def test_inspection_imports_neither_torch_nor_coremltools(shared):
     command = [sys.executable, "-X", "importtime", "-m", "quantlab", "inspect"]
     done = subprocess.run(

@@ -18,6 +18,8 @@ from quantlab.weights.schemes import parse_scheme
 from quantlab.weights.sites import survey
 from quantlab.weights.write import write_plan
 
+pytestmark = pytest.mark.slow
+
 SCHEMES = (
     *("fp16", "int8", "uint8", "uint8-sym", "int4", "int4-b32", "uint4-b16", "int4-b128"),
     *("uint4-b32-float", "lut2", "lut3-g16", "lut4-g32", "lut2-g64"),

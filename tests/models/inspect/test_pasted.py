@@ -66,6 +66,7 @@ def strip(text):
     return re.sub(r"<[^>]*>", "", text)
 
 
+@pytest.mark.slow
 @given(pastes=PASTES)
 def test_decoration_changes_nothing(text, folder, pastes):
     assert inspected(paste(text, pastes), folder).to_json() == inspected(text, folder).to_json()
@@ -97,6 +98,7 @@ def test_a_dump_that_lost_its_start_is_read_from_the_next_statement(text, folder
     assert "lost its beginning" in summarize(report)
 
 
+@pytest.mark.slow
 @given(data=st.data(), is_stripped=st.booleans())
 def test_damage_gives_a_report_or_one_message(text, folder, data, is_stripped):
     pieces = re.findall(r"\w+|\W", strip(text) if is_stripped else text)

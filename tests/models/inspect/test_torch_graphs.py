@@ -107,12 +107,14 @@ def test_a_module_gives_its_layers_weights(graphs, inspected, form):
         assert weights[f"{layer}.weight"] == (tuple(parameters[f"{layer}.weight"].shape), (role,))
 
 
+@pytest.mark.slow
 @given(form=st.sampled_from(FORMS), pastes=PASTES)
 def test_decoration_changes_nothing(graphs, inspected, form, pastes):
     text = graphs[form][0]
     assert inspected(paste(text, pastes)).to_json() == inspected(text).to_json()
 
 
+@pytest.mark.slow
 @given(form=st.sampled_from(FORMS), pastes=PASTES, data=st.data())
 def test_a_cut_is_reported_and_adds_nothing(graphs, inspected, form, pastes, data):
     text = graphs[form][0]

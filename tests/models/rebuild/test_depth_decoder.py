@@ -33,6 +33,7 @@ def error(path, reference, function):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 def test_both_functions_are_calibrated_and_quantized(shared, tmp_path):
     source = rebuild(shrunk.depth_decoder(shared, tmp_path), tmp_path / "depth.mlpackage").path
     overrides = {"model": str(source)}

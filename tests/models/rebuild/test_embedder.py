@@ -12,7 +12,7 @@ from quantlab.mil.constexpr import constant_value
 from quantlab.mil.read import read_package
 from quantlab.models.rebuild import rebuild
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 _QUANTIZED = re.compile(
     r"(\w+) = constexpr_blockwise_shift_scale\(data = tensor<(\w+), \[([\d, ]+)\]>"

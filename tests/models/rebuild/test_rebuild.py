@@ -180,6 +180,7 @@ def test_rotary_tables_rotate(style, rebuilt):
     np.testing.assert_allclose(value("sine"), np.sin(angles), atol=1e-3)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     dtype=st.sampled_from(["int4", "uint4", "int8", "uint8"]),
@@ -273,6 +274,7 @@ def test_every_storage_decodes_to_a_weight(kind, tmp_path):
         assert 2900 < np.count_nonzero(decoded) <= 3001
 
 
+@pytest.mark.slow
 def test_the_same_dump_gives_the_same_bytes_without_torch(tmp_path):
     dump = linear_dump(tmp_path / "a.mil", FITTED["grouped palette"][1])
     here = rebuild(dump, tmp_path / "here.mlpackage")
@@ -296,6 +298,7 @@ def test_a_pasted_dump_is_rebuilt_by_the_command(cli, tmp_path):
     assert read_package(out).digest == rebuild(clean, tmp_path / "clean.mlpackage", True).digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -318,6 +321,7 @@ def test_compiled_models_run_finite_in_half_precision(name, sizes, shared, tmp_p
     assert all(np.isfinite(output).all() and output.any() for output in outputs.values())
 
 
+@pytest.mark.slow
 def test_repairs_are_announced(shared, tmp_path):
     with pytest.warns(QuantlabWarning) as caught:
         rebuild(shared / "models/compiled/minilm_l6_v2_b.mlmodelc", tmp_path / "m.mlpackage", True)

@@ -56,6 +56,7 @@ def assert_stored_as_in_dump(package, in_dump, dtype, zero_point):
     assert len({op.attributes["scale"].blob for op in ops}) == len(ops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "dtype", "zero_point"),
     [({}, "int8", 0), ({"quantize.scheme": "uint8-sym"}, "uint8", 127)],

@@ -194,6 +194,7 @@ def test_no_error_shows_a_password(line, setting, tmp_path):
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
+@pytest.mark.slow
 @given(st.integers(0, len(FULL)), st.integers(0, 8), st.text(":-{}[],&*!#?'\"\n 1a.~/", max_size=4))
 def test_a_damaged_recipe_loads_or_gives_a_clear_error(tmp_path_factory, start, cut, inserted):
     path = tmp_path_factory.getbasetemp() / "damaged.yaml"

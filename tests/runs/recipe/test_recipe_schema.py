@@ -25,6 +25,7 @@ def faults(text):
     return [error.json_path for error in Draft202012Validator(SCHEMA).iter_errors(recipe)]
 
 
+@pytest.mark.slow
 def test_the_committed_schema_is_current(cli):
     Draft202012Validator.check_schema(SCHEMA)
     assert cli("schema") == (0, TEXT, ""), "renew it: quantlab schema > recipe.schema.json"
@@ -82,6 +83,7 @@ def test_the_pattern_takes_the_schemes_that_the_parser_does(name):
     assert bool(re.search(pattern, name)) == is_scheme
 
 
+@pytest.mark.slow
 def test_reading_a_recipe_imports_no_engine():
     code = "import sys, quantlab.runs.recipe.sweeps; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -87,6 +87,7 @@ def test_the_browser_would_notice_markup(tab, tmp_path):
     assert tab.evaluate("window.ran") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "places"), [("language", 6), ("speech", 3), ("sweep", 4)])
 def test_names_and_transcripts_stay_text(tab, tmp_path, kind, places):
     tables = language_tables(name=MARKUP, model=MARKUP, warnings=MARKUP, data=MARKUP)

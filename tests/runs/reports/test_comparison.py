@@ -227,6 +227,7 @@ def test_names_stay_text_in_the_comparison(cli, tmp_path):
     assert "=1+1 @SUM(1)" in sections(tmp_path / "comparison.html")["summary"]
 
 
+@pytest.mark.slow
 @given(
     text=st.text('=+-@\t\n",;1.e aé', min_size=1).filter(str.strip),
     value=st.floats(allow_nan=False, width=32),

@@ -134,6 +134,7 @@ def test_any_file_may_be_absent(tmp_path, absent):
     assert ("has not finished" in report(tmp_path, tables)["verdict"]) == (absent == "results")
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(data=st.data())
 def test_a_spoilt_cell_gives_a_report_or_a_message(tmp_path_factory, data):
@@ -161,6 +162,7 @@ def test_marks_lie_where_the_axis_says(log, middle):
     assert float(labels["100"][:-1]) == high
 
 
+@pytest.mark.slow
 def test_the_plot_of_the_readme_is_drawn_without_torch(tmp_path):
     model = {"model": "HuggingFaceTB/SmolLM2-135M"}
     for bits in (4, 6):

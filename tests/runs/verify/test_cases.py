@@ -80,6 +80,7 @@ def test_a_state_carries_over_from_call_to_call(tmp_path, monkeypatch):
     assert replay(model, case).reaches(40, 1)
 
 
+@pytest.mark.slow
 def test_a_large_call_is_stored_small(tmp_path):
     shape = (4, 512, 1024)
     path = build(tmp_path / "m.mlpackage", lambda x: mb.tanh(x=x, name="y"), [(shape, "fp32")])

@@ -21,7 +21,7 @@ from quantlab.runs.verify import recording
 from quantlab.runs.verify.cases import read_cases
 from quantlab.runtime.ops import OPS
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ from quantlab.runtime.coreml import CoreMLModel, loaded, why_no_coreml
 from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.support.files import check_package_out
 
+pytestmark = pytest.mark.slow
+
 
 def verified(cli, path):
     status, output, errors = cli("verify", path, "--json")
@@ -168,7 +170,6 @@ def test_a_hang_costs_a_unit_and_a_crash_of_the_plan_only_the_shares(cli, monkey
     assert ("coreml_ane_sqnr_db" in found, "coreml_ane_share_ane" in found) == (True, False)
 
 
-@pytest.mark.slow
 def test_a_child_is_kept_until_it_crashes_or_hangs(capfd):
     with child_process(timeout=120) as child:
         first = child.call(os.getpid)
@@ -185,7 +186,6 @@ def test_a_child_is_kept_until_it_crashes_or_hangs(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.slow
 def test_a_crash_leaves_an_error_and_the_next_unit_goes_on(cli, monkeypatch):
     path = feature_packages.package("plain")
     pretend_to_be_a_mac(monkeypatch)

@@ -228,6 +228,7 @@ def test_named_sets_are_the_same_from_the_hub_and_from_disk(tmp_path, monkeypatc
         read("stsb-dev")
 
 
+@pytest.mark.slow
 def test_the_shared_speakers_are_disjoint(shared, monkeypatch):
     monkeypatch.setenv("QUANTLAB_DATA", str(shared / "data"))
     sets = [read(f"librispeech-{name}") for name in ("calibration", "test")]
@@ -276,6 +277,7 @@ def test_a_repository_of_archives(streaming, tmp_path, monkeypatch):
     assert (found.name, found.transcript, found.seconds) == ("a.wav", "words", 0.5)
 
 
+@pytest.mark.slow
 def test_a_stream_does_not_stay_in_memory(monkeypatch):
     content = encoded(noise(3))
     columns = {"audio": [{"bytes": content, "path": None}] * 200, "text": ["a"] * 200}
@@ -291,6 +293,7 @@ def test_a_stream_does_not_stay_in_memory(monkeypatch):
     assert peak < 50 * len(content)
 
 
+@pytest.mark.slow
 def test_local_files_are_read_without_heavy_imports(clips, tmp_path):
     write_csv(tmp_path / "metadata.csv", clips)
     code = (

@@ -123,6 +123,7 @@ def test_a_hugging_face_repository(streaming, tmp_path, monkeypatch):
         assert holds(DataSource(str(source))) == "images"
 
 
+@pytest.mark.slow
 def test_the_photographs_of_scikit_image(monkeypatch):
     whole, first, second = (
         {picture.digest for picture in read(f"skimage-{name}")}

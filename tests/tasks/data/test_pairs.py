@@ -36,6 +36,7 @@ def test_pairs_as_people_save_them(delimiter, mark, title, header, tmp_path):
 SENTENCES = st.text('ab ,;"\n\té|', min_size=1).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(SENTENCES, SENTENCES, st.floats(0, 5)), min_size=1, max_size=4),
     st.sampled_from(",;\t|"),

@@ -63,6 +63,7 @@ def test_csv_as_spreadsheets_save_it(delimiter, title, tmp_path):
     assert read(headless, column=1) == JOINED
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text('ab ,;"\n\té|\u2028', min_size=1).filter(str.strip), min_size=1, max_size=5)
 )

@@ -28,7 +28,7 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.runner import whole
 from quantlab.weights.sites import survey
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 TOKENS = np.random.default_rng(3).integers(VOCABULARY, size=SLOTS)
 SAMPLE = Sample("tokens", "", dict)

@@ -27,6 +27,8 @@ from quantlab.tasks.embedding.embedding import Embedding
 from quantlab.tasks.embedding.pooling import read_pooling
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 MODES = ("lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
 LENGTH = 16
 

@@ -22,6 +22,8 @@ from quantlab.tasks.image.image import Image
 from quantlab.tasks.score import score
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 COLOURS = {"red": (200, 40, 40), "sea_green": (40, 200, 40), "2": (40, 40, 200)}
 CLASSES = ["Red, crimson", "sea green", "blue"]
 RESNET = {"embedding_size": 16, "hidden_sizes": [32], "depths": [1], "layer_type": "basic"}

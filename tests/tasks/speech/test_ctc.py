@@ -20,6 +20,8 @@ from quantlab.tasks.data.audio import Utterance
 from quantlab.tasks.speech.ctc import Ctc
 from quantlab.weights.sites import survey
 
+pytestmark = pytest.mark.slow
+
 HOP = 320
 WEIGHT = normal(len(LETTERS), 1, HOP, dtype=np.float32)
 

@@ -20,9 +20,13 @@ from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.speech.whisper import UtteranceOutputs, split_at_pauses
 from quantlab.weights.sites.parts import survey_parts
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:on some utterances the decoder never ended", "error:the positions of this model cannot"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:on some utterances the decoder never ended",
+        "error:the positions of this model cannot",
+    ),
+]
 
 
 @pytest.fixture(scope="module")

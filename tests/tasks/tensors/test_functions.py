@@ -62,6 +62,7 @@ def methods(result):
     return {row["shape"]: (row["method"], row["scheme"]) for row in rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["subfolders", "apart", "together", "prefixed"])
 def test_every_function_is_calibrated_and_scored(form, model, cli, tmp_path):
     result = run(
@@ -87,6 +88,7 @@ def test_every_function_is_calibrated_and_scored(form, model, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_search_weighs_functions_with_unequal_data(model, tmp_path):
     save(tmp_path / "data", "subfolders", range(8), ["first"])
     data = save(tmp_path / "data", "subfolders", range(3), ["second"])
@@ -96,6 +98,7 @@ def test_the_search_weighs_functions_with_unequal_data(model, tmp_path):
     assert {"sqnr_db.first.y", "sqnr_db.second.y"} <= result.rows["quantized"].keys()
 
 
+@pytest.mark.slow
 def test_a_function_without_data_is_rounded_and_not_searched(model, tmp_path):
     result = run(
         tmp_path,

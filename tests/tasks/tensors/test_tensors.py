@@ -10,7 +10,7 @@ from run_files import read_csv, write_recipe
 
 import quantlab
 
-pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
 SHAPE = (1, 16, 8, 8)
 
@@ -201,7 +201,6 @@ def test_a_compiled_model_is_calibrated_and_written_as_a_package(shared, tmp_pat
     assert fitted.rows["quantized"]["sqnr_db"] > plain.rows["quantized"]["sqnr_db"]
 
 
-@pytest.mark.slow
 def test_a_search_ranks_weights_behind_quantized_activations(tmp_path):
     gains = {"faint": 0.01, "strong": 1.0}
 

@@ -50,6 +50,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("is_weighted", [False, True])
 @pytest.mark.parametrize(("entries", "excess"), [(2, 0.002), (8, 0.002), (16, 0.005), (64, 0.03)])
@@ -66,6 +67,7 @@ def test_tables_are_near_the_optimum(draw, is_weighted, entries, excess):
         assert error <= (1 + excess) * least_error(group, np.tile(importance, 4), entries)
 
 
+@pytest.mark.slow
 @given(
     data=st.data(),
     bits=st.sampled_from([1, 2, 3, 4, 6, 8]),

@@ -71,6 +71,7 @@ def uniform(package, name):
     return dict.fromkeys(survey(package).sites, parse_scheme(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "os", "dtype"), FORMS)
 def test_a_package_holds_what_was_encoded_in_the_bytes_planned(layouts, name, os, dtype, tmp_path):
     source = layouts(os, dtype)
@@ -152,6 +153,7 @@ def test_a_plan_that_does_not_suit_its_target_warns(layouts, name, compute, word
     assert [words in str(warning.message) for warning in recwarn] == ([True] if words else [])
 
 
+@pytest.mark.slow
 def test_the_command_raises_the_os_only_for_the_newer_palettes(layouts, cli, tmp_path):
     def quantize(name, *options):
         out = tmp_path / f"{name}.mlpackage"
