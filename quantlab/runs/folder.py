@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -72,7 +73,8 @@ def check_folder(
         raise InputError(f"{out} is a file; choose a folder for the run.")
     if any(is_package(str(folder)) for folder in (out, *out.resolve().parents) if folder.suffix):
         raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
-    own = read_record(out, force).as_found(out).files
+    record = read_record(out, force)
+    own = [*record.as_found(out).files, *{RESULTS}.intersection(record.files)]
     has_parts = sum(name.endswith(".mlpackage") for name in outputs) > 1
     for model in map(Path, recipe.model_paths):
         if has_parts and lies_in(model, out) and lies_in(out, model):
@@ -183,7 +185,8 @@ def _begin(
 ) -> None:
     # A package that a killed run set aside must not come back after `force` has cleared the rest.
     clear_abandoned(out)
-    own = read_record(out, force).as_found(out).files
+    earlier = read_record(out, force)
+    own = earlier.as_found(out).files
     if force:
         # A file that is in the way stays until it is replaced, but a study is opened in place.
         for name in {*own, *{STUDY} & {*record.files}} - {RECIPE}:
@@ -192,6 +195,10 @@ def _begin(
                 discard(out / f"{STUDY}-journal")
     elif {*own} - {RECIPE}:
         _check_same_run(out, known_as)
+    if RESULTS in earlier.files and RESULTS not in own and (out / RESULTS).exists():
+        aside = next(p for n in count(1) if not (p := out / f"results-{n}.csv.old").exists())
+        (out / RESULTS).rename(aside)
+        warn(f"{RESULTS} is damaged or is not the run's own, so it was moved to {aside.name}.")
     kept = [] if force else own
     # The other outputs are recorded once they are made.
     early = {RECIPE, *filenames.ABOUT_THE_SEARCH}.intersection(record.files)

@@ -17,7 +17,7 @@ from quantlab.cli import COMMANDS
 
 pytestmark = pytest.mark.slow
 
-OWN_LINE = re.compile(r".*: done in [\d.]+ s|warning: .*")
+OWN_LINE = re.compile(r".*: done in [\d.]+ s|(warning:|Computing on|First sample of) .*")
 FOR_HELP = {
     *("quantlab", "typer", "click", "shellingham", "annotated_doc"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_inspection", "typing_extensions"),

@@ -81,6 +81,7 @@ def test_only_new_or_changed_cells_run_again(recipe, ran, tmp_path):
     (out / "seed=0/results.csv").write_text("damaged")
     run(recipe(seed=[0, 1, 2]))
     assert ran == ["seed=0", "seed=1"]
+    assert (out / "seed=0/results-1.csv.old").read_text() == "damaged"
 
     data = tmp_path / "test.txt"
     data.write_text(" ".join(reversed(data.read_text().split())))

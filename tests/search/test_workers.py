@@ -22,10 +22,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.Qua
 
 WORKER = """
 import os, pathlib, sys, time
-from quantlab import cli, pipeline
-from quantlab.search.objective import Objective
+from quantlab import cli
+from quantlab.runs import pipeline
+from quantlab.search.study.objective import Objective
 signs, stalls = pathlib.Path(sys.argv.pop(1)), sys.argv.pop(1) == "stalls"
-score, write = Objective.score, pipeline.baselines
+score, write = Objective.score, pipeline.write_packages
 def meet_and_score(objective, trial):
     (signs / f"trial {trial.number} by {os.getpid()}").touch()
     while len({sign.name.split()[-1] for sign in signs.iterdir()}) < 3 or stalls:
@@ -34,7 +35,7 @@ def meet_and_score(objective, trial):
 def count_and_write(*arguments):
     (signs / f"written by {os.getpid()}").touch()
     return write(*arguments)
-Objective.score, pipeline.baselines = meet_and_score, count_and_write
+Objective.score, pipeline.write_packages = meet_and_score, count_and_write
 cli.main()
 """
 
