@@ -21,9 +21,10 @@ from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import fit_plan, split_off
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.steps import resolve
-from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
+from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.mil.package import Package
 from quantlab.models.convert import open_model
+from quantlab.runtime.lazy_weights import LazyWeights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import QuantlabWarning
 from quantlab.tasks import TASKS
@@ -73,7 +74,9 @@ def stages(
 
     def trial() -> float:
         codes = {site: candidates.codes(site, own) for site, own in plan.items()}
-        weights = stand_ins(plan, lambda site: decoded_weight(site, codes[site], model.device))
+        weights = LazyWeights().of(
+            plan, lambda site: decoded_weight(site, codes[site], model.device)
+        )
         return float(np.mean(list(scorer.losses(weights))))
 
     def best() -> float | None:

@@ -6,6 +6,7 @@ import typer
 
 from quantlab.cli.options import (
     Force,
+    MemoryOption,
     OsOption,
     PackageOut,
     TaskOption,
@@ -46,10 +47,7 @@ def convert_command(
         bool,
         typer.Option("--fused-attention", help="Write attention as one op, which needs iOS 18."),
     ] = False,
-    memory: Annotated[
-        str | None,
-        typer.Option(help="Refuse a conversion that needs more memory than this, such as 8GB."),
-    ] = None,
+    memory: MemoryOption = None,
     force: Force = False,
     trust_remote_code: TrustOption = False,
 ) -> None:

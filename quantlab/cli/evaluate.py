@@ -9,6 +9,7 @@ from typer import Option
 from quantlab.cli import options
 from quantlab.cli.options import any_case, not_empty
 from quantlab.support.errors import InputError, recorded_warnings
+from quantlab.support.memory import limited_to
 from quantlab.support.trust import trusting
 
 
@@ -56,6 +57,7 @@ def eval_command(
     ] = None,
     streaming: Annotated[bool, Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, Option(min=1, help="Read only the first rows.")] = None,
+    memory: options.MemoryOption = None,
     trust_remote_code: options.TrustOption = False,
 ) -> None:
     """Score a package by running it on data."""
@@ -68,7 +70,7 @@ def eval_command(
     chosen = column and _column(column)
     source = DataSource(data, split, config, chosen, streaming, rows, fields, bos=not no_bos)
     scored: list[dict[str, Any]] = []
-    with recorded_warnings() as issued, trusting(trust_remote_code):
+    with recorded_warnings() as issued, trusting(trust_remote_code), limited_to(memory):
         row = evaluate(
             model,
             source,

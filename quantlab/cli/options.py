@@ -42,6 +42,9 @@ TaskOption = Annotated[
         callback=any_case,
     ),
 ]
+MemoryOption = Annotated[
+    str | None, typer.Option("--memory", help="The most memory to use, such as 8GB.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite existing output.")]
 TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Allow the model's own code to run.")

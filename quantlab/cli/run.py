@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from quantlab.cli.options import Force, TrustOption, not_empty
+from quantlab.cli.options import Force, MemoryOption, TrustOption, not_empty
 
 
 def run_command(
@@ -26,8 +26,10 @@ def run_command(
     ] = None,
     force: Force = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only show the plan, its size and a rough time.")
+        bool,
+        typer.Option("--dry-run", help="Only show the plan, and its size, memory, disk and time."),
     ] = False,
+    memory: MemoryOption = None,
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Run a recipe: calibrate, search, write a package and score it."""
@@ -39,6 +41,8 @@ def run_command(
     overrides = dict(map(parse_setting, settings or []))
     if trust_remote_code:
         overrides["trust_remote_code"] = True
+    if memory:
+        overrides["memory"] = memory
     if dry_run:
         for text in preview(recipe, out, overrides, force):
             print(text, flush=True)

@@ -6,9 +6,12 @@ from quantlab.models.convert import is_hugging_face, open_model
 from quantlab.models.convert.source import find_source
 from quantlab.runs.advice import warn_if_poor
 from quantlab.runs.data import first_sample
+from quantlab.runs.memory import checked_needs, sizes_of
+from quantlab.runs.recipe.schema import Data, Recipe
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
 from quantlab.runtime.model import Model
+from quantlab.runtime.store import bounded
 from quantlab.runtime.tensors import describe_device
 from quantlab.support import progress
 from quantlab.support.errors import InputError, unknown
@@ -80,9 +83,14 @@ def evaluate(
     chosen.check(data)
     progress.say(f"Computing on {describe_device(scored.device)}.")
     progress.say(first_sample(chosen, data))
-    sizes = size_columns(scored.package, survey_parts(scored.package).weight_count)
-    float_runner = None if against is None else chosen.runner(against)
-    scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
+    survey, alike = (
+        survey_parts(scored.package),
+        Recipe(model=model, evaluate=Data(data=source.data)),
+    )
+    sizes = size_columns(scored.package, survey.weight_count)
+    with bounded(checked_needs(alike, sizes_of(survey), []).room):
+        float_runner = None if against is None else chosen.runner(against)
+        scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
     if not is_rebuilt(scored.package):
         warn_if_poor(scores["model"])
     return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}

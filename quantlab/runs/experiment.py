@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.mil.parts import file_names
-from quantlab.models.convert import pinned
+from quantlab.models.convert import is_hugging_face, pinned
 from quantlab.runs import folder
 from quantlab.runs.data import RunData, open_data
 from quantlab.runs.goals import fix_unjudged, make_goal
+from quantlab.runs.memory import Needs, checked_needs, needs_before_converting, sizes_of
 from quantlab.runs.model import FloatModel, open_float_model
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.first_defaults import warn_of_first_defaults
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.recipe.search import SearchConfig
+from quantlab.runtime import store
 from quantlab.search.goal import Goal
 from quantlab.search.space import make_space
 from quantlab.support import cache
+from quantlab.support.memory import limited_to
 from quantlab.support.trust import trusting
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
@@ -48,6 +51,7 @@ class Experiment:
     model: FloatModel
     data: RunData | None
     search: SearchProblem | None
+    needs: Needs
 
     @property
     def partition(self) -> SitePartition:
@@ -82,22 +86,27 @@ class Experiment:
 
 
 def set_up(file: RecipeFile) -> Experiment:
-    model = open_float_model(file)
-    data = open_data(file.recipe, model.partition.package)
-    search = _search_problem(file.recipe, model, data) if data else None
-    return Experiment(_resolved(file.recipe, model, data), model, data, search)
+    if is_hugging_face(file.recipe.model):
+        needs_before_converting(file)
+    recipe, model = file.recipe, open_float_model(file)
+    needs = checked_needs(recipe, sizes_of(model.partition.survey), model.chains.values())
+    with store.bounded(needs.room):
+        data = open_data(recipe, model.partition.package)
+        search = _search_problem(recipe, model, data) if data else None
+    return Experiment(_resolved(recipe, model, data), model, data, search, needs)
 
 
 @contextmanager
 def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Experiment]:
     """The experiment, once it is known that it may write to `out`. Nothing is written there."""
     recipe, path = file.recipe, file.document.path
-    with trusting(recipe.trust_remote_code), cache.session():
+    with trusting(recipe.trust_remote_code), cache.session(), limited_to(recipe.memory):
         folder.check_folder(out, recipe, path, force, folder.outputs_of(recipe))
         warn_of_first_defaults(file)
         experiment = set_up(file)
         folder.check_folder(out, recipe, path, force, experiment.outputs)
-        yield experiment
+        with store.bounded(experiment.needs.room):
+            yield experiment
 
 
 def _search_problem(recipe: Recipe, model: FloatModel, data: RunData) -> SearchProblem | None:

@@ -40,6 +40,7 @@ _RESUMABLE = (
     "evaluate",
     "baselines",
     "device",
+    "memory",
     "task",
     "tokenizer",
     "model",

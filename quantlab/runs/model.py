@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from quantlab.fitting.chain.steps import Step, label, resolve
 from quantlab.mil.dtypes import DTYPES
@@ -59,6 +60,14 @@ def open_float_model(file: RecipeFile) -> FloatModel:
     return FloatModel(source, convert, repaired, repairs, partition, schemes, chains, baselines)
 
 
+def conversion_options(recipe: Recipe) -> dict[str, Any]:
+    """The arguments of `open_model` for a Hugging Face model."""
+    data = recipe.calibration or recipe.evaluate
+    task = recipe.task or (implied_task(data.source) if data else None)
+    given = (recipe.convert or Convert()).model_dump(exclude_none=True)
+    return given | {"os": recipe.target.os_number, "task": task, "is_task_implied": not recipe.task}
+
+
 def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
     """The model, and the options that it was converted with."""
     given, os = (recipe.convert or Convert()).model_dump(exclude_none=True), recipe.target.os_number
@@ -67,9 +76,7 @@ def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
         if ignored := ", ".join(given.keys() - options.keys()):
             warn(f"`convert` is ignored for {ignored}, as the model is not from Hugging Face.")
         return open_model(recipe.model, **options, os=os), Convert(**options) if options else None
-    data = recipe.calibration or recipe.evaluate
-    task = recipe.task or (implied_task(data.source) if data else None)
-    source = open_model(recipe.model, **given, os=os, task=task, is_task_implied=not recipe.task)
+    source = open_model(recipe.model, **conversion_options(recipe))
     converter = CONVERTERS.get(source.metadata.get("quantlab.task", ""))
     defaults = {k: v for k, v in converter.options.items() if v is not None} if converter else {}
     return source, Convert.model_validate(defaults | options | given)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -26,12 +26,19 @@ from quantlab.runtime.names import PRECISIONS
 from quantlab.runtime.ops import OPS
 from quantlab.runtime.ops.quantization import straight_through
 from quantlab.runtime.quantizers import activation_codes, is_quantizer
+from quantlab.runtime.recompute import advance_in_blocks, step_bytes
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence, signature_of
+from quantlab.runtime.state import StateCell
+from quantlab.runtime.store import Store, kept
 from quantlab.runtime.tensors import carrier, to_value
 from quantlab.support.errors import InputError, first_line, unknown
 
 # What torch and NumPy raise for operands of the wrong shape, kind or range.
 _REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AttributeError, OverflowError)
+
+_LARGEST_TRANSPOSED = 2**21
+"""A CPU multiplies a few percent faster by a matrix that is held column by column. A larger one
+is slow to transpose, and may be decoded again for each sample."""
 
 Weights = Mapping[Op, Tensor]
 """Tensors that stand in for the results of constant ops."""
@@ -39,7 +46,7 @@ Weights = Mapping[Op, Tensor]
 Watchers = Mapping[Op, Callable[[Mapping[str, Any]], None]]
 """Functions that are shown an op's arguments each time that it is about to run."""
 
-Observer = Callable[[Mapping[str, Any], Tensor], None]
+Observer = Callable[[Mapping[str, Any], Tensor], object]
 """Is shown an op's arguments and then its result, on which it may ask for a gradient."""
 
 _observers: ContextVar[Mapping[Op, Observer] | None] = ContextVar("observers", default=None)
@@ -96,7 +103,7 @@ class Executor:
         self._fuses = fuses and precision == "fp32"
         self.codes = activation_codes(function)
         self.steps: dict[Block, list[Instruction]] = {}
-        self._constants: dict[Argument, Any] = {} if beside is None else beside._constants
+        self._constants: Store = Store() if beside is None else beside._constants
         self._prepare(function.block)
 
     def start(
@@ -113,26 +120,24 @@ class Executor:
         return Executor(self.function, self.device, "fp32", self, False) if self._fuses else self
 
     def constant(self, argument: Argument) -> Any:
-        """A constant's value, decoded on first use and then kept."""
-        if argument not in self._constants:
-            array = constant_value(self.function, argument)
-            if array is None:
-                raise KeyError(f"'{argument}' is not live at this point of the execution")
-            # A tensor made in inference mode could not be used for gradients later.
-            with torch.inference_mode(False):
-                value = to_value(array, self.device)
-                # A CPU multiplies a few percent faster by a matrix that is held column by column.
-                is_weight = self.device.type == "cpu" and self._is_linear_weight(argument)
-                self._constants[argument] = value.T.contiguous().T if is_weight else value
-        return self._constants[argument]
+        """A constant's value, decoded on first use and kept while the store has room."""
+        return self._constants.get(argument, partial(self._decoded, argument))
 
-    @property
-    def decoded_bytes(self) -> int:
-        return sum(value.nbytes for value in self._constants.values())
+    @cached_property
+    def step_bytes(self) -> tuple[list[int], list[int]]:
+        return step_bytes(self)
 
     def release_constants(self) -> None:
         """Free the decoded constants. Any that is needed again is decoded again."""
         self._constants.clear()
+
+    def _decoded(self, argument: Argument) -> Any:
+        array = constant_value(self.function, argument)
+        if array is None:
+            raise KeyError(f"'{argument}' is not live at this point of the execution")
+        value = to_value(array, self.device)
+        is_small = self.device.type == "cpu" and array.size < _LARGEST_TRANSPOSED
+        return value.T.contiguous().T if is_small and self._is_linear_weight(argument) else value
 
     def _is_linear_weight(self, argument: Argument) -> bool:
         uses = self.function.consumers(argument) if isinstance(argument, str) else []
@@ -193,8 +198,8 @@ class Execution:
         self, executor: Executor, inputs: Mapping[str, Any], weights: Weights, watchers: Watchers
     ) -> None:
         self.executor, self._function = executor, executor.function
-        self._weights, self._watchers = weights, watchers
-        self._observers = _observers.get() or {}
+        self._weights, self.watchers = weights, watchers
+        self.observers = _observers.get() or {}
         self._steps = executor.steps[executor.function.block]
         self._emptied: dict[str, str] = {}
         self.position = 0
@@ -217,10 +222,19 @@ class Execution:
 
     def finish(self) -> dict[str, Any]:
         """Run the remaining ops, and return the function's outputs."""
-        if (steer := _steering.get()) is not None and not self._watchers:
+        if (steer := _steering.get()) is not None and not self.watchers:
             steer(self)
+        if torch.is_grad_enabled():
+            advance_in_blocks(self)
         self.advance(len(self._steps))
         return {name: self._value(name, self.values) for name in self._function.block.outputs}
+
+    def set_aside(self) -> None:
+        """Hold the live values within the store's room, while other executions take their turns."""
+        for name, value in self.values.items():
+            if isinstance(value, StateCell):
+                value.value = kept(value.value)
+            self.values[name] = kept(value)
 
     def advance(self, stop: int) -> None:
         while self.position < stop:
@@ -254,8 +268,8 @@ class Execution:
         op = step.op
         try:
             arguments = self._arguments(step, scope)
-            if op in self._watchers:
-                self._watchers[op](arguments)
+            if op in self.watchers:
+                self.watchers[op](arguments)
             result = step.function(**arguments)
             results = () if result is None else result if isinstance(result, tuple) else (result,)
             outputs = list(zip(op.outputs.items(), results, strict=True))
@@ -278,8 +292,8 @@ class Execution:
             is_half = self.executor.precision == "fp16" and declared.dtype.name == "fp16"
             if is_half and isinstance(value, Tensor):
                 value = round_to_half(value, op, self._function, arguments.values())
-            if op in self._observers and torch.is_grad_enabled():
-                self._observers[op](arguments, value)
+            if op in self.observers and torch.is_grad_enabled():
+                self.observers[op](arguments, value)
             scope[name] = value
         for name in step.last_reads:
             del scope[name]

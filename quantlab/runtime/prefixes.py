@@ -11,6 +11,7 @@ from torch import Tensor
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Execution, Executor, steered
 from quantlab.runtime.graph import reads
+from quantlab.runtime.store import counted, room
 
 _STOPS = 12
 _KEPT_BYTES = 2**29
@@ -43,7 +44,7 @@ class Prefixes:
 
     def __init__(self, ops: Collection[Op], samples: int) -> None:
         self._ops = ops
-        self._room = _KEPT_BYTES // (_STOPS * samples)
+        self._room = min(_KEPT_BYTES, room() / 8) / (_STOPS * samples)
         self._trails: dict[int, _Trail] = {}
         self._readers: dict[Executor, list[tuple[int, Op]]] = {}
 
@@ -86,7 +87,9 @@ class Prefixes:
                 execution.advance(position)
                 values = dict(execution.values)
                 if _fits(values.values(), self._room):
-                    stops.append(_Stop(position, now[:count], values))
+                    stops.append(
+                        _Stop(position, now[:count], {n: counted(v) for n, v in values.items()})
+                    )
 
     def _first_readers(self, executor: Executor) -> list[tuple[int, Op]]:
         """Each replaceable constant with the first step that reads it, in the order of those."""
@@ -100,7 +103,7 @@ class Prefixes:
         return self._readers[executor]
 
 
-def _fits(values: Collection[Any], room: int) -> bool:
+def _fits(values: Collection[Any], room: float) -> bool:
     return all(isinstance(value, Tensor) for value in values) and (
         sum(value.untyped_storage().nbytes() for value in values) <= room
     )

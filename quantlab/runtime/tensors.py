@@ -81,9 +81,11 @@ def carrier(dtype: DType) -> torch.dtype:
     return torch.bool if dtype.name == "bool" else torch.int32
 
 
-def to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+def to_tensor(
+    array: np.ndarray, device: torch.device, floats: torch.dtype = torch.float32
+) -> Tensor:
     """A copy of an array, in its carrier type."""
-    dtype = {"f": torch.float32, "b": torch.bool}.get(array.dtype.kind, torch.int32)
+    dtype = {"f": floats, "b": torch.bool}.get(array.dtype.kind, torch.int32)
     if any(stride < 0 for stride in array.strides):
         array = array.copy()
     with warnings.catch_warnings():

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.scorer import WeightScorer
-from quantlab.fitting.statistics.matrices import decoded_weight, stand_ins
+from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.mil.package import Package
+from quantlab.runtime.lazy_weights import LazyWeights
 from quantlab.runtime.prefixes import Prefixes
 from quantlab.support.errors import QuantlabWarning, recorded_warnings
 from quantlab.tasks.data.samples import Sample
@@ -32,22 +33,23 @@ class PlanScorer:
         self, scorer: WeightScorer, candidates: Candidates, sites: Collection[Site]
     ) -> None:
         self._scorer, self._candidates = scorer, candidates
-        self._decoded: dict[Site, tuple[Scheme, Tensor]] = {}
+        self._schemes: Plan = {}
+        self._weights = LazyWeights()
         self._prefixes = Prefixes({op for site in sites for op in site.ops}, len(scorer.samples))
 
     def measures(self, plan: Plan) -> Iterator[Measures]:
-        schemes = changes(plan)
-        self._decode(schemes)
-        weights = stand_ins(self._decoded, lambda site: self._decoded[site][1])
+        schemes, device = changes(plan), self._scorer.model.model.device
+        for site in {*schemes, *self._schemes}:
+            if (scheme := schemes.get(site)) != self._schemes.get(site):
+                make = partial(_decoded, self._candidates, site, device)
+                self._weights.put(site.ops, partial(make, scheme) if scheme else None)
+        self._schemes = schemes
         versions = {op: scheme.name for site, scheme in schemes.items() for op in site.ops}
-        return self._scorer.measures(weights, partial(self._prefixes.reused, versions))
+        return self._scorer.measures(self._weights, partial(self._prefixes.reused, versions))
 
-    def _decode(self, schemes: dict[Site, Scheme]) -> None:
-        self._decoded = {s: held for s, held in self._decoded.items() if schemes.get(s) == held[0]}
-        device = self._scorer.model.model.device
-        for site in schemes.keys() - self._decoded.keys():
-            codes = self._candidates.codes(site, schemes[site])
-            self._decoded[site] = schemes[site], decoded_weight(site, codes, device)
+
+def _decoded(candidates: Candidates, site: Site, device: torch.device, scheme: Scheme) -> Tensor:
+    return decoded_weight(site, candidates.codes(site, scheme), device)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.statistics.matrices import as_matrix, decoded_matrix, stored_weights
 from quantlab.runtime.accelerators import repeatable
+from quantlab.runtime.lazy_weights import TrackedWeights
+from quantlab.runtime.saved_work import SavedWork, saved_work
 from quantlab.search.measure import PlanScorer
 from quantlab.search.space import Space
 from quantlab.support import progress
@@ -118,7 +121,10 @@ class Estimator:
                 later = range(index + 1, len(names))
                 wanted = [index, *(i for i in later if not is_cached(names[i]))]
                 arguments = samples, space.sites, partial(alternatives, wanted), len(wanted)
-                losses = estimate_losses(self.reference, self.task, *arguments, self.seed)
+                with saved_work(" ".join(names[i] for i in wanted)) as saved:
+                    losses = estimate_losses(
+                        self.reference, self.task, *arguments, self.seed, saved
+                    )
                 found.update(zip(wanted, np.moveaxis(losses, 2, 0), strict=True))
             np.save(out, found[index])
 
@@ -166,6 +172,7 @@ def estimate_losses(
     alternatives: Callable[[Site], Iterable[Tensor | None]],
     schemes: int,
     seed: int,
+    saved: SavedWork,
 ) -> np.ndarray:
     """[samples, sites, schemes]: the loss if that site alone took that scheme.
 
@@ -173,24 +180,29 @@ def estimate_losses(
     unchanged. Those tensors are overwritten.
     """
     losses = np.zeros((len(samples), len(sites), schemes))
-    weights = stored_weights(sites, runner.model.device, lambda _: torch.float32)
-    leaves = [weights[site.ops[0]].requires_grad_() for site in sites]
+    floats = stored_weights(sites, runner.model.device, lambda _: torch.float32)
+    number, anchor = {site: i for i, site in enumerate(sites)}, torch.zeros((), requires_grad=True)
 
-    def consume(out: np.ndarray, site: Site, leaf: Tensor) -> None:
+    def consume(out: np.ndarray, site: Site, gradient: Tensor) -> None:
         """Use a gradient as soon as it is whole, so that they are never all held at once."""
-        assert leaf.grad is not None
-        G, W = (as_matrix(site.layout, tensor) for tensor in (leaf.grad, leaf.detach()))
-        leaf.grad = None
+        G, W = (as_matrix(site.layout, tensor) for tensor in (gradient, floats[site.ops[0]]))
         for index, matrix in enumerate(alternatives(site)):
             if matrix is not None:
-                out[index] = matrix.sub_(W).mul_(G).sum(1).square().sum().item()
+                out[number[site], index] = matrix.sub_(W).mul_(G).sum(1).square().sum().item()
+            del matrix
 
-    generator = torch.Generator().manual_seed(seed)
-    for index, sample in enumerate(progress.track(samples, "Estimating sensitivity")):
-        hooks = [
-            leaf.register_post_accumulate_grad_hook(partial(consume, out, site))
-            for out, site, leaf in zip(losses[index], sites, leaves, strict=True)
-        ]
+    def watched(out: np.ndarray, site: Site) -> Tensor:
+        return _Watched.apply(anchor, floats[site.ops[0]], partial(consume, out, site))
+
+    def state() -> tuple[Any, ...]:
+        return done, torch.from_numpy(losses), generator.get_state()
+
+    done, generator = 0, torch.Generator().manual_seed(seed)
+    if saved.state:
+        done, losses[:], random = saved.state
+        generator.set_state(random.clone())
+    for sample in progress.track(samples[done:], "Estimating sensitivity"):
+        weights = TrackedWeights().of(sites, partial(watched, losses[done]))
         with torch.enable_grad(), repeatable(runner.model.device):
             probe = task.probe(sample, runner.run(sample, weights), generator)
             if not probe.requires_grad:
@@ -199,14 +211,28 @@ def estimate_losses(
                     "rank them; quantize with one scheme instead."
                 )
             probe.backward()
-        for hook in hooks:
-            hook.remove()
+        done += 1
+        saved.offer(state)
     if (broken := ~np.isfinite(losses).all(axis=(0, 2))).any():
         raise InputError(
             f"the gradient of '{sites[int(broken.argmax())].name}' holds NaN or inf on the "
             "calibration data; fix its scheme by a rule, to leave it out of the search."
         )
     return losses
+
+
+class _Watched(torch.autograd.Function):
+    """A weight whose gradient goes to a function. A leaf tensor could not leave the store."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, weight: Tensor, consume: Any) -> Tensor:
+        context.consume = consume
+        return weight.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
+        context.consume(gradient)
+        return None, None, None
 
 
 def doubtful(space: Space, estimates: np.ndarray) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Format counts and sizes for messages."""
+"""Format counts, sizes and times for messages."""
 
 _UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 
@@ -14,3 +14,11 @@ def size_text(count: float | None) -> str:
     scale, unit = next((pair for pair in _UNITS if count >= pair[0]), (1, "B"))
     digits = 0 if unit == "B" else 2 if count < 10 * scale else 1
     return f"{count / scale:.{digits}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return "under a second"
+    if seconds < 90:
+        return f"about {seconds:.0f} s"
+    return f"about {seconds / 60:.0f} min" if seconds < 5400 else f"about {seconds / 3600:.1f} h"

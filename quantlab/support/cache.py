@@ -11,7 +11,6 @@ of its files. It also tells quantlab's entries from whatever else the folder hol
 import fcntl
 import hashlib
 import json
-import math
 import os
 import re
 import secrets
@@ -32,7 +31,15 @@ from quantlab.support.files import staged, user_path
 from quantlab.support.scratch import clear_abandoned, discard, try_lock
 
 DEFAULT_GIGABYTES = 20
-KINDS = ("conversions", "candidates", "steps", "gradients", "sensitivity", "transcripts")
+KINDS = (
+    "conversions",
+    "candidates",
+    "steps",
+    "gradients",
+    "sensitivity",
+    "transcripts",
+    "progress",
+)
 
 _KEY = re.compile(r"[0-9a-f]{24}")
 _SEAL, _LOCK = ".quantlab", ".lock"
@@ -51,11 +58,12 @@ class Group:
 
 @dataclass
 class _Lease:
-    """`unchecked` counts the bytes added since the cache was last measured."""
+    """The cache is measured when the bytes that this process has `added` reach `next_check`."""
 
     file: BinaryIO | None
     groups: set[str] = field(default_factory=set)
-    unchecked: float = math.inf
+    added: int = 0
+    next_check: float = 0
 
 
 _leases: dict[Path, _Lease] = {}
@@ -112,12 +120,23 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
             with _using(root):
                 seal.write_bytes(_checksum(name, entry))
     lease = _leases[root]
-    lease.unchecked += _size(entry)
-    # Measuring walks the whole cache, which is too slow to do for each small entry.
-    if lease.unchecked > max(limit / 100, 1e6):
-        lease.unchecked = 0
+    lease.added += _size(entry)
+    # Measuring walks the whole cache, which is too slow to do for each small entry. Once a run's
+    # own entries pass the limit, it has little left to evict, so it measures ever more seldom.
+    if lease.added >= lease.next_check:
+        lease.next_check = lease.added + max(limit / 100, 1e6, (lease.added - limit) / 2)
         trim(limit)
     return entry
+
+
+def forget(name: str) -> None:
+    """Remove an entry of a group's folder, and the folder if that empties it."""
+    entry = entry_path(name)
+    with _using(cache_root()):
+        for suffix in ("", _LOCK, _SEAL):
+            discard(Path(f"{entry}{suffix}"))
+    with suppress(OSError):
+        entry.parent.rmdir()
 
 
 def is_cached(name: str) -> bool:

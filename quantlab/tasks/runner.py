@@ -161,9 +161,12 @@ def record_together(
             if passed := wanted.intersection(op.walk()):
                 for execution, sample in zip(executions, samples, strict=True):
                     if op in wanted:
+                        execution.run_to(op)
+                        execution.set_aside()
                         record(op, sample, execution.run_to(op))
                     else:
                         execution.run_through(op)
+                        execution.set_aside()
                 executor.release_constants()
                 yield passed
         if finish or executor is not stages[-1]:

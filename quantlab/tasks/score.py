@@ -10,13 +10,10 @@ from quantlab.runtime.half import HalfPrecisionError
 from quantlab.support import progress
 from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Dataset, Sample
-from quantlab.tasks.runner import Rows, Runner, release_constants
+from quantlab.tasks.runner import Rows, Runner
 from quantlab.tasks.task import Measures, Metrics, Task
 
 _ROWS_AT_ONCE = 128
-
-_KEPT_BYTES = 3 * 2**30
-"""Models whose decoded weights take more than this together decode them again for each sample."""
 
 Report = Callable[[str, Sample, Measures], None]
 """Is called with a model's name, a sample and its measures, which include the CPU time."""
@@ -36,14 +33,6 @@ def score(
             "structure and speed, never quality."
         )
     measures: dict[str, list[Measures]] = {name: [] for name in models}
-    runners = {*models.values(), *filter(None, [reference])}
-    sizes = dict.fromkeys(runners, 0)
-
-    def free_if_crowded(runner: Runner) -> None:
-        sizes[runner] = max(sizes[runner], sum(e.decoded_bytes for e in runner.executors))
-        if len(runners) > 1 and max(sizes.values()) * len(runners) > _KEPT_BYTES:
-            release_constants(runner)
-
     with torch.inference_mode():
         for sample in progress.track(data.samples, f"Scoring on {data.name}"):
             start = time.process_time()
@@ -56,7 +45,6 @@ def score(
                     reuse = expected if model is reference else None
                     measured = task.measure(sample, reuse or model.run(sample), expected)
                     found[model] = {**measured, "cpu_seconds": time.process_time() - start}
-                    free_if_crowded(model)
                 measures[name].append(found[model])
                 if report is not None:
                     report(name, sample, found[model])

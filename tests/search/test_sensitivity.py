@@ -4,6 +4,7 @@ import torch
 from builders import build, mb, normal
 
 import quantlab
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.search.sensitivity import estimate_losses
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.samples import Sample
@@ -22,7 +23,9 @@ def estimated_over_measured(model, task, samples):
         return [torch.from_numpy(rounded(site, s.fitted(site.layout)).decode()) for s in SCHEMES]
 
     runner = task.runner(model)
-    estimated = estimate_losses(runner, task, samples, sites, alternatives, 2, seed=0).mean(axis=0)
+    estimated = estimate_losses(
+        runner, task, samples, sites, alternatives, 2, 0, SavedWork(None)
+    ).mean(axis=0)
     expected = [runner.run(sample) for sample in samples]
 
     def measured(site, matrix):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.taps import find_lookups, find_taps
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.quantizers import has_quantizers
+from quantlab.runtime.saved_work import saved_work
 from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
@@ -80,13 +81,14 @@ class Calibration:
         def write(out: Path) -> None:
             wall, cpu = time.perf_counter(), time.process_time()
             out.mkdir()
-            gradients.write_profile(
-                out / "arrays.npz", self.runner, self.task, self.data.samples, self.sites, self.seed
-            )
+            inputs = self.runner, self.task, self.data.samples, self.sites, self.seed
+            with saved_work(name) as saved:
+                gradients.write_profile(out / "arrays.npz", *inputs, saved)
             seconds = time.perf_counter() - wall, time.process_time() - cpu
             (out / "seconds.json").write_text(json.dumps(seconds))
 
-        return cached(f"gradients/{self.entry_key(self.profile_key)}", write)
+        name = f"gradients/{self.entry_key(self.profile_key)}"
+        return cached(name, write)
 
     def format_of(self, site: Site, scheme: Scheme) -> Format:
         dtype = np.dtype(site.dtype.numpy)
@@ -107,8 +109,9 @@ def site_statistics(
     sites: Sequence[Site],
     weights: Weights | None = None,
     float_weights: Weights | None = None,
+    done: Collection[Site] = (),
 ) -> Iterator[tuple[Site, Statistics | None]]:
-    """Each site with the statistics that a step needs; see `input_statistics` for the weights."""
+    """Each site with the statistics that a step needs; see `input_statistics` for the rest."""
     early = [s for s in sites if not step.needs_data or ("lookups" in step.needs and is_tied(s))]
     yield from ((site, None) for site in early)
     if not step.needs_data:
@@ -120,6 +123,7 @@ def site_statistics(
         weights=weights,
         profile=calibration.profile if "weighted inputs" in step.needs else None,
         float_weights=float_weights,
+        done=done,
     ):
         for site in group:
             # Correcting the head would spoil the rows for their lookups.

@@ -1,9 +1,8 @@
 """Present a chain's state to methods as a `Network`, and to the executor as weights."""
 
-from collections import UserDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,15 @@ from quantlab.fitting.statistics.hessians import input_statistics
 from quantlab.fitting.statistics.matrices import (
     as_weight,
     decoded_weight,
+    kept_codes,
     product_dtype,
-    stand_ins,
     stored_weights,
 )
 from quantlab.fitting.statistics.statistics import Fold, Statistics
 from quantlab.fitting.statistics.vectors import Vector
-from quantlab.mil.program import Op
 from quantlab.runtime.half import HalfPrecisionError
+from quantlab.runtime.lazy_weights import LazyWeights, TrackedWeights
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.runtime.tensors import to_tensor
 from quantlab.tasks.runner import release_constants, whole
 from quantlab.tasks.task import NonFiniteOutputError
@@ -36,14 +36,6 @@ _SCALING_SHARE = 4
 """Channel scales are a few numbers per layer, so one sample in this many is enough."""
 
 _FEWEST_SCALING_SAMPLES = 8
-
-
-class _OnDemand(UserDict[Op, Any]):
-    """Holds a function for each weight. A weight that is made only when an op reads it is still in
-    the processor's cache."""
-
-    def __getitem__(self, op: Op) -> Tensor:
-        return self.data[op]()
 
 
 class SiteNetwork:
@@ -56,9 +48,11 @@ class SiteNetwork:
         vectors: Sequence[Vector],
         scorer: WeightScorer | None,
         state: ChainState,
+        saved: SavedWork,
     ) -> None:
         self._calibration, self._vectors, self.scorer = calibration, vectors, scorer
         self.state, self.device = state, calibration.runner.model.device
+        self.saved = saved
         self.formats: Mapping[Any, Format] = formats
         self.codes: dict[Any, Any] = state.codes
         self.gains: dict[Any, np.ndarray] = {
@@ -84,7 +78,9 @@ class SiteNetwork:
         form, codes = self.formats[site], self.codes.get(site)
         return Layer(site.name, self.weight(site), form, statistics, gradients, codes)
 
-    def layers(self, keys: Sequence[Any]) -> Iterator[tuple[Hashable, Layer]]:
+    def layers(
+        self, keys: Sequence[Any], done: Collection[Any] = ()
+    ) -> Iterator[tuple[Hashable, Layer]]:
         calibration = self._calibration
         count = max(self.samples // _SCALING_SHARE, min(self.samples, _FEWEST_SCALING_SAMPLES))
         for sites, statistics in input_statistics(
@@ -93,8 +89,11 @@ class SiteNetwork:
             keys,
             weights=self.float_weights(),
             profile=calibration.profile,
+            done=done,
         ):
-            yield from ((site, self.layer(site, statistics, True)) for site in sites)
+            yield from (
+                (site, self.layer(site, statistics, True)) for site in sites if site not in done
+            )
 
     def rescale(self, fold: Fold, factors: Tensor) -> None:
         scales, state = factors.cpu().numpy(), self.state
@@ -129,7 +128,7 @@ class SiteNetwork:
             return values(key) if key in self.gains else self._vector_tensor(key)
 
         keys = {*self.codes, *self.state.vectors, *self.gains}
-        weights = _OnDemand(stand_ins(keys, lambda key: cache(partial(make, key))))
+        weights = TrackedWeights().of(keys, make)
         return self._calibration.task.divergence(own, runner.run(own, weights), expected)
 
     def validation_loss(self) -> float:
@@ -140,7 +139,7 @@ class SiteNetwork:
         for earlier, loss in self._measured:
             if all(a is b for a, b in zip(earlier, contents, strict=True)):
                 return loss
-        weights = self._vector_weights() | stand_ins(
+        weights = self._vector_weights().of(
             self.codes, lambda site: decoded_weight(site, self.codes[site], self.device)
         )
         try:
@@ -153,18 +152,19 @@ class SiteNetwork:
     def settle(self) -> None:
         """Bring the state up to date with what a method rescaled, and the gains that it changed."""
         for site in self._rescaled:
-            self.codes[site] = Layer(site.name, self.weight(site), self.formats[site]).encoded()
+            layer = Layer(site.name, self.weight(site), self.formats[site])
+            self.codes[site] = kept_codes(layer.encoded())
         self._rescaled.clear()
         self.state.vectors.update({v: new for v, new in self.gains.items() if new is not v.values})
 
-    def float_weights(self) -> dict[Op, Tensor]:
+    def float_weights(self) -> LazyWeights:
         """The float weights and vectors, with their channels rescaled."""
-        return self._vector_weights() | stand_ins(
+        return self._vector_weights().of(
             self.formats, lambda s: as_weight(s.layout, self.weight(s)).to(self.product_dtype(s))
         )
 
-    def _vector_weights(self) -> dict[Op, Tensor]:
-        return stand_ins(self.state.vectors, self._vector_tensor)
+    def _vector_weights(self) -> LazyWeights:
+        return LazyWeights().of(self.state.vectors, self._vector_tensor)
 
     def _vector_tensor(self, vector: Vector) -> Tensor:
         return to_tensor(self.state.vectors[vector], self.device)
@@ -173,6 +173,6 @@ class SiteNetwork:
         return [*(self.codes.get(site) for site in self.formats), *self.gains.values()]
 
     @cached_property
-    def _teacher(self) -> dict[Op, Tensor]:
+    def _teacher(self) -> LazyWeights:
         release_constants(self._calibration.runner)
         return stored_weights(self.formats, self.device, self.product_dtype)

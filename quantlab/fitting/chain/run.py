@@ -6,6 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from quantlab.fitting.chain import layers
 from quantlab.fitting.chain.layers import Calibration
@@ -13,10 +17,12 @@ from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
 from quantlab.fitting.chain.steps import ROUNDING, Step
-from quantlab.fitting.statistics.matrices import decoded_weight
+from quantlab.fitting.statistics.matrices import decoded_weight, kept_codes
+from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.vectors import find_vectors
 from quantlab.mil.write import Replacement, StoredConstant
 from quantlab.runtime.accelerators import repeatable
+from quantlab.runtime.saved_work import SavedWork, saved_work
 from quantlab.support import progress
 from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import warn
@@ -88,7 +94,7 @@ def fit_plan(
         network = partial(SiteNetwork, calibration, formats, vectors, checker)
         for step in (ROUNDING, *(step for step in steps if step != ROUNDING)):
             key = fingerprint(key, step.identity) if key and step.identity else None
-            take = partial(_take, calibration, step, network, state)
+            take = partial(_take, calibration, step, network, state, key)
             if key is None:
                 state = take()
             else:
@@ -112,25 +118,27 @@ def _save(take: Callable[[], ChainState], out: Path) -> None:
 def _take(
     calibration: Calibration,
     step: Step,
-    network_of: Callable[[ChainState], SiteNetwork],
+    network_of: Callable[[ChainState, SavedWork], SiteNetwork],
     before: ChainState,
+    key: str | None,
 ) -> ChainState:
     """The state after a step or, if that is worse, the one before it."""
     records = before.records
     if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
         records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
     wall, cpu = time.perf_counter(), time.process_time()
-    network = network_of(before.copy())
-    if step.kind in ("rescales", "tunes"):
-        step.methods[0](network)
-        network.settle()
-        changed = [site for site, codes in network.codes.items() if codes is not before.codes[site]]
-    else:
-        changed = _fit_layers(calibration, step, network)
+    with saved_work(key) as saved:
+        network = network_of(before.copy(), saved)
+        if step.kind in ("rescales", "tunes"):
+            step.methods[0](network)
+            network.settle()
+            changed = [s for s, codes in network.codes.items() if codes is not before.codes[s]]
+        else:
+            changed = _fit_layers(calibration, step, network)
+        loss = network.validation_loss() if network.scorer else None
     for site in changed:
         earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
-    loss = network.validation_loss() if network.scorer else None
     kept = _is_kept(loss, before.loss)
     record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
     if loss is not None:
@@ -144,23 +152,58 @@ def _is_kept(loss: float | None, before: float | None) -> bool:
 
 def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> list[Site]:
     """Run a step on each site, and return the sites whose codes it changed."""
-    sites, changed = list(network.formats), []
+    sites, codes, seen = list(network.formats), network.codes, network.state.seen
     if step == ROUNDING:
         for site in progress.track(sites, "Rounding"):
-            network.codes[site] = rounded(site, network.formats[site].scheme)
+            codes[site] = kept_codes(rounded(site, network.formats[site].scheme))
         return []
-    weights = network.float_weights()
-    is_sequential = "quantized inputs" in step.needs
-    floats = dict(weights) if is_sequential else None
+    weights, is_sequential = network.float_weights(), "quantized inputs" in step.needs
+    floats = network.float_weights() if is_sequential else None
+    earlier = {site: own for site in sites if (own := (network.saved.state or {}).get(site.name))}
+    is_changed: dict[Site, bool] = {}
+
+    def decoded(site: Site) -> Tensor:
+        return decoded_weight(site, codes[site], network.device).to(network.product_dtype(site))
+
+    def state() -> dict[str, Any]:
+        return {site.name: own for site, own in earlier.items()} | {
+            site.name: (
+                {n: torch.from_numpy(a) for n, a in vars(codes[site]).items()},
+                seen[site],
+                new,
+            )
+            for site, new in is_changed.items()
+        }
+
     with progress.stage(f"Calibrating with {step.name}", len(sites)) as advance:
-        for site, statistics in layers.site_statistics(calibration, step, sites, weights, floats):
-            given = network.layer(site, statistics, calibration.needs_profile(step))
-            layer = layers.through(step, given)
-            network.codes[site], network.state.seen[site] = layer.encoded(), layers.seen_by(layer)
-            is_new = layer.codes is not None and layer.codes is not given.codes
-            changed += [site] if is_new or layer.weight is not given.weight else []
+        for site, statistics in layers.site_statistics(
+            calibration, step, sites, weights, floats, earlier
+        ):
+            if site in earlier:
+                arrays, seen[site], is_changed[site] = earlier[site]
+                codes_type = network.formats[site].scheme.codes_type
+                codes[site] = codes_type(**{name: array.numpy() for name, array in arrays.items()})
+            else:
+                is_changed[site] = _fit_layer(calibration, step, network, site, statistics)
             if is_sequential:
-                decoded = decoded_weight(site, network.codes[site], network.device)
-                weights |= dict.fromkeys(site.ops, decoded.to(network.product_dtype(site)))
+                weights.put(site.ops, partial(decoded, site))
+            network.saved.offer(state)
             advance()
-    return changed
+    return [site for site, is_new in is_changed.items() if is_new]
+
+
+def _fit_layer(
+    calibration: Calibration,
+    step: Step,
+    network: SiteNetwork,
+    site: Site,
+    statistics: Statistics | None,
+) -> bool:
+    given = network.layer(site, statistics, calibration.needs_profile(step))
+    layer = layers.through(step, given)
+    network.codes[site], network.state.seen[site] = (
+        kept_codes(layer.encoded()),
+        layers.seen_by(layer),
+    )
+    is_new = layer.codes is not None and layer.codes is not given.codes
+    return is_new or layer.weight is not given.weight

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantlab.fitting.chain.layers import Seen
 from quantlab.fitting.statistics.vectors import Vector
+from quantlab.runtime.store import kept
 from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 
@@ -83,7 +84,9 @@ def load_state(path: Path, schemes: Mapping[Site, Scheme], vectors: Sequence[Vec
             if kind in _ARRAYS:
                 found[kind][(vector_of if kind == "vectors" else site_of)[name]] = stored[entry]
             else:
-                found["codes"].setdefault(site_of[name], {})[kind.partition(".")[2]] = stored[entry]
+                found["codes"].setdefault(site_of[name], {})[kind.partition(".")[2]] = kept(
+                    stored[entry], True
+                )
     found["codes"] = {s: schemes[s].codes_type(**arrays) for s, arrays in found["codes"].items()}
     for kind in ("methods", "seen"):
         found[kind] = {site_of[name]: value for name, value in notes[kind].items()}

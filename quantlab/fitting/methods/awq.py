@@ -19,6 +19,7 @@ from quantlab.fitting.grids import fit_grid
 from quantlab.fitting.methods.gptq import factor
 from quantlab.fitting.methods.interface import Format, Network, exact_weights
 from quantlab.fitting.statistics.statistics import Fold
+from quantlab.support import progress
 
 MAX_FACTOR = 8.0
 """Activations grow as a factor shrinks, and must stay within fp16's range."""
@@ -44,14 +45,16 @@ def scale_channels(network: Network) -> None:
     exact = exact_weights(network)
     folds = [fold for fold in folds if exact.isdisjoint([*fold.readers, *fold.writers])]
     keys = list(dict.fromkeys(key for fold in folds for key in (*fold.readers, *fold.writers)))
-    costs = {}
-    for key, layer in network.layers(keys):
+    saved = (network.saved.state or {}).items()
+    costs = {keys[i]: _Costs(*(t.to(network.device, copy=True) for t in own)) for i, own in saved}
+    for key, layer in network.layers(keys, set(costs)):
         rows = None if layer.gradients is None else layer.gradients.rows
         if layer.statistics is not None and rows is not None and rows.any():
             # Under GPTQ, an error costs only what the columns after it cannot make up for.
             columns = layer.statistics.derived(factor).D[0] / layer.weight.shape[1]
             costs[key] = _Costs(rows + 0.1 * rows.mean(), columns)
-    for fold in folds:
+        network.saved.offer(lambda: {keys.index(k): (c.rows, c.columns) for k, c in costs.items()})
+    for fold in progress.track(folds, "Scaling channels"):
         if all(key in costs for key in (*fold.readers, *fold.writers)):
             factors = _Search(network, fold, costs).best()
             network.rescale(fold, factors)

@@ -7,7 +7,7 @@ Nor does a weight that is stored exactly, or an offset or table entry that holds
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from quantlab.fitting.grids import ParameterKind, grid_type
 from quantlab.fitting.methods.interface import Network, exact_weights
+from quantlab.runtime.store import Store
 from quantlab.support import progress
 from quantlab.weights.schemes import Scheme
 
@@ -103,7 +104,7 @@ def distill(network: Network) -> None:
     if exact and len(exact) == len(network.formats):
         return
     tuned: dict[Hashable, _Tuned] = {}
-    fixed: dict[Hashable, Tensor] = {}
+    fixed: dict[Hashable, _Tuned] = {}
     reach = {key: min(2.0, 2.0 ** (4 - form.scheme.bits)) for key, form in network.formats.items()}
     for key, codes in network.codes.items():
         form = network.formats[key]
@@ -113,7 +114,7 @@ def distill(network: Network) -> None:
                 weight.keep_zeros()
             tuned[key] = weight
         else:
-            fixed[key] = weight.value().detach()
+            fixed[key] = weight
     usual = sum(reach.values()) / max(len(reach), 1)
     for key, gain in network.gains.items():
         tuned[key] = _Tuned({"gain": gain}, usual, network.device)
@@ -136,26 +137,54 @@ def distill(network: Network) -> None:
         optimizer, lambda step: min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / len(order))
     )
     checks = {math.ceil(len(order) * n / _CHECKS) for n in range(1, _CHECKS + 1)}
-    history = [network.validation_loss()]
-    best: tuple[float, dict[Hashable, Any], dict[Hashable, Any]] = math.inf, {}, {}
-    for step, sample in enumerate(progress.track(order, "Distilling"), 1):
+    moves = [move for own in tuned.values() for move in own.moves.values()]
+    done, history, decoded = 0, [network.validation_loss()], Store()
+    best_moves: list[Tensor] = []
+
+    def publish() -> tuple[dict[Hashable, Any], dict[Hashable, Any]]:
+        for key, own in tuned.items():
+            (network.codes if key in network.codes else network.gains)[key] = own.stored()
+        return dict(network.codes), dict(network.gains)
+
+    def state() -> tuple[Any, ...]:
+        return done, history, best_moves, moves, optimizer.state_dict(), schedule.state_dict()
+
+    def value(key: Hashable) -> Tensor:
+        return decoded.get(key, fixed[key].value) if key in fixed else tuned[key].value()
+
+    best: tuple[dict[Hashable, Any], dict[Hashable, Any]] = {}, {}
+    if network.saved.state:
+        done, history, best_moves, last_moves, *states = network.saved.state
+        if best_moves:
+            _set(moves, best_moves)
+            best = publish()
+        _set(moves, last_moves)
+        optimizer.load_state_dict(states[0])
+        schedule.load_state_dict(states[1])
+    for sample in progress.track(order[done:], "Distilling"):
         with torch.enable_grad():
-            loss = network.loss(sample, lambda k: fixed[k] if k in fixed else tuned[k].value())
+            loss = network.loss(sample, value)
             if loss.requires_grad:
                 loss.backward()
-        for move in (move for own in tuned.values() for move in own.moves.values()):
+        for move in moves:
             if move.grad is not None:
                 move.grad.nan_to_num_(0.0, 0.0, 0.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        if step in checks:
-            for key, own in tuned.items():
-                (network.codes if key in network.codes else network.gains)[key] = own.stored()
+        if (done := done + 1) in checks:
+            published = publish()
             history.append(network.validation_loss())
-            if history[-1] < best[0]:
-                best = history[-1], dict(network.codes), dict(network.gains)
+            if history[-1] < min(history[1:-1], default=math.inf):
+                best, best_moves = published, [move.detach().clone() for move in moves]
             if len(history) > 2 and history[-3] < history[-2] < history[-1]:
                 break
-    network.codes.update(best[1])
-    network.gains.update(best[2])
+        network.saved.offer(state)
+    network.codes.update(best[0])
+    network.gains.update(best[1])
+
+
+@torch.no_grad()
+def _set(moves: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for move, own in zip(moves, values, strict=True):
+        move.copy_(own)

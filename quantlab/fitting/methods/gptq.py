@@ -21,6 +21,7 @@ as in SparseGPT (Frantar and Alistarh 2023, arXiv:2301.00774).
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,19 +51,30 @@ class Factors:
 
 def factor(statistics: Statistics) -> Factors:
     H, device = statistics.damped(), statistics.hessian.device
-    diagonal = H.diagonal(dim1=1, dim2=2)
+    diagonal = H.diagonal(dim1=1, dim2=2).clone()
     order = diagonal.argsort(dim=1, descending=True, stable=True)
-    # Factoring the reversed matrix gives an upper factor.
+    # Factoring the reversed matrix gives an upper factor. Each result replaces the last, so that
+    # only two matrices in float64 are ever held.
     reverse, problem = order.flip(1), torch.arange(len(H), device=H.device)[:, None, None]
-    L = torch.linalg.cholesky(H[problem, reverse[:, :, None], reverse[:, None, :]])
-    roots, mean = L.diagonal(dim1=1, dim2=2), diagonal.mean(dim=1, keepdim=True)
-    Ut = (L / roots[:, None, :]).flip(1, 2).mT.contiguous()
+    H = H[problem, reverse[:, :, None], reverse[:, None, :]]
+    H = torch.linalg.cholesky(H)
+    roots, mean = H.diagonal(dim1=1, dim2=2).clone(), diagonal.mean(dim=1, keepdim=True)
+    H = H.div_(roots[:, None, :]).float()
+    Ut = H.flip(1, 2).mT.contiguous()
     D = torch.empty_like(roots).scatter_(1, reverse, roots.square())
     floats = (tensor.float().to(device) for tensor in (Ut, D / mean, diagonal / mean))
     return Factors(order.to(device), *floats)
 
 
 def gptq(layer: Layer) -> Layer:
+    if layer.statistics is None or len(parts := layer.parts()) == 1:
+        return _encoded(layer)
+    codes = [_encoded(part).encoded() for part in parts]
+    arrays = {name: np.concatenate([vars(own)[name] for own in codes]) for name in vars(codes[0])}
+    return replace(layer, codes=replace(codes[0], **arrays))
+
+
+def _encoded(layer: Layer) -> Layer:
     if (exact := layer.format.exact(layer.weight)) is not None:
         return replace(layer, codes=exact)
     if (statistics := layer.statistics) is None:

@@ -1,6 +1,6 @@
 """The arguments of a method: one weight as a `Layer`, or the whole model as a `Network`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.fitting.statistics.statistics import Fold, Gradients, Statistics
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.support.errors import InputError
 from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.schemes.pruned import pruned_places
+
+LARGEST_PART = 2**25
+"""A method holds several copies of its matrix, so one with more elements is taken in parts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +31,7 @@ class Format:
     def array(self, weight: Tensor) -> np.ndarray:
         """A matrix in the weight's own dtype."""
         limit, dtype = float(np.finfo(self.dtype).max), getattr(torch, self.dtype.name)
-        return weight.clamp(-limit, limit).to(dtype).cpu().numpy()
+        return weight.to(dtype, copy=True).clamp_(-limit, limit).cpu().numpy()
 
     def exact(self, weight: Tensor) -> Codes | None:
         """The codes of a matrix that the scheme can store as it is. A method must not move it."""
@@ -112,6 +116,29 @@ class Layer:
             return self.codes
         return self.format.scheme.encode(self.format.array(self.weight), self.format.groups)
 
+    def parts(self) -> list["Layer"]:
+        """A very large layer as runs of rows that can be encoded apart. Any other, whole."""
+        form, (rows, columns) = self.format, self.weight.shape
+        run = rows // form.groups if form.scheme.uses_tables else 1
+        is_tied = self.row_correlation is not None or (
+            self.hessian is not None and len(self.hessian) > 1
+        )
+        if rows * columns <= LARGEST_PART or is_tied:
+            return [self]
+        step = max(1, LARGEST_PART // 2 // columns // run) * run
+        return [
+            Layer(
+                self.name,
+                (weight := self.weight[start : start + step]),
+                replace(form, groups=len(weight) // run) if form.scheme.uses_tables else form,
+                self.statistics,
+                row_weights=None
+                if self.row_weights is None
+                else self.row_weights[start : start + step],
+            )
+            for start in range(0, rows, step)
+        ]
+
     def _array(
         self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None
     ) -> np.ndarray:
@@ -132,7 +159,8 @@ class Layer:
 
 class Network(Protocol):
     """The whole model, for a method that cannot take one weight at a time. Weights and gains have
-    opaque keys. A method leaves its result in `codes` and `gains`, or calls `rescale`."""
+    opaque keys. A method leaves its result in `codes` and `gains`, or calls `rescale`.
+    It can offer its progress to `saved`, and resume from there."""
 
     codes: dict[Hashable, Codes]
     gains: dict[Hashable, np.ndarray]
@@ -140,6 +168,7 @@ class Network(Protocol):
     device: torch.device
     samples: int
     seed: int
+    saved: SavedWork
 
     def folds(self) -> Sequence[Fold]:
         """The sets of channels that can be rescaled with no change to the float model."""
@@ -147,8 +176,10 @@ class Network(Protocol):
     def weight(self, key: Hashable) -> Tensor:
         """A weight's float matrix."""
 
-    def layers(self, keys: Sequence[Hashable]) -> Iterator[tuple[Hashable, Layer]]:
-        """Each weight with its gradients, and with statistics from some of the samples."""
+    def layers(
+        self, keys: Sequence[Hashable], done: Collection[Hashable] = ()
+    ) -> Iterator[tuple[Hashable, Layer]]:
+        """Each weight that is not `done`, with gradients and with some samples' statistics."""
 
     def rescale(self, fold: Fold, factors: Tensor) -> None:
         """Multiply the readers' columns by a factor per channel, and divide what feeds them."""

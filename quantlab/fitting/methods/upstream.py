@@ -16,7 +16,7 @@ A pruned weight gets the best correction that leaves its zeros alone, by conjuga
 import torch
 from torch import Tensor
 
-from quantlab.fitting.methods.interface import Layer
+from quantlab.fitting.methods.interface import LARGEST_PART, Layer
 from quantlab.fitting.statistics.statistics import Statistics
 
 _BAND_ENDS = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 1)
@@ -30,24 +30,30 @@ def correct(layer: Layer) -> Layer:
     if statistics is None or statistics.drift is None or layer.format.exact(W) is not None:
         return layer
     rows, columns = statistics.problems(*W.shape)
-    r, c = rows[:, :, None], columns[:, None, :]
-    C = W[r, c] @ statistics.drift.inputs
-    if statistics.drift.residual is not None:
-        C += statistics.drift.residual
-    whitening = statistics.derived(_whitening)
-    even, odd = C @ whitening
-    weights = 1 if layer.row_weights is None else layer.row_weights[r]
-    total = even + odd
-    agreed, energy = ((a * b * weights).sum(dim=1) for a, b in ((even, 4 * odd), (total, total)))
-    n, start = total.shape[2], 0
+    drift, whitening, c = statistics.drift, statistics.derived(_whitening), columns[:, None, :]
+    step = max(1, LARGEST_PART // W.shape[1])
+    parts = [slice(start, start + step) for start in range(0, rows.shape[1], step)]
+    totals, agreed, energy = [], W.new_zeros(columns.shape), W.new_zeros(columns.shape)
+    for part in parts:
+        r = rows[:, part, None]
+        C = W[r, c] @ drift.inputs
+        if drift.residual is not None:
+            C += drift.residual[:, :, part]
+        even, odd = C = C @ whitening
+        weights = 1 if layer.row_weights is None else layer.row_weights[r]
+        totals.append(total := even + odd)
+        agreed += (even * (4 * odd) * weights).sum(dim=1)
+        energy += (total * total * weights).sum(dim=1)
+    n, start, trust = columns.shape[1], 0, torch.empty_like(agreed)
     for stop in (round(share * n) for share in _BAND_ENDS):
-        trust = agreed[:, start:stop].sum(1) / energy[:, start:stop].sum(1)
-        total[:, :, start:stop] *= trust.nan_to_num(0.0).clamp(0, 1)[:, None, None]
-        start = stop
-    change, corrected = total @ whitening.mT, W.clone()
-    if (pruned := layer.format.pruned(W)) is not None:
-        change = _nearest_within(change, ~pruned[r, c], statistics.damped())
-    corrected[r, c] += change
+        band = agreed[:, start:stop].sum(1) / energy[:, start:stop].sum(1)
+        trust[:, start:stop], start = band.nan_to_num(0.0).clamp(0, 1)[:, None], stop
+    corrected, pruned = W.clone(), layer.format.pruned(W)
+    for part in parts:
+        r, change = rows[:, part, None], totals.pop(0).mul_(trust[:, None]) @ whitening.mT
+        if pruned is not None:
+            change = _nearest_within(change, ~pruned[r, c], statistics.damped())
+        corrected[r, c] += change
     return layer.with_weight(corrected)
 
 
@@ -71,6 +77,7 @@ def _whitening(statistics: Statistics) -> Tensor:
     H = statistics.damped()
     # With a unit diagonal, the damped matrix is well enough conditioned for float32.
     sizes = H.diagonal(dim1=1, dim2=2).rsqrt()[:, :, None]
-    values, vectors = torch.linalg.eigh((H * sizes * sizes.mT).float())
+    H = H.mul_(sizes).mul_(sizes.mT).float()
+    values, H = torch.linalg.eigh(H)
     inverse_roots = values.clamp(min=1e-6 * values.max().item()).rsqrt()[:, None, :]
-    return (sizes.float() * vectors * inverse_roots).flip(2).to(statistics.hessian.device)
+    return H.mul_(sizes.float()).mul_(inverse_roots).flip(2).to(statistics.hessian.device)

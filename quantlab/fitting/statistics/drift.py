@@ -9,6 +9,7 @@ from torch import Tensor
 from quantlab.fitting.statistics.taps import Tap
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
+from quantlab.runtime.store import SMALLEST_MAPPED, kept
 from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
@@ -64,7 +65,7 @@ class FloatStream:
                 if expected is None or expected.shape != actual.shape:
                     self._stream_gaps[tap].append(None)
                 else:
-                    self._stream_gaps[tap].append(expected - actual)
+                    self._stream_gaps[tap].append(kept(expected - actual))
 
     def gaps(self, tap: Tap, arguments: Mapping[str, Any], rows: Tensor) -> dict[str, Tensor]:
         """The float model's input rows and residual stream, less the quantized model's."""
@@ -80,16 +81,21 @@ class FloatStream:
     def _hold(self, op: Op, sample: Sample, arguments: Mapping[str, Any]) -> None:
         if op in self._dropped:
             return
-        values = {name: _operand(arguments[name]) for name in self._parameters.get(op, ())}
+        values = {name: kept(_operand(arguments[name])) for name in self._parameters.get(op, ())}
         self._held[op].append(values)
-        self._held_bytes += sum(value.nbytes for value in values.values())
+        self._held_bytes += _unbounded_bytes(values)
         if self._held_bytes > MAX_HELD_BYTES:
-            self._held_bytes -= sum(v.nbytes for held in self._held.pop(op) for v in held.values())
+            self._held_bytes -= sum(map(_unbounded_bytes, self._held.pop(op)))
             self._dropped.add(op)
             warn(
                 "some layers are not corrected for upstream error, as their inputs on all the "
                 f"calibration samples take over {MAX_HELD_BYTES >> 30} GiB; use fewer samples."
             )
+
+
+def _unbounded_bytes(values: Mapping[str, Tensor]) -> int:
+    """The store does not bound small tensors, such as those of a decoder that is stepped."""
+    return sum(value.nbytes for value in values.values() if value.nbytes < SMALLEST_MAPPED)
 
 
 def _operand(argument: Tensor | tuple[Tensor]) -> Tensor:

@@ -21,6 +21,8 @@ from quantlab.fitting.statistics.taps import Tap, find_lookups, find_taps
 from quantlab.mil.program import Op
 from quantlab.runtime.accelerators import repeatable
 from quantlab.runtime.executor import Observer, observed
+from quantlab.runtime.saved_work import SavedWork
+from quantlab.runtime.store import kept
 from quantlab.runtime.tensors import to_tensor
 from quantlab.support import progress
 from quantlab.support.cache import reading
@@ -85,7 +87,7 @@ class _Sums:
 
     def __init__(self, site: Site, device: torch.device) -> None:
         self.site, self._dtype = site, product_dtype(site, device)
-        self.energy = stored_weight(site, device).square().mean().item()
+        self.energy = stored_weight(site, device).square_().mean().item()
         self.taps, self.lookups = find_taps(site), find_lookups(site)
         self.sums: dict[str, Tensor] = {}
         self.positions: dict[tuple[Hashable, str], list[Tensor]] = defaultdict(list)
@@ -113,15 +115,15 @@ class _Sums:
         with torch.no_grad():
             X = tap.rows(arguments).detach()
         sizes = torch.linalg.vector_norm(X, dim=(0, 2))
-        kept = X[0] if self.lookups and len(X) == 1 else None
+        inputs = X[0] if self.lookups and len(X) == 1 else None
         # Gradients arrive in the reverse order of the calls, so each call's place is kept.
         calls.append(norms := torch.zeros_like(sizes))
 
         def add(gradient: Tensor) -> None:
             D = tap.output_rows(gradient).reshape(len(sizes), -1)
             norms.copy_(torch.linalg.vector_norm(D, dim=1).square_())
-            if kept is not None:
-                self._add("products", (kept.T * norms) @ kept)
+            if inputs is not None:
+                self._add("products", (inputs.T * norms) @ inputs)
             rows = [sizes.square() @ part.square() for part in D.split(2**10, dim=1)]
             self._add("rows", torch.cat(rows))
             if self._wanted > 0 and tap.problems == 1 and D.shape[1] <= MAX_CORRELATED_ROWS:
@@ -132,7 +134,22 @@ class _Sums:
         result.requires_grad_().register_hook(add)
 
     def _add(self, name: str, term: Tensor) -> None:
-        self.sums[name] = self.sums[name].add_(term) if name in self.sums else term.float()
+        self.sums[name] = (
+            self.sums[name].add_(term) if name in self.sums else kept(term.float(), True)
+        )
+
+    def state(self) -> tuple[Any, ...]:
+        keys = [tap.key for tap in self.taps]
+        positions = [
+            (keys.index(key), digest, calls) for (key, digest), calls in self.positions.items()
+        ]
+        return self.sums, positions, self._wanted
+
+    def restore(self, state: tuple[Any, ...], device: torch.device) -> None:
+        sums, positions, self._wanted = state
+        self.sums = {name: kept(total.to(device, copy=True), True) for name, total in sums.items()}
+        for index, digest, calls in positions:
+            self.positions[self.taps[index].key, digest] = [call.to(device) for call in calls]
 
     def arrays(self) -> dict[str, np.ndarray]:
         if not all(total.isfinite().all() for total in self.sums.values()):
@@ -142,7 +159,7 @@ class _Sums:
             )
         if (covariance := self.sums.get("correlation")) is not None:
             sizes = covariance.diagonal().sqrt().clamp(min=1e-18)
-            self.sums["correlation"] = (covariance / sizes / sizes[:, None]).half()
+            self.sums["correlation"] = kept((covariance / sizes / sizes[:, None]).half(), True)
         return {f"{name} {self.site.name}": t.cpu().numpy() for name, t in self.sums.items()}
 
 
@@ -153,6 +170,7 @@ def write_profile(
     samples: Sequence[Sample],
     sites: Sequence[Site],
     seed: int,
+    saved: SavedWork,
 ) -> None:
     device = runner.model.device
     release_constants(runner)
@@ -161,12 +179,24 @@ def write_profile(
     generator = torch.Generator().manual_seed(seed)
     # Correlations come from the first samples alone, which should be from all over the data.
     shuffled = [samples[index] for index in torch.randperm(len(samples), generator=generator)]
-    for sample in progress.track(shuffled, "Taking gradients"):
+    done = 0
+    if saved.state:
+        done, random, states = saved.state
+        generator.set_state(random.clone())
+        for sums, stored in zip(found, states, strict=True):
+            sums.restore(stored, device)
+
+    def state() -> tuple[Any, ...]:
+        return done, generator.get_state(), [sums.state() for sums in found]
+
+    for sample in progress.track(shuffled[done:], "Taking gradients"):
         observers = {op: own for sums in found for op, own in sums.observers(sample).items()}
         with torch.enable_grad(), observed(observers), repeatable(device):
             probe = task.probe(sample, runner.run(sample, weights), generator)
             if probe.requires_grad:
                 probe.backward()
+        done += 1
+        saved.offer(state)
     arrays: dict[str, Any] = _position_weights(found)
     for sums in found:
         arrays |= sums.arrays()

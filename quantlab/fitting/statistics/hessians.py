@@ -5,7 +5,7 @@ Hessian is complete, handed over and dropped before the next one is begun.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,12 +90,14 @@ class _Group:
         self.lower, self.drifts, self._weights = None, {}, {}
         if lower is None:
             return None
-        if not all(total.isfinite().all() for total in (lower, *drifts.values())):
+        if not all(
+            torch.stack(total.aminmax()).isfinite().all() for total in (lower, *drifts.values())
+        ):
             raise InputError(
                 f"the inputs of '{self.sites[0].name}' hold NaN or inf on the calibration data; "
                 "check the data and the float model."
             )
-        hessian = lower.tril() + lower.tril(-1).mT
+        hessian = lower.tril_().add_(lower.tril(-1).mT)
         drift = Drift(**drifts) if drifts else None
         return Statistics(hessian, self.count, self.taps[0].split, drift)
 
@@ -108,13 +110,15 @@ def input_statistics(
     weights: Weights | None = None,
     profile: Profile | None = None,
     float_weights: Weights | None = None,
+    done: Collection[Site] = (),
 ) -> Iterator[tuple[list[Site], Statistics | None]]:
     """Every site once, with those that share its statistics.
 
     They are None for a site that no product reads, or whose product the samples never reach.
     The model runs with `weights`, to which a caller may add each site as it is yielded. With
     `float_weights`, it runs a second time with those, and statistics include the drift between
-    the two. With `profile`, each input row counts by its effect on the loss.
+    the two. With `profile`, each input row counts by its effect on the loss. Sites that are
+    `done` need no statistics, but are yielded in their turn.
     """
     called = {name for sample in samples for name in sample.parts}
     running = {function for function in runner.model.package.functions if function.name in called}
@@ -144,7 +148,9 @@ def input_statistics(
             stream.compare(op, arguments)
         for group, tap in tapped.get(op, ()):
             X = tap.rows(arguments)
-            group.add(tap, sample, X, stream.gaps(tap, arguments, X) if stream else {}, half)
+            gaps = stream.gaps(tap, arguments, X) if stream else {}
+            if not all(site in done for site in group.sites):
+                group.add(tap, sample, X, gaps, half)
 
     waiting = {group: {tap.use.op for tap in group.taps} for group in groups.values()}
     passes = runner.record_ops(samples, stream.ops if stream else set(tapped), record, weights)

@@ -1,19 +1,19 @@
 """Turn a site's weight or codes into tensors."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.mil.program import Op
+from quantlab.runtime.accelerators import at_once
+from quantlab.runtime.lazy_weights import LazyWeights
+from quantlab.runtime.store import kept
 from quantlab.runtime.tensors import to_tensor
 from quantlab.weights.schemes import Codes
 from quantlab.weights.schemes.layout import Layout
 from quantlab.weights.sites import Site
-
-T = TypeVar("T")
 
 
 def as_matrix(layout: Layout, weight: Tensor) -> Tensor:
@@ -41,22 +41,26 @@ def decoded_matrix(codes: Codes, device: torch.device) -> Tensor:
 def decoded_weight(site: Site, codes: Codes, device: torch.device) -> Tensor:
     """The weight that the written package will compute with."""
     matrix = decoded_matrix(codes, device)
-    return as_weight(site.layout, matrix.half().float() if site.dtype.name == "fp16" else matrix)
+    if site.dtype.name == "fp16":
+        for rows in matrix.split(max(1, at_once(2**18, device) // matrix.shape[1])):
+            rows.copy_(rows.half())
+    return as_weight(site.layout, matrix)
 
 
-def stand_ins(constants: Iterable[Any], tensor_of: Callable[[Any], T]) -> dict[Op, T]:
-    """Weights for the executor: one tensor for all the ops that define a site or a vector."""
-    return {op: t for c in constants for op, t in dict.fromkeys(c.ops, tensor_of(c)).items()}
+def kept_codes(codes: Codes) -> Codes:
+    """The same codes, on disk unless the store has room to spare."""
+    return replace(codes, **{name: kept(array, True) for name, array in vars(codes).items()})
 
 
-def stored_weight(site: Site, device: torch.device) -> Tensor:
-    return to_tensor(site.values(), device)
+def stored_weight(site: Site, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    return to_tensor(site.values(), device, dtype)
 
 
 def stored_weights(
     sites: Iterable[Site], device: torch.device, dtype_of: Callable[[Site], torch.dtype]
-) -> dict[Op, Tensor]:
-    return stand_ins(sites, lambda site: stored_weight(site, device).to(dtype_of(site)))
+) -> LazyWeights:
+    dtypes = {site: dtype_of(site) for site in sites}
+    return LazyWeights().of(dtypes, lambda site: stored_weight(site, device, dtypes[site]))
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -7,13 +7,17 @@ from typing import Any
 
 from quantlab.runs.advice import warn_of_target
 from quantlab.runs.dry_run.costs import forward_seconds, stages
+from quantlab.runs.dry_run.unconverted import forecast, resources
 from quantlab.runs.experiment import Experiment, checked_experiment
+from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.sweeps import Sweep, load_sweep
 from quantlab.runs.reports.tables import size_columns
 from quantlab.runs.sweep import placed, records
 from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
-from quantlab.support.amounts import counted, size_text
+from quantlab.support.amounts import counted, duration, size_text
 from quantlab.support.errors import InputError, recorded_warnings
+from quantlab.support.memory import limited_to
+from quantlab.support.trust import trusting
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.weights.plan import Plan, site_bytes, warn_of_surprises, would_grow
@@ -55,7 +59,7 @@ class _Clock:
 def preview(
     recipe: str | Path, out: str | Path | None, overrides: Mapping[str, Any], force: bool
 ) -> Iterator[str]:
-    """Paragraphs to print. Nothing is written, but for a model's conversion to the cache."""
+    """Paragraphs to print. Nothing is written, but for a small model's conversion to the cache."""
     sweep, out = placed(load_sweep(recipe, overrides), out, force)
     clock = _Clock()
     # While they are recorded, a warning that every cell has is given once.
@@ -63,8 +67,7 @@ def preview(
         if sweep.values:
             yield from _cells(sweep, out, force, clock)
         else:
-            with checked_experiment(sweep.cells[0].file, out, force) as experiment:
-                yield _paragraph(str(out), [*_plan(experiment), *clock.lines(experiment)])
+            yield _paragraph(str(out), _lines(sweep.cells[0].file, out, force, clock))
     yield f"In all, {duration(clock.total)}. {_CAVEAT}\nNothing was written to {out}."
 
 
@@ -72,14 +75,23 @@ def _cells(sweep: Sweep, out: Path, force: bool, clock: _Clock) -> Iterator[str]
     errors = {}
     for name, cell in zip(records.cell_names(out, sweep), sweep.cells, strict=True):
         try:
-            with checked_experiment(with_own_study(cell.file, name), out / name, force) as ready:
-                is_finished = records.finished_rows(out / name, identity_of(ready))
-                work = [("stages", "already finished")] if is_finished else clock.lines(ready)
-                yield _paragraph(str(out / name), [*_plan(ready), *work])
+            lines = _lines(with_own_study(cell.file, name), out / name, force, clock)
+            yield _paragraph(str(out / name), lines)
         except InputError as error:
             errors[name] = str(error)
     if errors:
         raise failed_cells(errors, len(sweep.cells))
+
+
+def _lines(file: RecipeFile, out: Path, force: bool, clock: _Clock) -> Lines:
+    with trusting(file.recipe.trust_remote_code), limited_to(file.recipe.memory):
+        if found := forecast(file):
+            clock.total += found[1]
+            return found[0]
+    with checked_experiment(file, out, force) as ready:
+        is_finished = records.finished_rows(out, identity_of(ready))
+        work = [("stages", "already finished")] if is_finished else clock.lines(ready)
+        return [*_plan(ready), *resources(ready.needs), *work]
 
 
 def _plan(experiment: Experiment) -> Lines:
@@ -137,11 +149,3 @@ def _under(heading: str, texts: list[str]) -> Lines:
 
 def _paragraph(title: str, lines: Lines) -> str:
     return "\n".join([title, *(f"  {heading:7} {text}" for heading, text in lines), ""])
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return "under a second"
-    if seconds < 90:
-        return f"about {seconds:.0f} s"
-    return f"about {seconds / 60:.0f} min" if seconds < 5400 else f"about {seconds / 3600:.1f} h"

@@ -9,10 +9,14 @@ import torch
 
 from quantlab.fitting.chain.steps import candidate_step, is_single_pass
 from quantlab.runs.experiment import Experiment
+from quantlab.runs.memory import USUAL_SAMPLES, Needs
+from quantlab.runs.recipe.schema import Recipe
 from quantlab.search import sensitivity
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Rows, Runner
+from quantlab.tasks.task import Task
 from quantlab.weights.plan import Plan, changes
+from quantlab.weights.schemes.targets import search_schemes
 from quantlab.weights.write import rounded
 
 # In forward passes over the samples concerned, as measured on language models.
@@ -91,6 +95,25 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
     if data and data.evaluation:
         seconds = _SCORING * variants * passing(data.reference, data.evaluation)
         yield Stage(f"score {variants} variants", seconds)
+
+
+def passes(recipe: Recipe, needs: Needs) -> float:
+    """A whole run's time in forward passes over one sample, before its data has been read."""
+    calibration, evaluation = (
+        (data.samples or USUAL_SAMPLES) if data else 0
+        for data in (recipe.calibration, recipe.evaluate)
+    )
+    total = calibration * sum(step.cost for steps in needs.chains for step in steps)
+    variants = 1 + len(needs.chains) + sum(not baseline.method for baseline in recipe.baselines)
+    if search := recipe.search:
+        count = len(
+            search.schemes or search_schemes(recipe.target.os_number, recipe.target.compute)
+        )
+        total += calibration * (_STATISTICS + _GRADIENTS + _EACH_SCHEME * count)
+        total += sensitivity.SAMPLES * (_SENSITIVITY + _PROBES * search.probes)
+        total += _TRIAL * search.trials * (search.samples or Task.search_samples)
+        variants += _SEARCH_VARIANTS
+    return total + _SCORING * variants * evaluation
 
 
 def _rounding_seconds(plan: Plan) -> float:

@@ -21,6 +21,7 @@ from quantlab.runs.recipe.fields import (
 )
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.names import DEVICES, PRECISIONS
+from quantlab.support.memory import parse_memory
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.names import MASK_KINDS, Names
@@ -45,6 +46,11 @@ def _check_parts(model: object) -> object:
         if odd := [name for name in model if not re.fullmatch(r"\w[\w.-]*", str(name))]:
             raise ValueError(f"a part's name becomes a file's, so '{odd[0]}' will not do")
     return model
+
+
+def _checked_memory(text: str) -> str:
+    parse_memory(text)
+    return text.strip()
 
 
 _Method: Any = shown_as(enum=[*METHODS, BEST])
@@ -252,6 +258,9 @@ class Recipe(Section):
     )
     device: Annotated[str, one_of("device", DEVICES)] = Field(
         default="auto", description="Where torch computes."
+    )
+    memory: Annotated[str, named(_checked_memory, examples=["8GB", "1500MB"])] | None = Field(
+        default=None, description="The most memory to use; 60% of the machine's by default."
     )
     backend: Annotated[str, one_of("backend", ("torch", "coreml"))] = Field(
         default="torch", description="What runs the packages to score them; coreml needs macOS."

@@ -19,7 +19,7 @@ from quantlab.runs.sweep import records
 from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
 from quantlab.runs.sweep.names import columns
 from quantlab.runtime.coreml import require_coreml
-from quantlab.support import filenames, progress
+from quantlab.support import cache, filenames, progress
 from quantlab.support.errors import InputError, recorded_warnings, warn
 from quantlab.support.files import is_same, user_path
 from quantlab.support.text_file import read_text_file
@@ -92,7 +92,12 @@ def placed(sweep: Sweep, out: str | Path | None, force: bool) -> tuple[Sweep, Pa
 def _sweep(sweep: Sweep, out: Path, force: bool) -> Result:
     # With `force` a worker replaces cells, so it cannot share the folder.
     studies = None if force else _shared_studies(sweep)
-    with records.claimed(out, sweep, studies) as names, recorded_warnings() as issued:
+    # One session, so that a small cache does not evict what the next cell needs.
+    with (
+        cache.session(),
+        records.claimed(out, sweep, studies) as names,
+        recorded_warnings() as issued,
+    ):
         jobs = [
             _Job(out / name, with_own_study(cell.file, name), cell.values)
             for name, cell in zip(names, sweep.cells, strict=True)

@@ -10,8 +10,9 @@ from quantlab.runs.reports import tables
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 
-# Models and data count by their content, so that files may move.
+# Models and data count by their content, so that files may move. `memory` changes no result.
 _PATHS: Any = {
+    "memory": True,
     "model": True,
     "tokenizer": True,
     "calibration": {"data"},

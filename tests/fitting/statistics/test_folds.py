@@ -10,6 +10,7 @@ from method_inputs import calibration_for
 from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.state import ChainState
 from quantlab.fitting.statistics.vectors import find_vectors
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.tasks.runner import whole
 from quantlab.weights.schemes import parse_scheme
 
@@ -19,7 +20,7 @@ def rescaled_at_random(calibration):
     scheme = parse_scheme("int8")
     formats = {site: calibration.format_of(site, scheme) for site in calibration.sites}
     vectors = find_vectors(calibration.runner.model.package.functions, calibration.sites)
-    network = SiteNetwork(calibration, formats, vectors, None, ChainState())
+    network = SiteNetwork(calibration, formats, vectors, None, ChainState(), SavedWork(None))
     folds, generator = network.folds(), torch.Generator().manual_seed(0)
     for fold in folds:
         # Powers of two are exact in fp16.

@@ -8,6 +8,7 @@ from method_inputs import calibration_for
 
 from quantlab.fitting.statistics import gradients, hessians
 from quantlab.fitting.statistics.matrices import as_matrix, as_weight, stored_weight
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.tasks.distributions import fisher_probe, mean_kl
 from quantlab.weights.schemes.layout import Layout
 
@@ -45,7 +46,9 @@ def close(actual, expected, tolerance=5e-3):
 def profile_and_oracle(setting, llama, tmp_path, name):
     """Our profile, and each sample's input and output gradient by torch, for the same labels."""
     path, samples = tmp_path / "profile.npz", setting.data.samples
-    gradients.write_profile(path, setting.runner, setting.task, samples, setting.sites, 0)
+    gradients.write_profile(
+        path, setting.runner, setting.task, samples, setting.sites, 0, SavedWork(None)
+    )
     model, generator, found = load_source(llama), torch.Generator().manual_seed(0), {}
     for index in torch.randperm(len(samples), generator=generator):
         logits, x, y = traced(model, name, samples[index].load()["input_ids"])
@@ -89,7 +92,13 @@ def test_fast_products_give_nearly_the_same_profile(setting, tmp_path, monkeypat
         monkeypatch.setattr(gradients, "product_dtype", lambda *_, dtype=dtype: dtype)
         path = tmp_path / f"{dtype}.npz"
         gradients.write_profile(
-            path, setting.runner, setting.task, setting.data.samples, setting.sites, 0
+            path,
+            setting.runner,
+            setting.task,
+            setting.data.samples,
+            setting.sites,
+            0,
+            SavedWork(None),
         )
         rows.append(gradients.Profile(path, torch.device("cpu")).gradients(site).rows)
     # Some of the drawn labels differ too.

@@ -1,0 +1,127 @@
+"""Forecast a run's memory, refuse one that cannot fit, and give the store the rest.
+
+A run holds its libraries, the working set of one layer, and the store. Only the store can shrink.
+The factors below were fitted to `benchmarks/memory.py`.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from quantlab.fitting.chain.steps import Step, resolve
+from quantlab.fitting.methods.interface import LARGEST_PART
+from quantlab.fitting.statistics.taps import MAX_INPUTS
+from quantlab.models.convert import DEFAULT_LENGTH, tensor_shapes
+from quantlab.runs.recipe import RecipeFile
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.runtime.recompute import LARGEST_BLOCK
+from quantlab.support import memory
+from quantlab.weights.schemes import parse_scheme
+from quantlab.weights.sites import Survey
+
+_LIBRARIES = 0.6e9
+USUAL_SAMPLES = 32
+_USUAL_SCHEMES = 6
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In elements: all `weights`, the `largest` matrix, the most `inputs` and `outputs` of any, the
+    sum of all `channels` in and out, and the `positions` of one sample."""
+
+    weights: int
+    largest: int
+    inputs: int
+    outputs: int
+    channels: int
+    positions: int
+
+    @classmethod
+    def of(cls, matrices: Iterable[tuple[int, int]], positions: int) -> "Sizes":
+        rows, columns = zip(*matrices, strict=True)
+        sizes = list(map(math.prod, zip(rows, columns, strict=True)))
+        inputs = max((count for count in columns if count <= MAX_INPUTS), default=0)
+        return cls(sum(sizes), max(sizes), inputs, max(rows), sum(rows + columns), positions)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes: what is `fixed`, the `least` store that works, the `most` that is of use, and
+    what the run adds to the `disk`. `chains` are the steps of its methods."""
+
+    sizes: Sizes
+    chains: Sequence[Sequence[Step]]
+    fixed: float
+    least: float
+    most: float
+    disk: float
+
+    @property
+    def room(self) -> float:
+        return memory.allowed_bytes(self.fixed + self.least) - self.fixed
+
+    @property
+    def peak(self) -> float:
+        return self.fixed + min(self.most, self.room)
+
+
+def sizes_of(survey: Survey) -> Sizes:
+    """A sample has as many positions as the largest result of a weight has rows. A decoder that
+    takes one token a call runs a window of them at once, so there are at least the usual number."""
+    if not (sites := [site for site in survey.sites if site.is_weight]):
+        return Sizes.of([(1, 1)], DEFAULT_LENGTH)
+    widest = max(sites, key=lambda site: site.layout.rows)
+    results = (use.function.types[use.op.output].shape or () for use in widest.uses)
+    elements = max((math.prod(size or 1 for size in shape) for shape in results), default=0)
+    positions = max(elements // widest.layout.rows, DEFAULT_LENGTH)
+    return Sizes.of(((site.layout.rows, site.layout.columns) for site in sites), positions)
+
+
+def needs_before_converting(file: RecipeFile) -> Needs:
+    """`checked_needs` for a Hugging Face model, from the headers of its files."""
+    recipe = file.recipe
+    shapes = [shape for shape in tensor_shapes(str(recipe.model)).values() if len(shape) > 1]
+    matrices = [(shape[0], math.prod(shape[1:])) for shape in shapes] or [(1, 1)]
+    schemes = [parse_scheme("int4" if recipe.search else recipe.quantize.scheme)]
+    chains = [resolve(method, schemes, file.methods) for method in recipe.methods]
+    # A `length` may count audio samples, which are no positions, so the usual one is taken.
+    return checked_needs(recipe, Sizes.of(matrices, DEFAULT_LENGTH), chains)
+
+
+def checked_needs(recipe: Recipe, sizes: Sizes, chains: Iterable[Sequence[Step]]) -> Needs:
+    """Refuses a run that cannot fit, and names a lighter method if one would."""
+    needs, remedy = _needs(recipe, sizes, list(chains)), ""
+    for method in ("rtn", "gptq"):
+        other = _needs(recipe.model_copy(update={"search": None}), sizes, [resolve(method, [])])
+        if other.room >= other.least and other.fixed < needs.fixed:
+            remedy = f"use `quantize.method: {method}`{' with no search' * bool(recipe.search)}"
+    memory.require(needs.fixed + needs.least, "this run", remedy)
+    return needs
+
+
+def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Needs:
+    methods = {method.name for steps in chains for step in steps for method in step.methods}
+    has_gradients = bool(recipe.search or methods & {"fisher", "tied", "awq", "distill"})
+    weights, largest, hessian = sizes.weights, sizes.largest, sizes.inputs**2
+    outputs, part = 4 * sizes.positions * sizes.outputs, min(largest, LARGEST_PART)
+    samples = (recipe.calibration and recipe.calibration.samples) or USUAL_SAMPLES
+    live = 5 * samples * sizes.positions * sizes.inputs
+    variants = 2 + len(recipe.baselines) + 3 * bool(recipe.search)
+    # Each stage's working set, and all that it would keep if it could.
+    stages = [(10 * largest, 0)]
+    if recipe.evaluate or recipe.calibration:
+        stages.append((6 * largest + 3 * outputs, 4 * weights * variants))
+    if methods - {"rtn"}:
+        stages.append((22 * hessian + 8 * largest + 24 * part, live + 2 * weights))
+    if "upstream" in methods:
+        stages.append((40 * hessian + 14 * largest + 24 * part, 2 * live + 8 * weights))
+    if has_gradients:
+        saved = 6 * sizes.positions * sizes.channels
+        stages.append((14 * largest + 4 * outputs + LARGEST_BLOCK, 8 * weights + saved))
+    working = max(working for working, _ in stages)
+    most = max(working + kept for working, kept in stages) - working
+    least = min(most, 8 * min(largest, 2 * LARGEST_PART))
+    # Codes take a byte a weight: those of each step, of each candidate, and of each package.
+    copies = sum(len(steps) + 1 for steps in chains if methods - {"rtn"}) + variants
+    copies += (len(recipe.search.schemes or ()) or _USUAL_SCHEMES) if recipe.search else 0
+    return Needs(sizes, chains, _LIBRARIES + working, least, most, copies * weights)
