@@ -169,7 +169,9 @@ class _Plan:
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes(self.source, self.options.get("layout"))
+        return Sizes(
+            self.source, self.options.get("layout"), self.fused_attention and self.os >= 18
+        )
 
     @property
     def entry(self) -> str:

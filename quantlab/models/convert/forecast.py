@@ -25,6 +25,11 @@ _GRAPH = 1.2e6
 
 _USUAL_POSITIONS = {"embedding": 600, "whisper": 1500, "ctc": 208, "image": 257}
 _SAMPLES_PER_FRAME = 320
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
+_LIMITS = {
+    "causal-lm": ("max_position_embeddings", "n_positions"),
+    "embedding": ("max_position_embeddings",),
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,9 @@ class Forecast:
 class Sizes:
     """What decides the cost of converting a model."""
 
-    def __init__(self, source: Source, layout: str | None) -> None:
+    def __init__(self, source: Source, layout: str | None, is_fused: bool) -> None:
         self._source, self._layout = source, layout
+        self._is_stepped, self._is_fused = layout not in (None, "prefill"), is_fused
         self._counts = [math.prod(shape) for shape in stored_shapes(source.folder).values()]
 
     def forecast(self, length: int | None) -> Forecast:
@@ -48,15 +54,16 @@ class Sizes:
         positions = length or _USUAL_POSITIONS[kind]
         if kind == "ctc" and length:
             positions = length // _SAMPLES_PER_FRAME
-        heads = self._setting("num_attention_heads", "n_head", "n_heads", "num_heads") or 8
+        heads = self._setting(*_HEADS) or 8
         width = self._setting("hidden_size", "n_embd", "d_model") or 64 * heads
         inner = self._setting("intermediate_size", "n_inner", "ffn_dim", "d_ff") or 4 * width
         if kind == "ctc":
             inner = 2**15  # The first convolution has 512 channels at 64 times the frame rate.
         logits = positions * self._setting("vocab_size") * (kind == "causal-lm")
         mask = positions**2 * (self._layout == "prefill")
+        scores = 0 if self._is_fused and not self._is_stepped else heads * positions**2
         # The check holds the source's logits while it runs the largest of these steps.
-        steps = 4 * largest + 10 * logits, 14 * heads * positions**2, 18 * inner * positions
+        steps = 4 * largest + 10 * logits, 14 * scores, 18 * inner * positions
         memory = LIBRARIES + _GRAPH * len(self._counts) + CHECK_ROOM + 4 * logits + max(steps)
         memory += 12 * mask + 20 * self._cache(heads, width) * positions
         if "quantization_config" in self._source.config:
@@ -68,7 +75,8 @@ class Sizes:
     def require(self, length: int | None) -> None:
         """Refuse a conversion that cannot fit, and name the longest length that would."""
         needed, work, remedy = self.forecast(length).memory, f"converting {self._source.name}", ""
-        if 0 < self._setting("max_position_embeddings", "n_positions") < (length or 0):
+        limit = self._setting(*_LIMITS.get(self._source.kind, ()))
+        if length and 0 < limit < length:
             return  # The converter refuses this length, with a better reason.
         if length and needed > (allowed := allowed_bytes(needed)):
             lengths = [2**power for power in range(4, length.bit_length())]
@@ -79,7 +87,7 @@ class Sizes:
 
     def _cache(self, heads: int, width: int) -> int:
         """The elements of keys and values at one position, in all layers."""
-        if self._layout in (None, "prefill"):
+        if not self._is_stepped:
             return 0
         layers = self._setting("num_hidden_layers", "n_layer", "num_layers")
         shared = self._setting("num_key_value_heads") or heads

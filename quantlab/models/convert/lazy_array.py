@@ -54,6 +54,12 @@ class LazyArray(NDArrayOperatorsMixin):
             return self._of(self._tensor[index])
         return np.asarray(self)[index]
 
+    def __ne__(self, other: Any) -> Any:
+        # Some passes compare every constant with itself.
+        if other is self and not self._tensor.stored().amax().isnan():
+            return np.broadcast_to(False, self.shape)
+        return np.not_equal(self, other)
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(type(out) is LazyArray for out in options.get("out", ())):
             return NotImplemented

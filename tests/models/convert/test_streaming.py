@@ -166,6 +166,7 @@ def test_writes_reach_views_but_not_copies(pair):
         lambda w: w.flatten("F"),
         lambda w: w.diagonal(1),
         lambda w: w[4, 5],
+        lambda w: [w != w, w != w.astype(np.float16)],
         lambda w: [np.allclose(w, w + step, rtol=0, atol=1e-3) for step in (1e-4, 1e-2)],
     ],
 )
