@@ -17,6 +17,7 @@ from quantlab.support import progress
 from quantlab.support.cache import cached, file_digest, fingerprint, is_cached, reading
 from quantlab.support.errors import InputError, unknown, warn
 from quantlab.support.files import user_path
+from quantlab.support.heap import releasing_freed
 from quantlab.support.memory import require
 from quantlab.support.quiet import silenced
 
@@ -256,7 +257,7 @@ def _entry(identity: tuple[object, ...], fused_attention: bool) -> str:
 
 def _converted(name: str, convert: Callable[[Path], None], entry: str) -> Package:
     def make(out: Path) -> None:
-        with progress.stage(f"Converting {name}"), memory_errors(name):
+        with progress.stage(f"Converting {name}"), memory_errors(name), releasing_freed():
             convert(out)
 
     with reading(cached(entry, make)) as path:

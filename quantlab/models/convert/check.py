@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from quantlab.mil.package import Package
+from quantlab.models.convert.forecast import CHECK_ROOM
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.runtime.model import Model
+from quantlab.runtime.store import bounded
 from quantlab.support.errors import InputError, warn
 from quantlab.support.quiet import silenced
 
@@ -18,6 +20,7 @@ MAX_ERROR = 0.02
 """Relative to an output's norm. Rounding weights to fp16 usually causes under a tenth of this."""
 
 
+@bounded(CHECK_ROOM)
 def check_logits(logits: Callable[[str], Tensor], expected: Tensor, name: str) -> None:
     """`logits` runs the conversion in the precision that it is given."""
     with silenced(), torch.inference_mode():
@@ -33,6 +36,7 @@ def _divergence(expected: Tensor, actual: Tensor) -> float:
     return sum((p.exp() * (p - q)).sum().item() for p, q in rows) / len(expected)
 
 
+@bounded(CHECK_ROOM)
 def check_encoder(
     package: Package, cases: Sequence[Mapping[str, Tensor]], outputs: Sequence[Tensor], name: str
 ) -> None:

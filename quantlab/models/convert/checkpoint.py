@@ -29,7 +29,8 @@ def read_header(file: Path) -> dict[str, StoredTensor]:
             safe_open(file, "numpy")  # This checks the header against the file.
         except SafetensorError as error:
             raise InputError(
-                f"{file} is damaged or cut off ({first_line(error)}); copy or download it again."
+                f"transformers cannot load {file}, which is damaged or cut off "
+                f"({first_line(error)}); copy or download it again."
             ) from error
         stream.seek(0)
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")

@@ -16,7 +16,9 @@ from quantlab.mil.package import Package
 from quantlab.mil.versions import parse_os
 from quantlab.models.convert import check_fusing
 from quantlab.models.convert.check import MAX_ERROR, discarded
+from quantlab.models.convert.forecast import CHECK_ROOM
 from quantlab.runtime.model import Model
+from quantlab.runtime.store import bounded
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import check_package_out, staged, user_path
 from quantlab.support.quiet import silenced
@@ -116,6 +118,7 @@ def _convert(
         _check(package, tensors, expected, name)
 
 
+@bounded(CHECK_ROOM)
 def _check(
     package: Package, tensors: Sequence[Tensor], expected: Mapping[str, Tensor], name: str
 ) -> None:

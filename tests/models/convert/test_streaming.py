@@ -222,5 +222,5 @@ def test_a_cut_off_shard_is_named(tmp_path):
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     shard = tmp_path / index["weight_map"]["lm_head.weight"]
     shard.write_bytes(shard.read_bytes()[:-10])
-    with pytest.raises(InputError, match=f"{shard.name} is damaged or cut off"):
+    with pytest.raises(InputError, match=f"{shard.name}, which is damaged or cut off"):
         open_model(str(tmp_path))
