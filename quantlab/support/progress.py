@@ -28,7 +28,6 @@ def shown() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import (
         BarColumn,
-        MofNCompleteColumn,
         Progress,
         TextColumn,
         TimeElapsedColumn,
@@ -40,7 +39,7 @@ def shown() -> Iterator[None]:
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
-        MofNCompleteColumn(),
+        TextColumn("{task.fields[steps]}"),
         TimeElapsedColumn(),
         TimeRemainingColumn(),
         console=console,
@@ -66,28 +65,35 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def stage(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Show a stage of the work, and yield a function that counts one of its `total` steps."""
-    display = _display.get()
-    if display is None:
-        yield lambda: None
-        return
-    task, start = display.add_task(description, total=total), time.monotonic()
-    done, told = 0, start
+def stage(
+    description: str, total: int | None = None, work: int | None = None, is_minor: bool = False
+) -> Iterator[Callable[..., None]]:
+    """Show a stage of the work, and yield a function that counts one of its `total` steps.
 
-    def advance() -> None:
-        nonlocal done, told
-        done, now = done + 1, time.monotonic()
-        display.advance(task)
-        if display.disable and total and done < total and now - told >= _SECONDS_BETWEEN_LINES:
-            told, left = now, (now - start) * (total - done) / done
-            say(f"{description}: {done} of {total}, {duration(left)} left")
+    If the steps differ in size, `work` is their sum, and the function takes each one's. A stage
+    that `is_minor` leaves no line unless it takes a second.
+    """
+    display, work = _display.get(), work or total
+    if display is None:
+        yield lambda *_: None
+        return
+    task, start = display.add_task(description, total=work, steps=""), time.monotonic()
+    steps, done, told = 0, 0, start
+
+    def advance(size: int = 1) -> None:
+        nonlocal steps, done, told
+        steps, done, now = steps + 1, done + size, time.monotonic()
+        display.update(task, completed=done, steps=f"{steps} of {total}")
+        if display.disable and work and 0 < done < work and now - told >= _SECONDS_BETWEEN_LINES:
+            told, left = now, (now - start) * (work - done) / done
+            say(f"{description}: {steps} of {total}, {duration(left)} left")
 
     try:
         yield advance
     finally:
         display.remove_task(task)
-    say(f"{description}: done in {time.monotonic() - start:.1f} s")
+    if (seconds := time.monotonic() - start) >= 1 or not is_minor:
+        say(f"{description}: done in {seconds:.1f} s")
 
 
 def track(items: Collection[Item], description: str) -> Iterator[Item]:

@@ -48,16 +48,16 @@ class Candidates:
         calibration = self._calibration
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
         missing = [s for s in stored if not all(is_cached(self._name(s, to)) for to in stored[s])]
-        if missing:
+        if work := sum(site.layout.size for site in missing):
             with (
-                progress.stage(f"Calibrating with {self.step.name}", len(missing)) as advance,
+                progress.stage(f"Calibrating with {self.step.name}", len(missing), work) as advance,
                 repeatable(calibration.runner.model.device),
             ):
                 for site, statistics in layers.site_statistics(calibration, self.step, missing):
                     for scheme in stored[site]:
                         write = partial(self._write, site, scheme, statistics)
                         cached(self._name(site, scheme), write)
-                    advance()
+                    advance(site.layout.size)
         layers.warn_of_few_rows({s: self._seen(s, own[0]) for s, own in stored.items() if own})
 
     def codes(self, site: Site, scheme: Scheme) -> Codes:

@@ -175,7 +175,8 @@ def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> l
             for site, new in is_changed.items()
         }
 
-    with progress.stage(f"Calibrating with {step.name}", len(sites)) as advance:
+    work = sum(site.layout.size for site in sites)
+    with progress.stage(f"Calibrating with {step.name}", len(sites), work) as advance:
         for site, statistics in layers.site_statistics(
             calibration, step, sites, weights, floats, earlier
         ):
@@ -188,7 +189,7 @@ def _fit_layers(calibration: Calibration, step: Step, network: SiteNetwork) -> l
             if is_sequential:
                 weights.put(site.ops, partial(decoded, site))
             network.saved.offer(state)
-            advance()
+            advance(site.layout.size)
     return [site for site, is_new in is_changed.items() if is_new]
 
 

@@ -185,7 +185,7 @@ def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
 
     model = f"{hub_id}@{revision}" if revision else hub_id
     try:
-        with progress.stage(f"Fetching {model}"), silenced():
+        with progress.stage(f"Fetching {model}", is_minor=True), silenced():
             return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises many kinds, its HTTP library's included.
         raise InputError(
