@@ -11,7 +11,6 @@ from quantlab.runs.recipe.schema import Data, Recipe
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
 from quantlab.runtime.model import Model
-from quantlab.runtime.store import bounded
 from quantlab.runtime.tensors import describe_device
 from quantlab.support import progress
 from quantlab.support.errors import InputError, unknown
@@ -88,7 +87,7 @@ def evaluate(
         Recipe(model=model, evaluate=Data(data=source.data)),
     )
     sizes = size_columns(scored.package, survey.weight_count)
-    with bounded(checked_needs(alike, sizes_of(survey), []).room):
+    with checked_needs(alike, sizes_of(survey), []).applied():
         float_runner = None if against is None else chosen.runner(against)
         scores = score(chosen, {"model": chosen.runner(scored)}, float_runner, data, report)
     if not is_rebuilt(scored.package):

@@ -17,7 +17,6 @@ from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.first_defaults import warn_of_first_defaults
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.recipe.search import SearchConfig
-from quantlab.runtime import store
 from quantlab.search.goal import Goal
 from quantlab.search.space import make_space
 from quantlab.support import cache
@@ -90,7 +89,7 @@ def set_up(file: RecipeFile) -> Experiment:
         needs_before_converting(file)
     recipe, model = file.recipe, open_float_model(file)
     needs = checked_needs(recipe, sizes_of(model.partition.survey), model.chains.values())
-    with store.bounded(needs.room):
+    with needs.applied():
         data = open_data(recipe, model.partition.package)
         search = _search_problem(recipe, model, data) if data else None
     return Experiment(_resolved(recipe, model, data), model, data, search, needs)
@@ -105,7 +104,7 @@ def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Exp
         warn_of_first_defaults(file)
         experiment = set_up(file)
         folder.check_folder(out, recipe, path, force, experiment.outputs)
-        with store.bounded(experiment.needs.room):
+        with experiment.needs.applied():
             yield experiment
 
 

@@ -5,7 +5,8 @@ The factors below were fitted to `benchmarks/memory.py`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from quantlab.fitting.chain.steps import Step, resolve
@@ -14,12 +15,18 @@ from quantlab.fitting.statistics.taps import MAX_INPUTS
 from quantlab.models.convert import DEFAULT_LENGTH, tensor_shapes
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.schema import Recipe
+from quantlab.runtime import store
 from quantlab.runtime.recompute import LARGEST_BLOCK
 from quantlab.support import memory
+from quantlab.support.heap import releasing_freed
 from quantlab.weights.schemes import parse_scheme
 from quantlab.weights.sites import Survey
 
 _LIBRARIES = 0.6e9
+_STORE_OVERHEAD = 1.15
+"""The allocator holds this much for each byte in the store."""
+
+_RELEASE_FROM = 0.8
 USUAL_SAMPLES = 32
 _USUAL_SCHEMES = 6
 
@@ -58,11 +65,16 @@ class Needs:
 
     @property
     def room(self) -> float:
-        return memory.allowed_bytes(self.fixed + self.least) - self.fixed
+        return (memory.allowed_bytes(self.fixed + self.least) - self.fixed) / _STORE_OVERHEAD
 
     @property
     def peak(self) -> float:
-        return self.fixed + min(self.most, self.room)
+        return self.fixed + min(self.most, self.room * _STORE_OVERHEAD)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with store.bounded(self.room), releasing_freed(_RELEASE_FROM * self.peak):
+            yield
 
 
 def sizes_of(survey: Survey) -> Sizes:
@@ -93,7 +105,7 @@ def checked_needs(recipe: Recipe, sizes: Sizes, chains: Iterable[Sequence[Step]]
     needs, remedy = _needs(recipe, sizes, list(chains)), ""
     for method in ("rtn", "gptq"):
         other = _needs(recipe.model_copy(update={"search": None}), sizes, [resolve(method, [])])
-        if other.room >= other.least and other.fixed < needs.fixed:
+        if other.room * _STORE_OVERHEAD >= other.least and other.fixed < needs.fixed:
             remedy = f"use `quantize.method: {method}`{' with no search' * bool(recipe.search)}"
     memory.require(needs.fixed + needs.least, "this run", remedy)
     return needs
