@@ -74,6 +74,8 @@ def check_folder(
         raise InputError(f"{out} is a file; choose a folder for the run.")
     if any(is_package(str(folder)) for folder in (out, *out.resolve().parents) if folder.suffix):
         raise InputError(f"{out} is a package, or lies in one; choose a plain folder for the run.")
+    # Another worker records a file before it writes it, so look before reading the record.
+    present = [name for name in outputs if os.path.lexists(out / name)]
     record = read_record(out, force)
     own = [*record.as_found(out).files, *{RESULTS}.intersection(record.files)]
     has_parts = sum(name.endswith(".mlpackage") for name in outputs) > 1
@@ -83,7 +85,7 @@ def check_folder(
     check_inputs_outside([recipe], [out / name for name in (*outputs, *own)])
     if has_parts:
         check_no_other_packages(out, [*outputs, *own])
-    check_unused(out, [name for name in outputs if name not in own], source, force, "run")
+    check_unused(out, [name for name in present if name not in own], source, force, "run")
 
 
 def check_inputs_outside(recipes: Sequence[Recipe], outputs: Sequence[Path]) -> None:
@@ -201,8 +203,8 @@ def _begin(
         (out / RESULTS).rename(aside)
         warn(f"{RESULTS} is damaged or is not the run's own, so it was moved to {aside.name}.")
     kept = [] if force else own
-    # The other outputs are recorded once they are made.
-    early = {RECIPE, *filenames.ABOUT_THE_SEARCH}.intersection(record.files)
+    # `quantlab report` may write a report meanwhile. Other outputs are recorded once they are made.
+    early = {RECIPE, filenames.REPORT, *filenames.ABOUT_THE_SEARCH}.intersection(record.files)
     replace(record, files=sorted({*kept, *early})).write(out)
 
 

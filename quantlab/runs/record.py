@@ -7,17 +7,19 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from quantlab.mil.provenance import check_version
+from quantlab.mil.provenance import KEY, check_version
 from quantlab.runs.reports.page import is_page
 from quantlab.runs.reports.reading import TABLES
 from quantlab.support import filenames
 from quantlab.support.csv_file import CsvFile
 from quantlab.support.errors import InputError
 from quantlab.support.files import staged
+from quantlab.support.text_file import read_text_file
 
 REMEDY = "choose another folder, or replace it with --force."
 
 _VERSION = 2
+_OF_FAILED_CELLS = {"run", "variant", "error"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,19 @@ def is_output(path: Path) -> bool:
     with suppress(OSError, InputError):
         if path.name in TABLES:
             file, needed = CsvFile(path), set(TABLES[path.name])
-            return not file.openings or bool(file.header(lambda c: needed <= {*map(str.strip, c)}))
+
+            def is_header(cells: list[str]) -> bool:
+                return any(own <= {*map(str.strip, cells)} for own in (needed, _OF_FAILED_CELLS))
+
+            return not file.openings or bool(file.header(is_header))
+        if path.name == filenames.RECIPE:
+            return read_text_file(path).startswith(
+                ("# Resolved by quantlab", "# Written by quantlab")
+            )
+        if path.suffix == ".mlpackage":
+            # One that has lost its program is still the run's, and is made again.
+            programs = (file.read_bytes() for file in path.glob("Data/*/*.mlmodel"))
+            return path.is_dir() and all(KEY.encode() in program for program in programs)
         return is_page(path) if path.name == filenames.REPORT else path.exists()
     return False
 
@@ -67,9 +81,18 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
     made = dict(stored["made"])
     if stored["version"] == _VERSION:
         return RunRecord(made, _plain_names(stored["files"]), bool(stored["has_first_defaults"]))
-    # Format 1 listed only the packages. A run wrote the search's files only if it searched.
-    searched = filenames.ABOUT_THE_SEARCH if any(key.startswith("search.") for key in made) else ()
-    names = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *searched, *stored["packages"]]
+    # Format 1 listed only the packages. Its recipe tells which other files it wrote.
+    recipe = read_text_file(out / filenames.RECIPE) if is_output(out / filenames.RECIPE) else ""
+    is_written = dict.fromkeys(
+        filenames.ABOUT_THE_SEARCH, any(k.startswith("search.") for k in made)
+    )
+    is_written |= {
+        filenames.SAMPLES: not recipe or "\nevaluate:" in recipe,
+        filenames.STEPS: bool(made.get("calibration data")),
+        filenames.REPAIRS: False,
+    }
+    names = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH]
+    names = [name for name in names if is_written.get(name, True)] + stored["packages"]
     return RunRecord(made, _plain_names(names), True).as_found(out)
 
 

@@ -123,3 +123,35 @@ def test_the_input_is_safe_on_a_disk_that_ignores_case(
     assert status != 0
     assert "overlaps the input" in errors
     assert weight_file(source.parent).read_bytes() == before
+
+
+def test_a_users_recipe_or_package_under_a_recorded_name_stays(
+    overflowing, small_recipe, cli, tmp_path
+):
+    out = tmp_path / "out"
+    assert cli("run", small_recipe(), "--out", out)[0] == 0
+    shutil.copy(small_recipe(), out / "recipe.yaml")
+    assert "its own recipe" in cli("run", out / "recipe.yaml", "--out", out, "--force")[2]
+    (out / "recipe.yaml").unlink()
+    shutil.rmtree(out / "model.mlpackage")
+    shutil.copytree(overflowing / "model.mlpackage", out / "model.mlpackage")
+    assert "model.mlpackage exists and is not from" in cli("run", small_recipe(), "--out", out)[2]
+
+
+def test_a_report_on_a_stopped_run_does_not_block_it(small_recipe, cli, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr("quantlab.runs.pipeline.choose_plans", None)
+        with pytest.raises(TypeError):
+            cli("run", small_recipe(), "--out", out)
+    assert cli("report", out)[0] == 0
+    assert cli("run", small_recipe(), "--out", out)[0] == 0
+
+
+def test_a_sweep_knows_its_table_of_failures_and_reads_no_other(small_recipe, cli, tmp_path):
+    out, recipe = tmp_path / "out", small_recipe(quantize={"scheme": ["int8", "int4"]})
+    plant(out, UNWRITTEN)
+    assert cli("run", recipe, "--out", out)[0] == 0
+    (out / "results.csv").write_text("run,variant,error\nscheme=int4,failed,too small\n")
+    assert cli("run", recipe, "--out", out)[0] == 0
+    assert are_kept(out, UNWRITTEN)

@@ -43,7 +43,7 @@ def warn_of_first_defaults(file: RecipeFile) -> None:
     if file.has_first_defaults:
         warn(
             "this run was first made in format 1, so it keeps that format's defaults, which its "
-            "recipe.yaml lists. For today's, run your own recipe in another folder or with --force."
+            "recipe.yaml lists. For today's, run your own recipe in another folder."
         )
 
 

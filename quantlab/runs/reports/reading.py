@@ -76,8 +76,9 @@ def package_row(results: Sequence[Cells]) -> Cells:
 
 def read_run(folder: Path, own: Collection[str] = ()) -> Run:
     """`own` names the run's files, if they are known. Any other table is someone else's."""
-    present = [name for name in own or TABLES if (folder / name).exists()]
     results = read_results(folder / RESULTS) if (folder / RESULTS).exists() else []
+    is_sweep = any("run" in row for row in results)
+    present = [name for name in own or TABLES if (folder / name).exists() and not is_sweep]
     others = {
         Path(name).stem: read_rows(folder / name, key) if name in present else []
         for name, (key, *_) in TABLES.items()

@@ -81,8 +81,9 @@ def placed(sweep: Sweep, out: str | Path | None, force: bool) -> tuple[Sweep, Pa
             f"{out} holds a sweep, and this is a single run; choose another folder or, to run one "
             "of its cells, give a value as a list, as in --set 'seed=[0]'."
         )
-    folders = [out / name for name in records.cell_names(out, sweep)] if sweep.values else [out]
-    is_stored = not force and any(read_record(f, force=True).has_first_defaults for f in folders)
+    # `force` starts a single run again, but keeps a sweep's finished cells.
+    folders = out.glob("*=*/") if sweep.values else [] if force else [out]
+    is_stored = any(read_record(folder, force=True).has_first_defaults for folder in folders)
     if is_stored or read_text_file(sweep.source).startswith(FIRST_HEADERS):
         cells = [replace(cell, file=with_first_defaults(cell.file)) for cell in sweep.cells]
         sweep = replace(sweep, cells=cells)

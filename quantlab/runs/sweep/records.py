@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from quantlab.mil.provenance import check_version
 from quantlab.runs import folder
+from quantlab.runs.recipe.first_defaults import FIRST_HEADERS
 from quantlab.runs.recipe.sweeps import Sweep
 from quantlab.runs.record import is_output
 from quantlab.runs.reports.reading import read_results
@@ -72,7 +73,10 @@ def claimed(out: Path, sweep: Sweep, studies: object) -> Iterator[list[str]]:
             cells = {name: cell.values for name, cell in zip(names, sweep.cells, strict=True)}
             _write(out / _RECORD, {"crew": crew, "cells": record.get("cells", {}) | cells})
             with staged(out / filenames.RECIPE) as draft:
-                draft.write_text(_HEADER + sweep.dump(), encoding="utf-8")
+                header = (
+                    f"{FIRST_HEADERS[1]}\n" if sweep.cells[0].file.has_first_defaults else _HEADER
+                )
+                draft.write_text(header + sweep.dump(), encoding="utf-8")
         yield names
 
 
