@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from quantlab.fitting.chain.steps import Step, resolve
 from quantlab.fitting.methods.interface import LARGEST_PART
-from quantlab.fitting.statistics.taps import MAX_INPUTS
+from quantlab.fitting.statistics.taps import MAX_INPUTS, find_taps
 from quantlab.models.convert import DEFAULT_LENGTH, tensor_shapes
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.schema import Recipe
@@ -29,6 +29,10 @@ _STORE_OVERHEAD = 1.15
 _RELEASE_FROM = 0.8
 USUAL_SAMPLES = 32
 _USUAL_SCHEMES = 6
+_MOST_OUTPUTS = 2**18
+"""Beyond the largest vocabulary, a layer is not run on a window of positions."""
+
+Shape = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,13 @@ class Sizes:
     positions: int
 
     @classmethod
-    def of(cls, matrices: Iterable[tuple[int, int]], positions: int) -> "Sizes":
-        rows, columns = zip(*matrices, strict=True)
-        sizes = list(map(math.prod, zip(rows, columns, strict=True)))
-        inputs = max((count for count in columns if count <= MAX_INPUTS), default=0)
-        return cls(sum(sizes), max(sizes), inputs, max(rows), sum(rows + columns), positions)
+    def of(cls, matrices: Sequence[Shape], products: Sequence[Shape], positions: int) -> "Sizes":
+        """`products` are the matrices that get a Hessian, and whose outputs are computed whole."""
+        sizes, (rows, columns) = list(map(math.prod, matrices)), zip((1, 1), *products, strict=True)
+        inputs, outputs = max(n for n in columns if n <= MAX_INPUTS), min(max(rows), _MOST_OUTPUTS)
+        return cls(
+            sum(sizes), max(sizes, default=1), inputs, outputs, sum(rows + columns), positions
+        )
 
 
 @dataclass(frozen=True)
@@ -80,24 +86,27 @@ class Needs:
 def sizes_of(survey: Survey) -> Sizes:
     """A sample has as many positions as the largest result of a weight has rows. A decoder that
     takes one token a call runs a window of them at once, so there are at least the usual number."""
-    if not (sites := [site for site in survey.sites if site.is_weight]):
-        return Sizes.of([(1, 1)], DEFAULT_LENGTH)
-    widest = max(sites, key=lambda site: site.layout.rows)
-    results = (use.function.types[use.op.output].shape or () for use in widest.uses)
-    elements = max((math.prod(size or 1 for size in shape) for shape in results), default=0)
-    positions = max(elements // widest.layout.rows, DEFAULT_LENGTH)
-    return Sizes.of(((site.layout.rows, site.layout.columns) for site in sites), positions)
+    shapes = {s: (s.layout.rows, s.layout.columns) for s in survey.sites if s.is_weight}
+    products, positions = [site for site in shapes if find_taps(site)], DEFAULT_LENGTH
+    if widest := max(products, key=lambda site: site.layout.rows, default=None):
+        for use in widest.uses:
+            elements = math.prod(
+                size or 1 for size in use.function.types[use.op.output].shape or ()
+            )
+            positions = max(positions, elements // widest.layout.rows)
+    return Sizes.of(list(shapes.values()), [shapes[site] for site in products], positions)
 
 
 def needs_before_converting(file: RecipeFile) -> Needs:
     """`checked_needs` for a Hugging Face model, from the headers of its files."""
     recipe = file.recipe
     shapes = [shape for shape in tensor_shapes(str(recipe.model)).values() if len(shape) > 1]
-    matrices = [(shape[0], math.prod(shape[1:])) for shape in shapes] or [(1, 1)]
+    matrices = [(shape[0], math.prod(shape[1:])) for shape in shapes]
+    products = [(shape[0], shape[1]) for shape in shapes if len(shape) == 2]
     schemes = [parse_scheme("int4" if recipe.search else recipe.quantize.scheme)]
     chains = [resolve(method, schemes, file.methods) for method in recipe.methods]
     # A `length` may count audio samples, which are no positions, so the usual one is taken.
-    return checked_needs(recipe, Sizes.of(matrices, DEFAULT_LENGTH), chains)
+    return checked_needs(recipe, Sizes.of(matrices, products, DEFAULT_LENGTH), chains)
 
 
 def checked_needs(recipe: Recipe, sizes: Sizes, chains: Iterable[Sequence[Step]]) -> Needs:
@@ -115,7 +124,13 @@ def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Ne
     methods = {method.name for steps in chains for step in steps for method in step.methods}
     has_gradients = bool(recipe.search or methods & {"fisher", "tied", "awq", "distill"})
     weights, largest, hessian = sizes.weights, sizes.largest, sizes.inputs**2
-    outputs, part = 4 * sizes.positions * sizes.outputs, min(largest, LARGEST_PART)
+    names = [recipe.quantize.scheme, *((recipe.search and recipe.search.schemes) or ())]
+    # Rows that all share one table cannot be encoded in parts.
+    is_whole = any(scheme.uses_tables and not scheme.group for scheme in map(parse_scheme, names))
+    outputs, part = (
+        4 * sizes.positions * sizes.outputs,
+        min(largest, largest if is_whole else LARGEST_PART),
+    )
     samples = (recipe.calibration and recipe.calibration.samples) or USUAL_SAMPLES
     live = 5 * samples * sizes.positions * sizes.inputs
     variants = 2 + len(recipe.baselines) + 3 * bool(recipe.search)

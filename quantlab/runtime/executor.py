@@ -104,6 +104,7 @@ class Executor:
         self.codes = activation_codes(function)
         self.steps: dict[Block, list[Instruction]] = {}
         self._constants: Store = Store() if beside is None else beside._constants
+        self._whole: Function = function if beside is None else beside._whole
         self._prepare(function.block)
 
     def start(
@@ -140,7 +141,7 @@ class Executor:
         return value.T.contiguous().T if is_small and self._is_linear_weight(argument) else value
 
     def _is_linear_weight(self, argument: Argument) -> bool:
-        uses = self.function.consumers(argument) if isinstance(argument, str) else []
+        uses = self._whole.consumers(argument) if isinstance(argument, str) else []
         return {(op.type, parameter) for op, parameter in uses} == {("linear", "weight")}
 
     def _prepare(self, block: Block) -> None:

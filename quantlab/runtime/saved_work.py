@@ -21,7 +21,7 @@ class SavedWork:
         self._group = key and f"progress/{fingerprint(key)}"
         self._due, self._number = time.monotonic() + SECONDS, 0
         self.state: Any = None
-        found = entry_path(self._group).glob("*.pt") if self._group else ()
+        found = entry_path(self._group).glob("[0-9]*.pt") if self._group else ()
         for number in sorted((int(path.stem) for path in found), reverse=True):
             if self.state is None and is_cached(self._name(number)):
                 path, self._number = entry_path(self._name(number)), number

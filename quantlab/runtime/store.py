@@ -4,6 +4,7 @@ A weight that does not fit is decoded again when it is next read. Any other tens
 file. Neither changes a value or its layout, so results do not depend on the bound.
 """
 
+import os
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -143,12 +144,13 @@ def kept(value: T, is_cold: bool = False) -> T:
 
 
 def _mapped(tensor: Tensor) -> Tensor:
-    """The file is in the cache's folder, since the temporary one may be in memory. It has no name
-    once it is mapped, so not even a killed run leaves it behind."""
+    """The file is in the cache's folder unless that is read-only, as the temporary one may be in
+    memory. It has no name once it is mapped, so not even a killed run leaves it behind."""
     source, folder = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), cache_root()
     with writing(f"the cache at {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, buffering=2**16) as file:
+        place = folder if os.access(folder, os.W_OK) else None
+        with tempfile.NamedTemporaryFile(dir=place, buffering=2**16) as file:
             file.write(source.numpy().data)
             file.flush()
             storage: Any = torch.UntypedStorage.from_file(file.name, True, len(source))

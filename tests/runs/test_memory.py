@@ -5,13 +5,18 @@ from collections import Counter
 
 import pytest
 import torch
+from builders import build, normal
+from coremltools.converters.mil import Builder as mb
 from language_models import LENGTH
 from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
+from quantlab.mil.read import read_package
 from quantlab.models.convert import open_model
 from quantlab.runs import memory
+from quantlab.runs.dry_run import unconverted
 from quantlab.runtime import recompute, saved_work, store
+from quantlab.weights.sites import survey
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
@@ -115,3 +120,25 @@ def test_a_cycle_of_weights_keeps_those_that_fit():
                 weights.get(key, lambda key=key: make(key))
             assert weights.bytes <= 4 * 2**20
     assert list(made.values()) == [1, 1, 1, 1, 5, 5, 2, 2, 2]
+
+
+def test_a_table_that_is_only_looked_up_makes_no_logits(tmp_path):
+    def body(ids):
+        return mb.gather(x=normal(200_000, 4), indices=ids)
+
+    package = read_package(build(tmp_path / "m.mlpackage", body, [((1, 8), "int32")]))
+    sizes = memory.sizes_of(survey(package))
+    assert (sizes.largest, sizes.outputs, sizes.inputs) == (800_000, 1, 1)
+
+
+def test_a_dry_run_forecasts_a_large_model_without_converting_it(
+    llama, texts, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTLAB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(unconverted, "LARGE", 1000)
+    keys = {"calibration": {"data": texts / "calibration.txt"}, "search": SEARCH}
+    recipe = write_recipe(tmp_path / "r.yaml", model=llama, convert={"length": LENGTH}, **keys)
+    status, output, errors = cli("run", recipe, "--dry-run", "--out", tmp_path / "out")
+    assert status == 0, errors
+    assert all(words in output for words in ("not converted yet", "at its peak", "disk", "In all"))
+    assert not list((tmp_path / "cache").rglob("*.mlpackage"))

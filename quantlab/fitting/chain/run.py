@@ -94,11 +94,11 @@ def fit_plan(
         network = partial(SiteNetwork, calibration, formats, vectors, checker)
         for step in (ROUNDING, *(step for step in steps if step != ROUNDING)):
             key = fingerprint(key, step.identity) if key and step.identity else None
-            take = partial(_take, calibration, step, network, state, key)
+            take = partial(_take, calibration, step, network, state)
             if key is None:
-                state = take()
+                state = take(SavedWork(None))
             else:
-                with reading(cached(f"steps/{key}.npz", partial(_save, take))) as entry:
+                with reading(cached(f"steps/{key}.npz", partial(_save, take, key))) as entry:
                     state = load_state(entry, schemes, vectors)
     for index, record in enumerate(state.records):
         if not record.kept:
@@ -111,8 +111,9 @@ def fit_plan(
     return ChainResult(state)
 
 
-def _save(take: Callable[[], ChainState], out: Path) -> None:
-    save_state(take(), out)
+def _save(take: Callable[[SavedWork], ChainState], key: str, out: Path) -> None:
+    with saved_work(key) as saved:
+        save_state(take(saved), out)
 
 
 def _take(
@@ -120,22 +121,21 @@ def _take(
     step: Step,
     network_of: Callable[[ChainState, SavedWork], SiteNetwork],
     before: ChainState,
-    key: str | None,
+    saved: SavedWork,
 ) -> ChainState:
     """The state after a step or, if that is worse, the one before it."""
     records = before.records
     if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
         records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
     wall, cpu = time.perf_counter(), time.process_time()
-    with saved_work(key) as saved:
-        network = network_of(before.copy(), saved)
-        if step.kind in ("rescales", "tunes"):
-            step.methods[0](network)
-            network.settle()
-            changed = [s for s, codes in network.codes.items() if codes is not before.codes[s]]
-        else:
-            changed = _fit_layers(calibration, step, network)
-        loss = network.validation_loss() if network.scorer else None
+    network = network_of(before.copy(), saved)
+    if step.kind in ("rescales", "tunes"):
+        step.methods[0](network)
+        network.settle()
+        changed = [s for s, codes in network.codes.items() if codes is not before.codes[s]]
+    else:
+        changed = _fit_layers(calibration, step, network)
+    loss = network.validation_loss() if network.scorer else None
     for site in changed:
         earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name

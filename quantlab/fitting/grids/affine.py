@@ -58,7 +58,8 @@ class AffineGrid(Grid):
         start: Any, codes: Tensor, parameters: Mapping[ParameterKind, Tensor], dtype: torch.dtype
     ) -> Tensor:
         scale, zero = parameters["scale"], parameters["offset"]
-        shift = -scale * zero if start.zero_point.any() or zero.requires_grad else zero
+        has_offset = start.zero_point.any() or start.zero_point.dtype.kind == "f"
+        shift = -scale * zero if has_offset else zero
         return _Scaled.apply(scale, shift, codes.reshape(*scale.shape, -1), dtype).flatten(1)
 
 

@@ -123,7 +123,7 @@ class Layer:
         is_tied = self.row_correlation is not None or (
             self.hessian is not None and len(self.hessian) > 1
         )
-        if rows * columns <= LARGEST_PART or is_tied:
+        if rows * columns <= LARGEST_PART or is_tied or form.pruned(self.weight) is not None:
             return [self]
         step = max(1, LARGEST_PART // 2 // columns // run) * run
         return [

@@ -70,8 +70,9 @@ class SteppedDecoder:
         """Each step needs all layers of the one before, so all ops are yielded at the end."""
         for sample, own in zip_longest(samples, given):
             step = self.stepper(weights, {op: partial(record, op, sample) for op in ops}, given=own)
-            for position, token in enumerate(self._tokens_of(sample).tolist()):
-                step(token, position)
+            with torch.no_grad():
+                for position, token in enumerate(self._tokens_of(sample).tolist()):
+                    step(token, position)
         self.model.release_constants()
         yield set(ops)
 
