@@ -12,6 +12,7 @@ from run_files import read_csv, write_recipe
 import quantlab
 from quantlab.fitting.methods import METHODS
 from quantlab.fitting.statistics.statistics import Drift
+from quantlab.runtime.saved_work import SavedWork
 from quantlab.weights.schemes import parse_scheme
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -139,6 +140,7 @@ def test_however_far_distill_shrinks_a_scale_it_stays_positive(monkeypatch):
     layer = layer_of(weight, [np.eye(64)], "int4", 2)
     start = layer.encoded()
     network = SimpleNamespace(
+        saved=SavedWork(None),
         formats={"w": layer.format},
         codes={"w": start},
         gains={},

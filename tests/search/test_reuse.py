@@ -58,11 +58,8 @@ def test_outliers_and_low_bits_are_probed_and_corrected():
 
 def test_a_new_budget_or_target_computes_nothing_again(recipe, tmp_path, monkeypatch):
     first = quantlab.run(recipe, tmp_path / "first").folder
-    for name in (
-        "search.sensitivity.estimate_losses",
-        "search.sensitivity.Estimator._write_probe",
-    ):
-        monkeypatch.setattr(f"quantlab.{name}", None)
+    monkeypatch.setattr("quantlab.search.sensitivity.estimate_losses", None)
+    monkeypatch.setattr("quantlab.search.sensitivity.PlanScorer", lambda *_: None)
     monkeypatch.setattr("quantlab.fitting.chain.layers.site_statistics", None)
     overrides = {"search.budget": {"megabytes": 0.07}, "target.compute": "ane"}
     second = quantlab.run(recipe, tmp_path / "second", overrides=overrides).folder

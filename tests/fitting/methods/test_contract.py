@@ -11,6 +11,7 @@ from quantlab.fitting.chain.layers import through
 from quantlab.fitting.chain.steps import Step
 from quantlab.fitting.methods import METHODS
 from quantlab.fitting.statistics.statistics import Drift, Fold, Gradients
+from quantlab.runtime.saved_work import SavedWork
 
 FAMILIES = ["int8", "uint8", "uint8-sym", "int4", "uint4", "uint4-sym", "uint4-float", "lut4"]
 EVERY_FORM = [(family, groups) for family in FAMILIES for groups in (1, 4)] + [("lut6", 1)]
@@ -30,7 +31,7 @@ pytestmark = [
 class OneLayer:
     """A network of one layer, whose inputs pass through a gain."""
 
-    device, samples, seed = torch.device("cpu"), 2, 0
+    device, samples, seed, saved = torch.device("cpu"), 2, 0, SavedWork(None)
 
     def __init__(self, layer, inputs):
         self.layer, self.inputs, self.factors = layer, tensor(inputs), torch.ones(COLUMNS)
@@ -44,7 +45,7 @@ class OneLayer:
     def weight(self, key):
         return self.layer.weight
 
-    def layers(self, keys):
+    def layers(self, keys, done):
         return [("w", self.layer)]
 
     def rescale(self, fold, factors):
