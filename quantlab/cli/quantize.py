@@ -31,6 +31,8 @@ def quantize_command(
     trust_remote_code: TrustOption = False,
 ) -> None:
     """Quantize every weight by rounding, without calibration data."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from quantlab.mil.provenance import quantize_metadata
     from quantlab.mil.versions import parse_os
     from quantlab.runs.reports.summary import print_summary
@@ -43,7 +45,9 @@ def quantize_command(
     parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
     with trusting(trust_remote_code):
         source, out = open_for_writing(model, out, force, os=target)
-    prepared = prepare(_repaired(source) if repair else source, [parsed], [], target, protect)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: source.digest)  # For the provenance. Hashing can use another core.
+        prepared = prepare(_repaired(source) if repair else source, [parsed], [], target, protect)
     plan = prepared.uniform(parsed)
     warn_of_surprises(plan, None)
     options: dict[str, object] = {"scheme": parsed.name}
