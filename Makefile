@@ -33,6 +33,8 @@ test-lowest:
 	$(LOWEST)/bin/python scripts/lowest_versions.py >$(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) -m 'not slow'
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) tests/released/test_interface.py \
+		tests/models/convert/test_streaming.py tests/tasks/embedding/test_embedding.py
 
 check-device: install
 	$(BIN)/python scripts/check_device.py $(ARGS)
