@@ -134,14 +134,15 @@ def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Ne
     samples = (recipe.calibration and recipe.calibration.samples) or USUAL_SAMPLES
     live = 5 * samples * sizes.positions * sizes.inputs
     variants = 2 + len(recipe.baselines) + 3 * bool(recipe.search)
-    # Each stage's working set, and all that it would keep if it could.
+    # Each stage's working set, and all that it would keep if it could. The largest matrix is the
+    # vocabulary's, whose Hessian is small, so the two do not add up.
     stages = [(10 * largest, 0)]
     if recipe.evaluate or recipe.calibration:
         stages.append((6 * largest + 3 * outputs, 4 * weights * variants))
     if methods - {"rtn"}:
-        stages.append((22 * hessian + 8 * largest + 24 * part, live + 2 * weights))
+        stages.append((max(22 * hessian, 8 * largest) + 24 * part, live + 2 * weights))
     if "upstream" in methods:
-        stages.append((40 * hessian + 14 * largest + 24 * part, 2 * live + 8 * weights))
+        stages.append((max(40 * hessian, 14 * largest) + 24 * part, 2 * live + 8 * weights))
     if has_gradients:
         saved = 6 * sizes.positions * sizes.channels
         stages.append((14 * largest + 4 * outputs + LARGEST_BLOCK, 8 * weights + saved))
