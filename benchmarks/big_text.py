@@ -12,7 +12,6 @@ import gzip
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
-from measuring import SMOLLM2, Cost, wikitext
+from measuring import SMOLLM2, Cost, private_bytes, wikitext
 
 FILES = {
     "text": "a.txt",
@@ -79,15 +78,14 @@ def cost_of_quantlab(*arguments: object) -> Cost:
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peak = max(peak, int(found[1]) if found else 0)
+            peak = max(peak, private_bytes(process.pid))
             time.sleep(0.02)
         process.returncode = os.waitstatus_to_exitcode(ended[1])
         if process.returncode:
             log.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{log.read()}")
     cpu = ended[2].ru_utime + ended[2].ru_stime
-    return Cost(cpu, time.perf_counter() - start, peak * 1024 / 1e6)
+    return Cost(cpu, time.perf_counter() - start, peak / 1e6)
 
 
 def main() -> None:

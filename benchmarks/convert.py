@@ -9,53 +9,15 @@ Set QUANTLAB_CACHE to an empty folder, or a conversion that is in the cache will
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
+from measuring import private_bytes, save_wide_model
+
 from quantlab.models.convert import forecast_conversion
-
-
-def private_bytes(pid: int) -> int:
-    """`RssAnon` of a process and all its descendants."""
-    with suppress(OSError, IndexError):
-        own = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
-        lists = Path(f"/proc/{pid}/task").glob("*/children")
-        children = [int(child) for file in lists for child in file.read_text().split()]
-        return int(own) * 1024 + sum(map(private_bytes, children))
-    return 0
-
-
-def save_random(folder: Path, blocks: int) -> None:
-    """A shard for each tensor, so that making the model takes little memory too."""
-    import json
-
-    import torch
-    import transformers
-    from safetensors.torch import save_file
-
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=blocks,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    )
-    with torch.device("meta"):
-        weights = transformers.LlamaForCausalLM(config).state_dict()
-    files = {name: f"model-{index:05}.safetensors" for index, name in enumerate(weights)}
-    config.save_pretrained(folder)
-    for name, weight in weights.items():
-        values = torch.empty(weight.shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
-        save_file({name: values.add_(weight.ndim == 1)}, folder / files[name])
-    index = {"metadata": {}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def main() -> None:
@@ -70,7 +32,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = given.model or f"{scratch}/model"
         if given.random:
-            save_random(Path(model), given.random)
+            save_wide_model(Path(model), given.random)
         command = [sys.executable, "-m", "quantlab", "convert", model]
         command += [f"--out={scratch}/m.mlpackage", *(f"--{k}={v}" for k, v in options.items())]
         process, start, peak = subprocess.Popen(command), time.perf_counter(), 0

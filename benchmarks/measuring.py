@@ -1,11 +1,14 @@
 """What the benchmarks share: the model, the data, and ways to time work."""
 
+import json
 import os
+import re
 import resource
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +37,43 @@ def wikitext(split: str) -> Path:
 
 def megabytes(usage: resource.struct_rusage) -> float:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def private_bytes(pid: int) -> int:
+    """`RssAnon` of a process and all its descendants."""
+    with suppress(OSError, IndexError):
+        own = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [int(child) for file in lists for child in file.read_text().split()]
+        return int(own) * 1024 + sum(map(private_bytes, children))
+    return 0
+
+
+def save_wide_model(folder: Path, blocks: int) -> None:
+    """A random bfloat16 model with Llama-3-8B's widths and vocabulary. It has a shard for each
+    tensor, so that making it takes little memory too."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=blocks,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+    )
+    with torch.device("meta"):
+        weights = transformers.LlamaForCausalLM(config).state_dict()
+    files = {name: f"model-{index:05}.safetensors" for index, name in enumerate(weights)}
+    config.save_pretrained(folder)
+    for name, weight in weights.items():
+        values = torch.empty(weight.shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+        save_file({name: values.add_(weight.ndim == 1)}, folder / files[name])
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def cost_of_call(work: Callable[[], object]) -> Cost:

@@ -12,20 +12,9 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from measuring import SMOLLM2
-
-
-def private_bytes(process: int) -> int:
-    total = 0
-    with suppress(OSError):
-        for line in Path(f"/proc/{process}/status").read_text().splitlines():
-            total += int(line.split()[1]) * 1024 if line.startswith("RssAnon") else 0
-        for children in Path(f"/proc/{process}/task").glob("*/children"):
-            total += sum(private_bytes(int(child)) for child in children.read_text().split())
-    return total
+from measuring import SMOLLM2, private_bytes, save_wide_model
 
 
 def measure(arguments: list[str]) -> int:
@@ -51,26 +40,11 @@ def measure(arguments: list[str]) -> int:
     return process.returncode
 
 
-def save_wide_model(folder: str, blocks: int) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
-
-    config = LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=blocks,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="2GB")
-    AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
-
-
 if __name__ == "__main__":
     if sys.argv[1:2] == ["wide"]:
-        save_wide_model(sys.argv[2], int(sys.argv[3]))
+        from transformers import AutoTokenizer
+
+        save_wide_model(Path(sys.argv[2]), int(sys.argv[3]))
+        AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(sys.argv[2])
     else:
         sys.exit(measure(sys.argv[1:]))

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from measuring import private_bytes
 
 from quantlab.mil.blobs import BlobStore
 from quantlab.mil.compiled import rebuild_model
@@ -78,9 +79,7 @@ def quantize(source: Path, scheme: str) -> tuple[float, float]:
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-                if line.startswith("RssAnon:"):
-                    peak = max(peak, int(line.split()[1]) * 1024)
+            peak = max(peak, private_bytes(process.pid))
             time.sleep(0.005)
     if process.returncode:
         sys.exit(f"quantize failed with status {process.returncode}")
