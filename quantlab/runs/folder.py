@@ -21,7 +21,7 @@ from quantlab.runs.record import REMEDY, RunRecord, read_record
 from quantlab.support import filenames
 from quantlab.support.errors import DiskFullError, InputError, warn, writing
 from quantlab.support.filenames import RECIPE, RESULTS, STUDY
-from quantlab.support.files import check_apart, lies_in, staged
+from quantlab.support.files import check_apart, is_same, lies_in, staged
 from quantlab.support.scratch import clear_abandoned, discard, try_lock
 
 _HEADER = "# Resolved by quantlab, in format 2. Running this file repeats the run.\n"
@@ -80,7 +80,7 @@ def check_folder(
     own = [*record.as_found(out).files, *{RESULTS}.intersection(record.files)]
     has_parts = sum(name.endswith(".mlpackage") for name in outputs) > 1
     for model in map(Path, recipe.model_paths):
-        if has_parts and lies_in(model, out) and lies_in(out, model):
+        if has_parts and is_same(model, out):
             check_apart(out, model)
     check_inputs_outside([recipe], [out / name for name in (*outputs, *own)])
     if has_parts:
@@ -192,7 +192,8 @@ def _begin(
     own = earlier.as_found(out).files
     if force:
         # A file that is in the way stays until it is replaced, but a study is opened in place.
-        for name in {*own, *{STUDY} & {*record.files}} - {RECIPE}:
+        in_the_way = {STUDY}.intersection(record.files)
+        for name in in_the_way.union(own) - {RECIPE}:
             discard(out / name)
             if name == STUDY:
                 discard(out / f"{STUDY}-journal")
