@@ -1,7 +1,7 @@
 """Forecast a run's memory, refuse one that cannot fit, and give the store the rest.
 
 A run holds its libraries, the working set of one layer, and the store. Only the store can shrink.
-The factors below were fitted to `benchmarks/memory.py`.
+The factors below count the copies that each stage holds; `benchmarks/memory.py` checks them.
 """
 
 import math
