@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 from quantlab.mil.package import Package
-from quantlab.runs.recipe.schema import Data, Recipe
+from quantlab.runs.recipe.data import Evaluate
+from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.samples import Division, divide
 from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import describe_device
-from quantlab.support.errors import InputError, warn
+from quantlab.support.errors import warn
 from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
@@ -19,9 +21,16 @@ class RunData:
 
     task: Task
     reference: Runner
-    calibration: Dataset | None
-    search: Dataset | None
+    division: Division | None
     evaluation: Dataset | None
+
+    @property
+    def calibration(self) -> Dataset | None:
+        return self.division.calibration if self.division else None
+
+    @property
+    def search(self) -> Dataset | None:
+        return self.division.search if self.division else None
 
     @property
     def sets(self) -> dict[str, Dataset]:
@@ -34,9 +43,8 @@ class RunData:
 
     def describe(self) -> list[str]:
         """Where the work runs and how its data begins, for the user to check."""
-        firsts = [
-            first_sample(self.task, data) for data in (self.calibration, self.evaluation) if data
-        ]
+        sources = [*(self.division.parts if self.division else ()), self.evaluation]
+        firsts = [first_sample(self.task, data) for data in sources if data and data.samples]
         return [f"Computing on {describe_device(self.reference.model.device)}.", *firsts]
 
 
@@ -47,12 +55,11 @@ def first_sample(task: Task, data: Dataset) -> str:
 
 def open_data(recipe: Recipe, package: Package) -> RunData | None:
     """None if the recipe reads no data."""
-    data = recipe.calibration or recipe.evaluate
-    if data is None:
+    if not recipe.sources:
         if recipe.function:
             warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
         return None
-    name = recipe.task or infer_task(data.source, package)
+    name = recipe.task or infer_task(recipe.sources[0], package)
     model = load_model(package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
     task = TASKS[name](
@@ -61,7 +68,12 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)
-    return RunData(task, reference, *_read(task, recipe))
+    division = _divided(task, recipe)
+    data = RunData(
+        task, reference, division, recipe.evaluate and _evaluation(task, recipe.evaluate)
+    )
+    _check(data)
+    return data
 
 
 def load_model(package: Package, recipe: Recipe, precision: str | None = None) -> Model:
@@ -70,20 +82,25 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
 
 
-def _read(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
-    calibration = search_samples = evaluation = None
+def _divided(task: Task, recipe: Recipe) -> Division | None:
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        calibration, search_samples = _calibration_data(task, recipe, recipe.calibration)
-    elif recipe.calibration:
+        return divide(task, recipe.calibration, recipe.search)
+    if recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
-    if recipe.evaluate:
-        source = replace(recipe.evaluate.source, needed=recipe.evaluate.samples)
-        everything = task.read(source, "evaluation", recipe.evaluate.context)
-        evaluation = everything.take(recipe.evaluate.samples)
-    for dataset in filter(None, (calibration, search_samples, evaluation)):
+    return None
+
+
+def _evaluation(task: Task, data: Evaluate) -> Dataset:
+    source = replace(data.sources[0], needed=data.samples)
+    return task.read(source, "evaluation", data.context).take(data.samples)
+
+
+def _check(data: RunData) -> None:
+    task, calibration, evaluation = data.task, data.calibration, data.evaluation
+    for dataset in data.sets.values():
         task.check(dataset)
     if calibration and evaluation:
-        seen = [*calibration.samples, *(search_samples.samples if search_samples else ())]
+        seen = [*calibration.samples, *(data.search.samples if data.search else ())]
         share = task.overlap(seen, evaluation.samples)
         if share > task.tolerated_overlap:
             warn(
@@ -91,28 +108,3 @@ def _read(task: Task, recipe: Recipe) -> tuple[Dataset | None, Dataset | None, D
                 "scored was also calibrated or searched on, so the scores are too good; use "
                 "separate data."
             )
-    return calibration, search_samples, evaluation
-
-
-def _calibration_data(task: Task, recipe: Recipe, data: Data) -> tuple[Dataset, Dataset | None]:
-    """The samples to calibrate on and, for a search, others to score its trials on."""
-    search, needed = recipe.search, data.samples or task.calibration_samples
-    needed += (search.samples or task.search_samples) if search else 0
-    everything = task.read(replace(data.source, needed=needed), "calibration", data.context)
-    total = len(everything.samples)
-    if search is None:
-        return everything.take(data.samples or min(task.calibration_samples, total)), None
-    reserved = search.samples or min(task.search_samples, max(1, total // 4))
-    usual = max(1, min(task.calibration_samples, total - reserved))
-    calibration = everything.take(data.samples or usual)
-    rest = everything.without(calibration)
-    if not rest.samples:
-        raise InputError(
-            f"the search scores on samples that it did not calibrate on, but calibration takes all "
-            f"{total} of {everything.name}; lower `calibration.samples`, or give more data."
-        )
-    if search.limit and search.limit.needs_transcripts:
-        scored = task.read(data.source, "evaluation", data.context)
-        unused = [s for s in scored.samples if not task.overlap(calibration.samples, [s])]
-        rest = replace(scored, samples=unused)
-    return calibration, rest.take(search.samples or min(task.search_samples, len(rest.samples)))

@@ -45,6 +45,7 @@ _RESUMABLE = (
     "tokenizer",
     "model",
     "calibration.data",
+    "calibration.mix",
 )
 
 
@@ -90,7 +91,7 @@ def check_folder(
 
 def check_inputs_outside(recipes: Sequence[Recipe], outputs: Sequence[Path]) -> None:
     inputs = {model for recipe in recipes for model in recipe.model_paths}
-    inputs |= {data.data for r in recipes for data in (r.calibration, r.evaluate) if data}
+    inputs |= {source.data for recipe in recipes for source in recipe.sources}
     for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
         for output in outputs:
             if lies_in(given, output):

@@ -62,8 +62,7 @@ def open_float_model(file: RecipeFile) -> FloatModel:
 
 def conversion_options(recipe: Recipe) -> dict[str, Any]:
     """The arguments of `open_model` for a Hugging Face model."""
-    data = recipe.calibration or recipe.evaluate
-    task = recipe.task or (implied_task(data.source) if data else None)
+    task = recipe.task or (implied_task(recipe.sources[0]) if recipe.sources else None)
     given = (recipe.convert or Convert()).model_dump(exclude_none=True)
     return given | {"os": recipe.target.os_number, "task": task, "is_task_implied": not recipe.task}
 

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from quantlab.fitting.chain.steps import OwnMethods, checked_methods
 from quantlab.models.convert import PACKAGE_SUFFIXES
-from quantlab.runs.recipe.document import Document, Key, fault, parse_key, show
+from quantlab.runs.recipe.document import Document, Key, fault, parse_key, show, value_at
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.support.errors import InputError, nearest, unknown
 from quantlab.support.files import user_path
@@ -20,13 +20,6 @@ from quantlab.support.shipped import shipped
 from quantlab.weights import plan
 from quantlab.weights.schemes import parse_scheme
 from quantlab.weights.sites.parts import in_part
-
-_PATH_KEYS: tuple[Key, ...] = (
-    ("model",),
-    ("tokenizer",),
-    ("calibration", "data"),
-    ("evaluate", "data"),
-)
 
 
 @dataclass(frozen=True)
@@ -77,19 +70,20 @@ def load_recipe(
 
 def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
     methods = checked_methods(methods or {})
-    model = document.data.get("model")
-    parts = [("model", part) for part in model] if isinstance(model, dict) else []
-    for path_key in (*_PATH_KEYS, *parts):
-        _resolve_path(document, path_key)
+    for key in (("model",), ("tokenizer",), *_keys_within(document, ("model",), dict)):
+        _resolve_path(document, key)
+    for key in _data_keys(document):
+        _resolve_path(document, key, shipped("evals"))
     try:
         recipe = Recipe.model_validate(document.data, context=methods)
     except ValidationError as error:
         raise _explain(error, document) from None  # pydantic's would quote a password.
     for section, data in (("calibration", recipe.calibration), ("evaluate", recipe.evaluate)):
-        try:
-            _ = data and data.source.kind
-        except InputError as error:
-            raise fault(document.origin((section, "data")), str(error)) from None
+        for key, source in zip(data.entries, data.sources, strict=True) if data else ():
+            try:
+                _ = source.kind
+            except InputError as error:
+                raise fault(document.origin((section, *key, "data")), str(error)) from None
     return RecipeFile(recipe, document, methods)
 
 
@@ -120,13 +114,23 @@ def open_recipe(name: str | Path) -> Document:
     )
 
 
-def _resolve_path(document: Document, key: Key) -> None:
-    """Make a value absolute if it is a path, and not a hub id or a named set."""
-    parent = document.data if len(key) == 1 else document.data.get(key[0])
-    value = parent.get(key[-1]) if isinstance(parent, dict) else None
-    if not isinstance(parent, dict) or not isinstance(value, str) or not value:
-        return
-    if key[0] != "model" and key[-1] == "data" and value in shipped("evals"):
+def _keys_within(document: Document, key: Key, kind: type) -> list[Key]:
+    """The keys of the items at `key`, if it holds a `kind`, which is a list or a dict."""
+    if not isinstance(items := value_at(document.data, key), kind):
+        return []
+    return [(*key, part) for part in (items if isinstance(items, dict) else range(len(items)))]
+
+
+def _data_keys(document: Document) -> list[Key]:
+    """Where a source may be named. An entry is a section with `data`, or that value alone."""
+    entries = _keys_within(document, ("calibration", "mix"), list)
+    return [*entries, *((*key, "data") for key in (("calibration",), ("evaluate",), *entries))]
+
+
+def _resolve_path(document: Document, key: Key, names: Collection[str] = ()) -> None:
+    """Make a value absolute if it is a path, and not a hub id or one of `names`."""
+    parent, value = value_at(document.data, key[:-1]), value_at(document.data, key)
+    if not isinstance(value, str) or not value or value in names:
         return
     base = Path.cwd() if document.is_overridden(key) else document.path.parent
     try:

@@ -99,6 +99,15 @@ def parse_key(dotted: str) -> Key:
     return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in parts)
 
 
+def value_at(data: Any, key: Key) -> Any:
+    for part in key:
+        if isinstance(data, list) and isinstance(part, int) and part < len(data):
+            data = data[part]
+        else:
+            data = data.get(part) if isinstance(data, dict) else None
+    return data
+
+
 def is_within(key: Key, section: Key) -> bool:
     return key[: len(section)] == section
 

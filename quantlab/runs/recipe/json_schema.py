@@ -15,6 +15,10 @@ _SWEEP = (
     "combination is run."
 )
 _UNSWEPT = ("storage", "version")
+_WITH_ITEMS = (
+    *("model", r"quantize\.rules", "baselines", r"interface\.\w+", r"\w+\.columns"),
+    r"calibration\.mix",
+)
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum"}
 """pydantic leaves a bound that follows a validator under its own name, which no editor knows."""
 
@@ -42,9 +46,7 @@ def schema_text() -> str:
         "description": _SWEEP,
         "type": ["object", "null"],
         "properties": keys,
-        "patternProperties": {
-            r"^(model|quantize\.rules|baselines|interface\.\w+|\w+\.columns)[.\[]": swept
-        },
+        "patternProperties": {rf"^({'|'.join(_WITH_ITEMS)})[.\[]": swept},
         "additionalProperties": False,
     }
     root["title"] = "quantlab recipe"

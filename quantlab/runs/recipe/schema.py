@@ -9,6 +9,7 @@ from quantlab.fitting.chain.steps import label, resolve
 from quantlab.fitting.methods import BEST, METHODS
 from quantlab.mil.versions import OPSET_NAMES, parse_os
 from quantlab.models.convert import LAYOUTS, is_hugging_face
+from quantlab.runs.recipe.data import Calibration, Evaluate
 from quantlab.runs.recipe.fields import (
     Count,
     SchemeName,
@@ -58,7 +59,6 @@ Methods = Annotated[str | list[str], BeforeValidator(_check_methods, _Method | l
 Os = Annotated[
     str, named(lambda name: f"ios{parse_os(name)}", enum=[f"ios{n}" for n in OPSET_NAMES])
 ]
-Column = Text | Annotated[int, Field(ge=0)]
 
 
 class Convert(Section):
@@ -106,35 +106,6 @@ class Target(Section):
     @property
     def os_number(self) -> int | None:
         return None if self.os is None else parse_os(self.os)
-
-
-class Data(Section):
-    data: Text = Field(description="A path, a named set, or a Hugging Face data set.")
-    samples: Count | None = Field(
-        default=None, description="How many evenly spaced samples to take."
-    )
-    context: Annotated[Count, Field(ge=2)] | None = Field(
-        default=None, description="A window of tokens shorter than the model's."
-    )
-    split: Text | None = Field(default=None, description="A Hugging Face data set's split.")
-    config: Text | None = Field(
-        default=None, description="A Hugging Face data set's configuration."
-    )
-    column: Column | None = Field(
-        default=None, description="The text's column: a name, or a position from 0."
-    )
-    streaming: bool = Field(default=False, description="Stream a Hugging Face data set.")
-    rows: Count | None = Field(default=None, description="Read only this many rows.")
-    columns: dict[Text, Column] | None = Field(
-        default=None, description="The column for each field, as in {audio: path}."
-    )
-    bos: bool = Field(
-        default=True, description="Start each window with the tokenizer's beginning-of-text token."
-    )
-
-    @property
-    def source(self) -> DataSource:
-        return DataSource(**self.model_dump(exclude={"samples", "context"}))
 
 
 class RuleConfig(Section):
@@ -240,14 +211,14 @@ class Recipe(Section):
         default=None,
         description="Rewrite norms and masks that overflow fp16. On if there is calibration.",
     )
-    calibration: Data | None = Field(
+    calibration: Calibration | None = Field(
         default=None, description="Data for the methods and the search."
     )
     quantize: Quantize = Field(
         default=Quantize(), description="How weights are stored, and by which method."
     )
     search: SearchConfig | None = Field(default=None, description="Choose a scheme for each site.")
-    evaluate: Data | None = Field(
+    evaluate: Evaluate | None = Field(
         default=None, description="Data to score on. Without it, a run reports sizes only."
     )
     baselines: Baselines = Field(
@@ -291,6 +262,11 @@ class Recipe(Section):
     @property
     def repairs(self) -> bool:
         return self.calibration is not None if self.repair is None else self.repair
+
+    @property
+    def sources(self) -> list[DataSource]:
+        """All the data that the recipe names, the calibration's first."""
+        return [s for data in (self.calibration, self.evaluate) if data for s in data.sources]
 
     @property
     def model_paths(self) -> list[str]:

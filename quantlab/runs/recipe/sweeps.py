@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from quantlab.fitting.chain.steps import OwnMethods
 from quantlab.runs.recipe import RecipeFile, check, open_recipe, to_yaml
-from quantlab.runs.recipe.document import Document, Key, fault, is_within, parse_key, show
+from quantlab.runs.recipe.document import Document, Key, fault, is_within, parse_key, show, value_at
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.support.errors import InputError
 
@@ -47,7 +47,7 @@ class Sweep:
         """A recipe for the same sweep, with overrides applied and paths made absolute."""
         data = _given(self.cells[0].file.recipe)
         for key in map(parse_key, self.values):
-            if isinstance(section := _at(data, key[:-1]), dict):
+            if isinstance(section := value_at(data, key[:-1]), dict):
                 section.pop(key[-1], None)
         kept = {key: value for key, value in data.items() if value != {}}
         return to_yaml(kept | {"sweep": copy.deepcopy(self.values)})
@@ -86,9 +86,9 @@ def load_sweep(
         chosen = dict(zip(axes, indices, strict=True))
         file = check(_document_of(document, axes, chosen, settings), methods)
         given = _given(file.recipe)
-        cells.append(Cell(file, {show(key): _at(given, key) for key in swept}))
+        cells.append(Cell(file, {show(key): value_at(given, key) for key in swept}))
         for key in swept:
-            values[key].setdefault(chosen[key], _at(given, key))
+            values[key].setdefault(chosen[key], value_at(given, key))
     for key, by_index in values.items():
         listed = list(by_index.values())
         if again := [index for index, value in by_index.items() if value in listed[:index]]:
@@ -96,7 +96,7 @@ def load_sweep(
                 _origin(document, key, axes[key]),
                 f"value {again[0] + 1} gives the same recipe as an earlier one; keep one of them.",
             )
-    if len({_at(cell.file.document.data, _STORAGE) for cell in cells} - {None}) > 1:
+    if len({value_at(cell.file.document.data, _STORAGE) for cell in cells} - {None}) > 1:
         raise fault(cells[-1].file.document.origin(_STORAGE), _ONE_STORAGE)
     return Sweep(cells, {show(key): list(by_index.values()) for key, by_index in values.items()})
 
@@ -198,12 +198,3 @@ def _origin(document: Document, key: Key, axis: _Axis) -> str:
 
 def _given(recipe: Recipe) -> dict[str, Any]:
     return recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-
-
-def _at(data: Any, key: Key) -> Any:
-    for part in key:
-        if isinstance(data, list) and isinstance(part, int) and part < len(data):
-            data = data[part]
-        else:
-            data = data.get(part) if isinstance(data, dict) else None
-    return data

@@ -15,7 +15,7 @@ _PATHS: Any = {
     "memory": True,
     "model": True,
     "tokenizer": True,
-    "calibration": {"data"},
+    "calibration": {"data", "mix"},
     "evaluate": {"data"},
     "search": {"storage"},
 }

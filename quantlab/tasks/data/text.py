@@ -1,11 +1,13 @@
 """Read any source as one text, of any length."""
 
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 from quantlab.support.errors import InputError, warn
-from quantlab.support.text_file import lines_of
+from quantlab.support.text_file import lines_of, read_text_file
 from quantlab.tasks.data.body import BREAK, Body, in_place, spooled
 from quantlab.tasks.data.chats import CHAT_COLUMNS, Chat, is_chat, read_entry
 from quantlab.tasks.data.columns import Fields, Opening, Row, plain_name
@@ -127,11 +129,18 @@ def _read_named(source: DataSource, purpose: Purpose) -> Body:
     definition = open_named(source, "text")
     if "pydoc_half" in definition:
         return spooled([_pydoc_halves()[definition["pydoc_half"]]])
+    if "python_modules" in definition:
+        return spooled(map(_module_source, definition["python_modules"]), ROW_SEPARATOR)
     if file := local_copy(definition):
         # The hub's rows are the file's lines with their newline, and empty for blank lines.
         lines = (line.removesuffix("\n") for line in lines_of(file, read_plain(file)))
         return spooled((f"{line}\n" if line.strip() else "" for line in lines), ROW_SEPARATOR)
     return from_hub(definition, lambda hub: read_text(hub, purpose).body)
+
+
+def _module_source(name: str) -> str:
+    path = Path(sysconfig.get_path("stdlib"), *name.split(".")).with_suffix(".py")
+    return read_text_file(path)
 
 
 def _pydoc_halves() -> tuple[str, str]:

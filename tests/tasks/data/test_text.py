@@ -1,5 +1,7 @@
 import csv
+import inspect
 import json
+import textwrap
 
 import pyarrow
 import pyarrow.parquet
@@ -149,6 +151,12 @@ def test_the_halves_of_pydoc_share_no_paragraph():
     first, second = ({" ".join(p.split()) for p in half.split("\n\n")} - {""} for half in halves)
     assert not first & second
     assert min(map(len, halves)) > 100_000
+
+
+def test_the_set_of_python_code_is_the_standard_librarys_source():
+    text = read("python-calibration")
+    assert inspect.getsource(textwrap) in text
+    assert len(text) > 500_000
 
 
 def test_samples_are_evenly_spaced():
