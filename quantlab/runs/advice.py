@@ -36,7 +36,8 @@ def warn_if_poor(row: Cells, recipe: Recipe | None = None) -> None:
         remedies = (
             "; or ".join(_remedies(recipe)) if recipe else "more bits, or a calibrated method"
         )
-        warn(f"the result is poor: {', and '.join(faults[:2])}. Try {remedies}.")
+        where = f" on {row['set']}" if row.get("set") else ""
+        warn(f"the result{where} is poor: {', and '.join(faults[:2])}. Try {remedies}.")
 
 
 def _faults(row: Cells) -> Iterator[str]:

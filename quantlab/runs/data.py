@@ -1,9 +1,10 @@
 """The second stage of a run: choose the task, and read three separate sets of samples."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantlab.mil.package import Package
-from quantlab.runs.recipe.data import Evaluate
+from quantlab.runs.recipe.data import Data
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.samples import Division, divide
 from quantlab.runtime.model import Model
@@ -17,12 +18,15 @@ from quantlab.tasks.task import Task
 
 @dataclass(frozen=True)
 class RunData:
-    """`reference` runs the float model in fp32. A set is None if the recipe does not use it."""
+    """`reference` runs the float model in fp32. A set is None if the recipe does not use it.
+
+    `evaluations` has the sets that are scored. That of a plain `evaluate.data` has the empty name.
+    """
 
     task: Task
     reference: Runner
     division: Division | None
-    evaluation: Dataset | None
+    evaluations: Mapping[str, Dataset]
 
     @property
     def calibration(self) -> Dataset | None:
@@ -33,18 +37,25 @@ class RunData:
         return self.division.search if self.division else None
 
     @property
-    def sets(self) -> dict[str, Dataset]:
-        named = {
-            "calibration": self.calibration,
-            "search": self.search,
-            "evaluation": self.evaluation,
-        }
+    def evaluation(self) -> Dataset | None:
+        """The first set that is scored."""
+        return next(iter(self.evaluations.values()), None)
+
+    @property
+    def fitted_on(self) -> dict[str, Dataset]:
+        named = {"calibration": self.calibration, "search": self.search}
         return {purpose: data for purpose, data in named.items() if data}
+
+    @property
+    def sets(self) -> dict[str, Dataset]:
+        """By purpose. One of `evaluate.sets` is `evaluation.NAME`."""
+        scored = self.evaluations.items()
+        return self.fitted_on | {f"evaluation{name and '.'}{name}": data for name, data in scored}
 
     def describe(self) -> list[str]:
         """Where the work runs and how its data begins, for the user to check."""
-        sources = [*(self.division.parts if self.division else ()), self.evaluation]
-        firsts = [first_sample(self.task, data) for data in sources if data and data.samples]
+        sources = [*(self.division.parts if self.division else ()), *self.evaluations.values()]
+        firsts = [first_sample(self.task, data) for data in sources if data.samples]
         return [f"Computing on {describe_device(self.reference.model.device)}.", *firsts]
 
 
@@ -69,9 +80,8 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)
     division = _divided(task, recipe)
-    data = RunData(
-        task, reference, division, recipe.evaluate and _evaluation(task, recipe.evaluate)
-    )
+    sets = recipe.evaluate.each if recipe.evaluate else {}
+    data = RunData(task, reference, division, {n: _evaluation(task, s) for n, s in sets.items()})
     _check(data)
     return data
 
@@ -90,21 +100,20 @@ def _divided(task: Task, recipe: Recipe) -> Division | None:
     return None
 
 
-def _evaluation(task: Task, data: Evaluate) -> Dataset:
-    source = replace(data.sources[0], needed=data.samples)
+def _evaluation(task: Task, data: Data) -> Dataset:
+    source = replace(data.source(data.bos), needed=data.samples)
     return task.read(source, "evaluation", data.context).take(data.samples)
 
 
 def _check(data: RunData) -> None:
-    task, calibration, evaluation = data.task, data.calibration, data.evaluation
     for dataset in data.sets.values():
-        task.check(dataset)
-    if calibration and evaluation:
-        seen = [*calibration.samples, *(data.search.samples if data.search else ())]
-        share = task.overlap(seen, evaluation.samples)
-        if share > task.tolerated_overlap:
+        data.task.check(dataset)
+    seen = [sample for dataset in data.fitted_on.values() for sample in dataset.samples]
+    for name, evaluation in data.evaluations.items() if seen else ():
+        share = data.task.overlap(seen, evaluation.samples)
+        if share > data.task.tolerated_overlap:
             warn(
                 f"calibration and evaluation data overlap: {max(share, 0.01):.0%} of what is "
-                "scored was also calibrated or searched on, so the scores are too good; use "
-                "separate data."
+                f"scored{name and f' in the set {name}'} was also calibrated or searched on, so "
+                "the scores are too good; use separate data."
             )

@@ -80,7 +80,7 @@ class Experiment:
         return self._digests(lambda data: data.released_digest)
 
     def _digests(self, digest: Callable[[Dataset], str]) -> dict[str, str]:
-        fitted_on = [digest(data) for use, data in self.sets.items() if use != "evaluation"]
+        fitted_on = map(digest, self.data.fitted_on.values() if self.data else ())
         return {"model": self.model.source.digest, "calibration data": " ".join(fitted_on)}
 
 
@@ -120,8 +120,12 @@ def _search_problem(recipe: Recipe, model: FloatModel, data: RunData) -> SearchP
 def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe:
     """The recipe with the values that the model and the data decided."""
     sections: dict[str, dict[str, Any]] = {"target": {"os": f"ios{model.partition.package.os}"}}
-    for use, dataset in (data.sets if data else {}).items():
-        sections["evaluate" if use == "evaluation" else use] = {"samples": len(dataset.samples)}
+    for use, dataset in (data.fitted_on if data else {}).items():
+        sections[use] = {"samples": len(dataset.samples)}
+    if data and recipe.evaluate:
+        counts = {name: {"samples": len(own.samples)} for name, own in data.evaluations.items()}
+        named = {n: s.model_copy(update=counts[n]) for n, s in (recipe.evaluate.sets or {}).items()}
+        sections["evaluate"] = {"sets": named} if named else counts[""]
     if recipe.search:
         sections["search"]["schemes"] = [scheme.name for scheme in model.schemes]
     update = {key: getattr(recipe, key).model_copy(update=own) for key, own in sections.items()}

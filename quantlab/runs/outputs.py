@@ -100,15 +100,13 @@ def write_results(
 ) -> dict[str, tables.Row]:
     """Write `recipe.yaml`, `samples.csv` and `results.csv`, and return the last one's rows."""
     shared = _record_columns(_record(experiment)) | tables.version_columns()
-    rows = {
-        name: {"variant": name}
-        | tables.size_columns(package, experiment.partition.survey.weight_count)
-        | scores.metrics.get(name, {})
-        | _variant_columns(experiment, variants.get(name), package)
-        | shared
-        | {"warnings": " | ".join(warnings)}
-        for name, package in packages.items()
-    }
+    rows = {}
+    for name, package in packages.items():
+        sizes = tables.size_columns(package, experiment.partition.survey.weight_count)
+        made = _variant_columns(experiment, variants.get(name), package) | shared
+        for set_name, metrics in (scores.metrics or {"": {}}).items():
+            row = tables.naming_columns(name, set_name) | sizes | metrics.get(name, {}) | made
+            rows[tables.row_name(row)] = row | {"warnings": " | ".join(warnings)}
     folder.write_recipe(out, experiment.recipe)
     if scores.samples:
         tables.write_csv(out / filenames.SAMPLES, scores.samples)

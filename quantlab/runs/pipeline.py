@@ -36,7 +36,8 @@ from quantlab.support.files import scratch_folder
 class Result:
     """`rows` are those of `results.csv`, by variant, and `samples` those of `samples.csv`.
 
-    For a model of several packages, `package` is the folder that holds them.
+    With `evaluate.sets`, rows are by `<variant>/<set>`. For a model of several packages,
+    `package` is the folder that holds them.
     """
 
     folder: Path

@@ -27,9 +27,8 @@ def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Divisi
     follows the shares. Its search samples take turns, as a trial may stop after the first few."""
     needed = data.samples or task.calibration_samples
     needed += (search.samples or task.search_samples) if search else 0
-    wholes = [
-        task.read(replace(s, needed=needed), "calibration", data.context) for s in data.sources
-    ]
+    sources = list(data.sources.values())
+    wholes = [task.read(replace(s, needed=needed), "calibration", data.context) for s in sources]
     name, order = _name(wholes, data.shares), _calibration_order(task, data, search, wholes)
     parts = [whole.take(order.count(i)) for i, whole in enumerate(wholes)]
     calibration = mixed(name, parts, sorted(order)) if data.mix else parts[0]
@@ -42,7 +41,7 @@ def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Divisi
             f"{len(order)} of {name}; lower `calibration.samples`, or give more data."
         )
     if search.limit and search.limit.needs_transcripts:
-        rests = [_transcribed(task, source, data.context, calibration) for source in data.sources]
+        rests = [_transcribed(task, source, data.context, calibration) for source in sources]
     searched = _draw(name, rests, data.shares, search.samples or task.search_samples)
     _warn_if_short(name, search.samples, len(searched.samples))
     return Division(calibration, parts, searched)

@@ -22,9 +22,9 @@ _AGAINST_THE_WINNER = ("allocation", "uniform")
 
 @dataclass(frozen=True)
 class Scores:
-    """Each variant's metrics, and the rows of `samples.csv`."""
+    """The metrics by set and then by variant, and the rows of `samples.csv`."""
 
-    metrics: Mapping[str, Metrics] = field(default_factory=dict)
+    metrics: Mapping[str, Mapping[str, Metrics]] = field(default_factory=dict)
     samples: Sequence[tables.Row] = ()
 
 
@@ -38,21 +38,33 @@ def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> S
         warn_if_half_breaks(task.runner(load_model(chosen, recipe, "fp16")), inputs.samples[0])
     if data.evaluation is None:
         return Scores()
+    runners, metrics, samples = _runners(recipe, data, packages), {}, []
+    for name in data.evaluations:
+        metrics[name], own = _score_set(data, name, runners, is_search=search is not None)
+        samples += own
+        chosen = metrics[name]["quantized"] | {"set": name}
+        if search and search.goal.limit:
+            _warn_if_past(search.goal.limit, chosen)
+        elif not is_rebuilt(experiment.model.source):
+            warn_if_poor(chosen, recipe)
+    return Scores(metrics, samples)
+
+
+def _score_set(
+    data: RunData, set_name: str, runners: Mapping[str, Runner], is_search: bool
+) -> tuple[dict[str, Metrics], list[tables.Row]]:
+    task = data.task
     samples: list[tables.Row] = []
-    losses: dict[str, list[float]] = {name: [] for name in packages}
+    losses: dict[str, list[float]] = {name: [] for name in runners}
 
     def keep(name: str, sample: Sample, measures: Measures) -> None:
-        samples.append(tables.sample_row(name, sample, measures))
+        samples.append(tables.sample_row(name, sample, measures, set_name))
         losses[name].append(task.loss(measures))
 
-    metrics = score(task, _runners(recipe, data, packages), data.reference, data.evaluation, keep)
-    for name in metrics.keys() & _AGAINST_THE_WINNER if search else ():
+    metrics = score(task, runners, data.reference, data.evaluations[set_name], keep)
+    for name in metrics.keys() & _AGAINST_THE_WINNER if is_search else ():
         metrics[name] |= tables.paired_columns(task.objective, losses[name], losses["winner"])
-    if search and search.goal.limit:
-        _warn_if_past(search.goal.limit, metrics["quantized"])
-    elif not is_rebuilt(experiment.model.source):
-        warn_if_poor(metrics["quantized"], recipe)
-    return Scores(metrics, samples)
+    return metrics, samples
 
 
 def _runners(recipe: Recipe, data: RunData, packages: Mapping[str, Package]) -> dict[str, Runner]:
@@ -74,8 +86,9 @@ def _runners(recipe: Recipe, data: RunData, packages: Mapping[str, Package]) -> 
 def _warn_if_past(limit: Limit, metrics: Metrics) -> None:
     figure = metrics[limit.metric]
     if isinstance(figure, float) and figure > limit.most:
+        scored = f"the set {metrics['set']}" if metrics["set"] else "the evaluation data"
         warn(
             f"the package keeps {limit.metric} within {limit.most:g} on the search samples, but "
-            f"has {figure:.4g} on the evaluation data, which the search never sees; calibrate on "
+            f"has {figure:.4g} on {scored}, which the search never sees; calibrate on "
             "data more like it, or raise `search.samples`."
         )

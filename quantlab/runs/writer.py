@@ -8,6 +8,7 @@ from pathlib import Path
 from quantlab.runs import folder
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.outputs import RunOutputs
+from quantlab.runs.reports.tables import row_name
 from quantlab.runs.search import FinishedSearch
 from quantlab.support import filenames, progress
 from quantlab.support.cache import fingerprint
@@ -48,12 +49,13 @@ def _written_elsewhere(experiment: Experiment, search: FinishedSearch) -> RunOut
     if not is_remote and not (place / filenames.RESULTS).exists():
         return None
     progress.say(f"A worker on {found['host']} has written the package to {place}.")
-    return RunOutputs(place, {row["variant"]: row for row in found["rows"]})
+    return RunOutputs(place, {row_name(row): row for row in found["rows"]})
 
 
 def _key(experiment: Experiment, search: FinishedSearch) -> str:
     """Covers all that decides the package and its results, on any machine."""
     recipe, evaluation = experiment.recipe, experiment.sets.get("evaluation")
+    named = experiment.data.evaluations if experiment.data else {}
     return fingerprint(
         sum(trial.counts for trial in search.trials),
         folder.what_is_made(recipe, experiment.digests),
@@ -61,4 +63,5 @@ def _key(experiment: Experiment, search: FinishedSearch) -> str:
         [baseline.model_dump() for baseline in recipe.baselines],
         evaluation and evaluation.digest,
         recipe.backend,
+        *((name, data.digest) for name, data in named.items() if name),
     )

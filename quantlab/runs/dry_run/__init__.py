@@ -122,9 +122,9 @@ def _plan(experiment: Experiment) -> Lines:
         planned = sum(site_bytes(site, scheme) for site, scheme in plan.items())
         lines += _under("plan", _schemes(plan))
         lines.append(("size", f"at most {size(planned + partition.unplanned_bytes)}"))
-    verbs = {"calibration": "calibrate", "search": "search", "evaluation": "score"}
+    verbs = {"calibration": "calibrate", "search": "search"}
     data = [
-        f"{counted(len(data.samples), 'sample')} of {data.name} to {verbs[use]} on"
+        f"{counted(len(data.samples), 'sample')} of {data.name} to {verbs.get(use, 'score')} on"
         for use, data in experiment.sets.items()
     ]
     return lines + _under(

@@ -93,16 +93,15 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
     for scheme, own in model.baselines.items():
         yield Stage(f"round to {scheme.name}", _rounding_seconds(own.uniform(scheme)))
     if data and data.evaluation:
-        seconds = _SCORING * variants * passing(data.reference, data.evaluation)
-        yield Stage(f"score {variants} variants", seconds)
+        seconds = sum(passing(data.reference, own) for own in data.evaluations.values())
+        yield Stage(f"score {variants} variants", _SCORING * variants * seconds)
 
 
 def passes(recipe: Recipe, needs: Needs) -> float:
     """A whole run's time in forward passes over one sample, before its data has been read."""
-    calibration, evaluation = (
-        (data.samples or USUAL_SAMPLES) if data else 0
-        for data in (recipe.calibration, recipe.evaluate)
-    )
+    calibration = (recipe.calibration.samples or USUAL_SAMPLES) if recipe.calibration else 0
+    sets = recipe.evaluate.each.values() if recipe.evaluate else ()
+    evaluation = sum(data.samples or USUAL_SAMPLES for data in sets)
     total = calibration * sum(step.cost for steps in needs.chains for step in steps)
     variants = 1 + len(needs.chains) + sum(not baseline.method for baseline in recipe.baselines)
     if search := recipe.search:

@@ -79,7 +79,7 @@ def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
     except ValidationError as error:
         raise _explain(error, document) from None  # pydantic's would quote a password.
     for section, data in (("calibration", recipe.calibration), ("evaluate", recipe.evaluate)):
-        for key, source in zip(data.entries, data.sources, strict=True) if data else ():
+        for key, source in data.sources.items() if data else ():
             try:
                 _ = source.kind
             except InputError as error:
@@ -124,6 +124,7 @@ def _keys_within(document: Document, key: Key, kind: type) -> list[Key]:
 def _data_keys(document: Document) -> list[Key]:
     """Where a source may be named. An entry is a section with `data`, or that value alone."""
     entries = _keys_within(document, ("calibration", "mix"), list)
+    entries += _keys_within(document, ("evaluate", "sets"), dict)
     return [*entries, *((*key, "data") for key in (("calibration",), ("evaluate",), *entries))]
 
 
@@ -196,7 +197,7 @@ def _place(location: Key) -> tuple[Key, list[str]]:
     key: Key = ()
     fields: list[str] = []
     for part in location:
-        if isinstance(part, str):
+        if isinstance(part, str) and key != ("evaluate", "sets"):
             if section is None:
                 break
             fields = list(section.model_fields)

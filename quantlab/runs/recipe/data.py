@@ -9,6 +9,7 @@ from quantlab.runs.recipe.fields import Amount, Count, Section, Text
 from quantlab.tasks.data.source import DataSource
 
 Column = Text | Annotated[int, Field(ge=0)]
+Context = Annotated[Count, Field(ge=2)]
 
 _DATA = "A path, a named set, or a Hugging Face data set."
 
@@ -38,7 +39,7 @@ class Data(_Reading):
     samples: Count | None = Field(
         default=None, description="How many evenly spaced samples to take."
     )
-    context: Annotated[Count, Field(ge=2)] | None = Field(
+    context: Context | None = Field(
         default=None, description="A window of tokens shorter than the model's."
     )
     bos: bool = Field(
@@ -46,13 +47,9 @@ class Data(_Reading):
     )
 
     @property
-    def entries(self) -> dict[Key, _Reading]:
-        """Each part that names a source, by its key within the section."""
-        return {(): self}
-
-    @property
-    def sources(self) -> list[DataSource]:
-        return [entry.source(self.bos) for entry in self.entries.values()]
+    def sources(self) -> dict[Key, DataSource]:
+        """By the key, within the section, of the part that names each."""
+        return {(): self.source(self.bos)}
 
     def _check_one_of(self, several: str) -> None:
         if getattr(self, several) is None:
@@ -84,8 +81,10 @@ class Calibration(Data):
     )
 
     @property
-    def entries(self) -> dict[Key, _Reading]:
-        return {("mix", i): entry for i, entry in enumerate(self.mix)} if self.mix else {(): self}
+    def sources(self) -> dict[Key, DataSource]:
+        if self.mix is None:
+            return super().sources
+        return {("mix", i): entry.source(self.bos) for i, entry in enumerate(self.mix)}
 
     @property
     def shares(self) -> list[float]:
@@ -94,10 +93,44 @@ class Calibration(Data):
     @model_validator(mode="after")
     def _has_data(self) -> Self:
         self._check_one_of("mix")
-        if again := [s for i, s in enumerate(self.sources) if s in self.sources[:i]]:
+        sources = list(self.sources.values())
+        if again := [s for i, s in enumerate(sources) if s in sources[:i]]:
             raise ValueError(f"the mix lists {again[0].data} twice; list it once, with a `share`")
         return self
 
 
-class Evaluate(Data):
+class EvaluationSet(_Reading):
     data: Text = Field(description=_DATA)
+    samples: Count | None = Field(default=None, description="In place of `evaluate.samples`.")
+    context: Context | None = Field(default=None, description="In place of `evaluate.context`.")
+    bos: bool | None = Field(default=None, description="In place of `evaluate.bos`.")
+
+
+Sets = dict[Text, Annotated[EvaluationSet, BeforeValidator(_a_name_is_data, EvaluationSet | Text)]]
+
+
+class Evaluate(Data):
+    sets: Annotated[Sets, Field(min_length=1)] | None = Field(
+        default=None, description="Several sets by name, in place of `data`; each is scored alone."
+    )
+
+    @property
+    def each(self) -> dict[str, Data]:
+        """The sets, with the keys that they share filled in. Plain `data` has the empty name."""
+        if self.sets is None:
+            return {"": self}
+        shared = self.model_dump(include={"samples", "context", "bos"})
+        return {
+            n: Data(**shared | own.model_dump(exclude_none=True)) for n, own in self.sets.items()
+        }
+
+    @property
+    def sources(self) -> dict[Key, DataSource]:
+        return {("sets", n) if n else (): own.source(own.bos) for n, own in self.each.items()}
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        self._check_one_of("sets")
+        if blank := [name for name in self.sets or () if name != name.strip()]:
+            raise ValueError(f"the set's name {blank[0]!r} starts or ends with a space; remove it")
+        return self

@@ -17,7 +17,7 @@ _SWEEP = (
 _UNSWEPT = ("storage", "version")
 _WITH_ITEMS = (
     *("model", r"quantize\.rules", "baselines", r"interface\.\w+", r"\w+\.columns"),
-    r"calibration\.mix",
+    *(r"calibration\.mix", r"evaluate\.sets"),
 )
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum"}
 """pydantic leaves a bound that follows a validator under its own name, which no editor knows."""

@@ -266,7 +266,8 @@ class Recipe(Section):
     @property
     def sources(self) -> list[DataSource]:
         """All the data that the recipe names, the calibration's first."""
-        return [s for data in (self.calibration, self.evaluate) if data for s in data.sources]
+        sections = filter(None, (self.calibration, self.evaluate))
+        return [source for data in sections for source in data.sources.values()]
 
     @property
     def model_paths(self) -> list[str]:

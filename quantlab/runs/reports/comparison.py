@@ -13,6 +13,7 @@ from quantlab.runs.reports.metrics import (
     counted,
     differences,
     figure,
+    grouped,
     plain,
     present,
     span,
@@ -21,6 +22,7 @@ from quantlab.runs.reports.metrics import (
 from quantlab.runs.reports.page import Alert, Block, Cell, Charts, Note, Table, numeric, render
 from quantlab.runs.reports.quality import INTERVALS, quality_charts, score_cells
 from quantlab.runs.reports.reading import package_row
+from quantlab.runs.reports.sets import across_sets
 from quantlab.runs.reports.tables import Row
 
 DIFFERS = "protocol_differs"
@@ -49,7 +51,7 @@ def merged(results: Mapping[str, Sequence[Cells]]) -> list[Row]:
             found, differing = None, ""
             if present([row]):
                 if all(differences(row, other) for other in protocols):
-                    protocols.append(row)
+                    protocols.append({**row, "run": name})
                 found = next(n for n, p in enumerate(protocols, 1) if not differences(row, p))
                 differing = ", ".join(differences(row, _standard(row, protocols)))
             added = {"run": name, "protocol": found, DIFFERS: differing}
@@ -73,11 +75,13 @@ def swept_keys(results: Sequence[Cells]) -> list[str]:
 
 
 def mismatches(rows: Sequence[Cells]) -> list[str]:
-    """A sentence for each protocol but the first, naming its runs and what differs."""
+    """A sentence for each protocol but the first run's, naming its runs and what differs."""
     groups = _by_protocol(rows)
     sentences = []
     for own in (own for protocol, own in groups.items() if protocol > 1):
         first = _standard(own[0], [group[0] for group in groups.values()])
+        if not differences(own[0], first):
+            continue
         runs = ", ".join(dict.fromkeys(row["run"] for row in own))
         values = "; ".join(
             f"{key} ({plain(own[0].get(key)) or 'none'}, not {plain(first.get(key)) or 'none'})"
@@ -97,6 +101,7 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
     sections = {"Summary": _summary(runs, keys)}
     for protocol, own in groups.items():
         name = f"Protocol {protocol}" if len(groups) > 1 else "Size and quality"
+        name += f", on {own[0]['set']}" if own[0].get("set") else ""
         sections[name] = _of_one_protocol(own, list(runs))
     if unscored := [row for row in rows if row["protocol"] is None and not row.get("error")]:
         sections["Not scored"] = [_variants(unscored, is_folded=False)]
@@ -106,8 +111,13 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
 
 
 def _standard(row: Cells, protocols: Sequence[Cells]) -> Cells:
-    """The first protocol of the row's task, or protocol 1 if the row itself has that one."""
-    first = next(other for other in protocols if "task" not in differences(row, other))
+    """What a row is compared with: its own protocol if the first run has that for one of its sets.
+    Else the first protocol of its task and set, or protocol 1 if the row itself has that one."""
+    own = next(other for other in protocols if not differences(row, other))
+    if own["run"] == protocols[0]["run"] and own.get("set"):
+        return own
+    alike = [other for other in protocols if "task" not in differences(row, other)]
+    first = next((other for other in alike if other.get("set") == row.get("set")), alike[0])
     return first if differences(row, first) else protocols[0]
 
 
@@ -120,31 +130,36 @@ def _by_protocol(rows: Sequence[Cells]) -> dict[int, list[Cells]]:
 
 
 def _summary(runs: Mapping[str, Sequence[Cells]], keys: Sequence[str]) -> list[Block]:
-    packages = [package_row(own) for own in runs.values()]
+    packages = [package_row(on) for own in runs.values() for on in grouped(own, "set").values()]
+    with_sets = grouped([row for row in packages if row.get("set")], "run")
     rows = [row for own in runs.values() for row in own]
     blocks: list[Block] = []
     if differing := mismatches(rows):
         blocks.append(Alert("Scores under different protocols are not comparable", differing))
     elif sum(row["protocol"] is not None for row in packages) > 1:
-        blocks.append("All scores share one protocol, so they can be compared.")
+        scores = "The scores on each set" if with_sets else "All scores"
+        blocks.append(f"{scores} share one protocol, so they can be compared.")
+        blocks += across_sets(_on_all_sets(with_sets), "Run")
     if failed := [f"{row['run']}: {row['error']}" for row in rows if row.get("error")]:
         blocks.append(Alert(f"{counted(len(failed), 'run')} failed", failed))
     has_models = len({row.get("model") for row in packages if row.get("model")}) > 1
     # A single sweep names its runs by their keys, which have columns of their own.
     is_grid = bool(keys) and not has_models and not any("/" in name for name in runs)
     has_tasks = len({tuple(present([row])[:2]) for row in packages} - {()}) > 1
+    places = {name: place for place, name in enumerate(runs, 1)}
     lines = [
         {
-            "No.": numeric(str(place)),
+            "No.": numeric(str(places[row["run"]])),
             "Run": Cell(
                 "" if is_grid else row["run"], plain(row.get("model")) if has_models else ""
             ),
             **{key: Cell(plain(row.get(key))) for key in keys},
+            "Set": Cell(plain(row.get("set"))),
             "Schemes": Cell("" if keys else plain(row.get("schemes")), plain(row.get("method"))),
             "Protocol": Cell(plain(row["protocol"]) if differing else ""),
             **(_mixed_scores(row) if has_tasks else score_cells(row, most=2)),
         }
-        for place, row in enumerate(packages, 1)
+        for row in packages
     ]
     looks = ["flagged" if row[DIFFERS] or row.get("error") else "" for row in packages]
     blocks.append(Table("Each run's package", lines, looks))
@@ -156,6 +171,12 @@ def _summary(runs: Mapping[str, Sequence[Cells]], keys: Sequence[str]) -> list[B
         warnings = [f"{', '.join(names)}: {warning}" for warning, names in warned.items()]
         blocks.append(Alert(counted(len(warnings), "warning"), warnings))
     return blocks
+
+
+def _on_all_sets(runs: Mapping[str, Sequence[Cells]]) -> dict[str, Sequence[Cells]]:
+    """Means can be compared only if they are over the same sets."""
+    protocols = {row["protocol"] for rows in runs.values() for row in rows}
+    return {n: rows for n, rows in runs.items() if {row["protocol"] for row in rows} == protocols}
 
 
 def _mixed_scores(row: Cells) -> dict[str, Cell]:

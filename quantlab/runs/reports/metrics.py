@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from quantlab.support.amounts import size_text
 from quantlab.tasks import FromTasks
 
 Cells = Mapping[str, Any]
+_Row = TypeVar("_Row", bound=Cells)
 
 METRICS = FromTasks(lambda entry: {name: m for name, m in entry.metrics.items() if m.label})
 OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error": "relative error"}
@@ -73,6 +74,14 @@ def present(rows: Sequence[Cells]) -> list[str]:
     """The metrics that these rows have, the most important first."""
     names = [name for name in METRICS if any(number(row, name) is not None for row in rows)]
     return sorted(names, key=lambda name: METRICS[name].rank)
+
+
+def grouped(rows: Sequence[_Row], column: str) -> dict[str, list[_Row]]:
+    """Rows that lack the column go under the empty name."""
+    groups: dict[str, list[_Row]] = {}
+    for row in rows:
+        groups.setdefault(row.get(column) or "", []).append(row)
+    return groups
 
 
 def objective_of(rows: Sequence[Cells]) -> str | None:

@@ -11,7 +11,7 @@ _SHOWN_ELSEWHERE = ("variant", "weight_bytes", "bits_per_weight", "warnings", "r
 _UNFOLDED = 8
 _SCORING = (
     *PROTOCOL,
-    *("data", "audio_seconds", "truncated", "unended"),
+    *("set", "data", "audio_seconds", "truncated", "unended"),
     *("substitutions", "deletions", "insertions"),
 )
 

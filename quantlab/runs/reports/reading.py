@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantlab.runs.reports.metrics import Cells, is_figure
+from quantlab.runs.reports.metrics import Cells, grouped, is_figure
 from quantlab.runs.reports.tables import FORMAT_VERSION, Row
 from quantlab.support import filenames
 from quantlab.support.csv_file import CsvFile, filled
@@ -31,7 +31,7 @@ TABLES = {
 """Each table of a run, and the columns by which it is known. The first names its rows."""
 
 _TEXT = re.compile(
-    r"run|variant|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
+    r"run|variant|set|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
     r"|recipe|prompt|calibration|revision|note|error|warnings|op|function|stage"
     r"|.*_hash|(?!format).*_version"
 )
@@ -63,6 +63,15 @@ class Run:
     def row(self, variant: str) -> Row:
         """Return a variant's results, or an empty row if the run has no such variant."""
         return next((row for row in self.results if row["variant"] == variant), {})
+
+    @property
+    def by_set(self) -> dict[str, "Run"]:
+        """The run as if it had been scored on each set alone. An unnamed set has the empty name."""
+        samples = grouped(self.samples, "set")
+        return {
+            name: replace(self, results=rows, samples=samples.get(name, []))
+            for name, rows in (grouped(self.results, "set") or {"": []}).items()
+        }
 
     @property
     def is_sweep(self) -> bool:

@@ -11,7 +11,7 @@ from quantlab.runs.reports.page import render, write_page
 from quantlab.runs.reports.quality import size_and_quality
 from quantlab.runs.reports.reading import read_run
 from quantlab.runs.reports.study import fitting_steps, front_of_study, study_progress
-from quantlab.runs.reports.verdict import verdict
+from quantlab.runs.reports.verdict import on_set, verdict
 from quantlab.runs.reports.worst import worst_samples
 from quantlab.support.filenames import REPORT
 
@@ -29,15 +29,20 @@ def report_page(folder: Path) -> str:
     row = run.row("quantized")
     facts = (row.get(column) for column in ("task", "method", "os"))
     subtitle = " · ".join(map(plain, filter(None, (row.get("model") and name, *facts))))
+    sets = run.by_set
     sections = {
         "Verdict": verdict(run),
-        "Size and quality": size_and_quality(run) + front_of_study(run),
+        **{f"On {name}": on_set(own) + size_and_quality(own) for name, own in sets.items() if name},
+        "Size and quality": (size_and_quality(run) if "" in sets else []) + front_of_study(run),
         "Core ML": core_ml(run),
         "Repairs": repairs(run),
         "Layers": by_layer(run),
         "Search": study_progress(run),
         "Fitting": fitting_steps(run),
-        "Worst samples": worst_samples(run),
+        **{
+            f"Worst samples{name and ' of '}{name}": worst_samples(own)
+            for name, own in sets.items()
+        },
         "Provenance": provenance(run),
     }
     return render(plain(row.get("model")) or name, subtitle, sections)

@@ -1,12 +1,13 @@
 """Print the table of results at the end of a run or a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from quantlab.runs.reports.metrics import METRICS, Cells, figure, number, present
+from quantlab.runs.reports.metrics import METRICS, Cells, figure, grouped, number, present
+from quantlab.runs.reports.sets import common_metric, mean_and_worst
 from quantlab.tasks import TASKS, FromTasks
 
 _WORST = 3
@@ -15,31 +16,44 @@ _QUOTED = 160
 
 def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
     """A column per variant and a line per figure, with its interval below it."""
-    table = Table("", *(row["variant"] for row in rows), box=box.SIMPLE_HEAD)
-    table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in rows))
-    table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in rows))
-    task = TASKS.get(rows[0].get("task", ""))
-    for name, metric in (task.metrics if task else FromTasks(lambda e: e.metrics)).items():
-        if any(name in row for row in rows):
-            style = metric.terminal_style or metric.style
-            table.add_row(name, *(_figure(row, name, style) for row in rows))
-    for name in (key for key in rows[0] if key.startswith("agreement.")):
-        table.add_row(name, *(_figure(row, name, ".3f") for row in rows))
-    paired = (key for row in rows for key in row if key.endswith("_over_winner"))
-    for name in dict.fromkeys(paired):
-        table.add_row("loss - winner's", *(_figure(row, name, "+.2g") for row in rows))
+    sets, variants = grouped(rows, "set"), grouped(rows, "variant")
+    sizes = [own[0] for own in variants.values()]
+    table = Table("", *variants, box=box.SIMPLE_HEAD)
+    table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in sizes))
+    table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in sizes))
+    for set_name, own in sets.items():
+        for label, name, style in _figures(own):
+            label = f"{set_name}: {label}" if set_name else label
+            table.add_row(label, *(_figure(row, name, style) for row in own))
+    if len(sets) > 1 and (common := common_metric(rows)):
+        style = METRICS[common].terminal_style or METRICS[common].style
+        means = (mean_and_worst(own, common)[0] for own in variants.values())
+        table.add_row(f"mean {common}", *(f"{mean:{style}}" for mean in means))
     console = _console(200)
     console.print(table)
-    if "samples" in rows[0]:
-        first = rows[0]
-        intervals = "; brackets hold 95% intervals" if first["samples"] > 1 else ""
+    if "samples" in (first := rows[0]):
+        scored = ", ".join(
+            f"{own[0]['samples']} sample(s) of {own[0]['data']}" for own in sets.values()
+        )
+        intervals = "; brackets hold 95% intervals" * any(row["samples"] > 1 for row in rows)
         console.print(
-            f"Scored on {first['samples']} sample(s) of {first['data']} in {first['precision']} by "
-            f"{first['backend']}{intervals}."
+            f"Scored on {scored} in {first['precision']} by {first['backend']}{intervals}."
         )
     shown = next((row for row in rows if row["variant"] == "quantized"), rows[-1])["variant"]
     if lines := _worst([s for s in samples if s["variant"] == shown and "transcript" in s]):
         console.print("\n".join(lines))
+
+
+def _figures(rows: Sequence[Cells]) -> Iterator[tuple[str, str, str]]:
+    """The label, column and style of each figure that the rows of one set have."""
+    task = TASKS.get(rows[0].get("task", ""))
+    for name, metric in (task.metrics if task else FromTasks(lambda e: e.metrics)).items():
+        if any(name in row for row in rows):
+            yield name, name, metric.terminal_style or metric.style
+    for name in (key for key in rows[0] if key.startswith("agreement.")):
+        yield name, name, ".3f"
+    for name in dict.fromkeys(key for row in rows for key in row if key.endswith("_over_winner")):
+        yield "loss - winner's", name, "+.2g"
 
 
 def print_sweep(rows: Sequence[Cells]) -> None:
@@ -51,7 +65,8 @@ def print_sweep(rows: Sequence[Cells]) -> None:
     styles = {"bits_per_weight": ".3f"} | metrics
     for row in written:
         figures = (figure(number(row, name), style) for name, style in styles.items())
-        table.add_row(row["run"], f"{row['weight_bytes'] / 1e6:.2f}", *figures)
+        label = f"{row['run']} on {row['set']}" if row.get("set") else row["run"]
+        table.add_row(label, f"{row['weight_bytes'] / 1e6:.2f}", *figures)
     _console(300).print(table)
 
 

@@ -108,9 +108,19 @@ def step_rows(steps: Mapping[str, Sequence["Record"]], objective: str) -> list[R
     ]
 
 
-def sample_row(variant: str, sample: Sample, measures: Mapping[str, Any]) -> Row:
+def naming_columns(variant: str, set_name: str) -> Row:
+    return {"variant": variant} | ({"set": set_name} if set_name else {})
+
+
+def row_name(row: Mapping[str, Any]) -> str:
+    return "/".join(filter(None, (row["variant"], row.get("set"))))
+
+
+def sample_row(
+    variant: str, sample: Sample, measures: Mapping[str, Any], set_name: str = ""
+) -> Row:
     cells = {key: value for key, value in measures.items() if np.isscalar(value)}
-    return {"variant": variant, "sample": sample.name} | cells
+    return naming_columns(variant, set_name) | {"sample": sample.name} | cells
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

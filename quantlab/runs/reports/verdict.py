@@ -1,6 +1,6 @@
 """Summarize a run: its size, its change in quality, and the gain from its search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from quantlab.runs.reports.metrics import (
     METRICS,
@@ -11,6 +11,7 @@ from quantlab.runs.reports.metrics import (
     change_text,
     counted,
     figure,
+    grouped,
     number,
     objective_of,
     plain,
@@ -21,6 +22,7 @@ from quantlab.runs.reports.metrics import (
 )
 from quantlab.runs.reports.page import Alert, Block, Card, Cards, Note
 from quantlab.runs.reports.reading import Run, package_row
+from quantlab.runs.reports.sets import across_sets, common_metric, mean_and_worst
 
 _SEARCH_BASELINES = {"allocation": "the allocation", "uniform": "the uniform plan"}
 
@@ -29,19 +31,41 @@ def verdict(run: Run) -> list[Block]:
     if not run.results:
         return [Alert("No results", ["The run has not finished; run its recipe again to resume."])]
     ours, source = package_row(run.results), run.row("float")
-    metrics = present([ours])[:2]
-    cards = [*_sizes(ours, source), *(_quality(name, ours, source) for name in metrics)]
-    blocks: list[Block] = [Cards(cards)]
-    if warnings := warnings_of(run.results):
-        blocks.append(Alert(counted(len(warnings), "warning"), warnings))
-    if not metrics:
-        blocks.append("Quality was not measured. To measure it, add evaluate to the recipe.")
-    elif judgement := _judgement(metrics[0], ours):
-        blocks.append(judgement)
-    blocks += _search_gains(run)
-    if metrics:
-        blocks.append(Note(_basis(ours)))
-    return blocks
+    warnings = warnings_of(run.results)
+    alerts = [Alert(counted(len(warnings), "warning"), warnings)] if warnings else []
+    if not ours.get("set"):
+        cards = Cards([*_sizes(ours, source), *_qualities(ours, source)])
+        return [cards, *alerts, *_findings(run)]
+    variants = grouped(run.results, "variant")
+    cards = Cards([*_sizes(ours, source), *_over_sets(variants[ours["variant"]])])
+    others = {name: rows for name, rows in variants.items() if name != "float"}
+    return [cards, *alerts, *across_sets(others, "Variant")]
+
+
+def on_set(run: Run) -> list[Block]:
+    """The verdict on one of several sets. `run` has that set's rows alone."""
+    return [Cards(_qualities(package_row(run.results), run.row("float"))), *_findings(run)]
+
+
+def _findings(run: Run) -> list[Block]:
+    ours = package_row(run.results)
+    if not (metrics := present([ours])):
+        unmeasured = "Quality was not measured. To measure it, add evaluate to the recipe."
+        return [unmeasured, *_search_gains(run)]
+    sentences = filter(None, (_judgement(metrics[0], ours), *_search_gains(run)))
+    return [*sentences, Note(_basis(ours))]
+
+
+def _qualities(ours: Cells, source: Cells) -> list[Card]:
+    return [_quality(name, ours, source) for name in present([ours])[:2]]
+
+
+def _over_sets(rows: Sequence[Cells]) -> Iterator[Card]:
+    if name := common_metric(rows):
+        metric, (mean, worst) = METRICS[name], mean_and_worst(rows, name)
+        over = f"Over {counted(len(rows), 'set')}"
+        yield f"Mean {metric.label}", figure(mean, metric.style), [over]
+        yield f"Worst {metric.label}", figure(worst[name], metric.style), [f"On {worst['set']}"]
 
 
 def _sizes(ours: Cells, source: Cells) -> Iterator[Card]:

@@ -123,7 +123,7 @@ def _sweep(sweep: Sweep, out: Path, force: bool) -> Result:
     if errors := {job.out.name: job.error for job in jobs if job.error}:
         rest = f" The others' results are in {out / filenames.RESULTS}."
         raise failed_cells(errors, len(jobs), rest)
-    by_name = {f"{row['run']}/{row['variant']}": row for row in rows}
+    by_name = {f"{row['run']}/{tables.row_name(row)}": row for row in rows}
     return Result(out, out, by_name, tuple(dict.fromkeys(issued)))
 
 

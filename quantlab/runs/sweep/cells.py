@@ -16,19 +16,21 @@ _PATHS: Any = {
     "model": True,
     "tokenizer": True,
     "calibration": {"data", "mix"},
-    "evaluate": {"data"},
+    "evaluate": {"data", "sets"},
     "search": {"storage"},
 }
 
 
 def identity_of(experiment: Experiment) -> str:
     """A digest of a cell's recipe, its inputs' content, and the libraries that run it."""
-    data = [experiment.sets.get(use) for use in ("calibration", "search", "evaluation")]
+    sets = dict(experiment.sets)
+    data = [sets.pop(use, None) for use in ("calibration", "search", "evaluation")]
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
         experiment.digests,
         [each and (each.name, each.digest) for each in data],
         tables.version_columns(),
+        *((use, each.name, each.digest) for use, each in sets.items()),
     )
 
 
