@@ -98,6 +98,9 @@ def _mask(model: Model, name: str, tokens: str, length: int, names: Names) -> np
     """A causal mask if the input has a row per position, else one that marks no padding."""
     plain, rank = model.executors[0], len(model.inputs[name].shape or ())
     shape = _window_shape(model, name, length, 2 if rank > 2 else 1)
+    if {op.type for op, _ in plain.function.consumers(name)} == {"shape"}:
+        # swift-transformers' caller: only the length counts, and it is one more than the tokens.
+        return np.zeros((*shape[:-1], length + 1), np.float32)
     kind = names.masks.get(name)
     if kind is None and (name, rank) == ("attention_mask", 2):
         kind = "visible"  # transformers' own, from which a graph may also derive its positions.
