@@ -20,7 +20,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.mil.repair import KINDS as REPAIRS
 from quantlab.mil.repair import repair
-from quantlab.models.convert import CONVERTERS, LAYOUTS, open_model
+from quantlab.models.convert import CONVERTERS, LAYOUTS, WHISPERKIT, open_model
 from quantlab.support.cache import cache_root
 from quantlab.weights.prepare import prepare
 from quantlab.weights.schemes import SCHEMES, Codes, Scheme, parse_scheme
@@ -210,6 +210,8 @@ SAVERS = {
 
 
 def _converted(kind: str, **options) -> Package:
+    if kind == WHISPERKIT:
+        return _converted("whisper", layout=kind)
     if not (folder := cache_root() / kind).exists():
         SAVERS[kind](folder)
     task = CONVERTERS[kind].task if kind in CONVERTERS else None

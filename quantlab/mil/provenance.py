@@ -16,6 +16,12 @@ from quantlab.support.files import staged, user_path
 FORMAT_VERSION = 1
 KEY = "quantlab.provenance"
 
+RUNTIME = "quantlab.runtime"
+"""Names the runtime that a package is laid out for, which needs the tokenizer's files beside it."""
+
+HUB_NAME = "co.huggingface.exporters.name"
+"""Names the repository in which swift-transformers looks for a tokenizer."""
+
 _SOURCE = "quantlab.source"
 _REVISION = "quantlab.revision"
 _FOLDER = "folder:"

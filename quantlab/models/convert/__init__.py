@@ -21,9 +21,17 @@ from quantlab.support.heap import releasing_freed
 from quantlab.support.memory import require
 from quantlab.support.quiet import silenced
 
-LAYOUTS = ("prefill", "step", "stateful")
+SWIFT, WHISPERKIT = RUNTIMES = ("swift-transformers", "whisperkit")
+"""The layouts that a Swift library loads."""
+
+LAYOUTS = ("prefill", "step", "stateful", SWIFT)
+"""Those of a language model."""
+
+EVERY_LAYOUT = (*LAYOUTS, WHISPERKIT)
 DEFAULT_LENGTH = 512
 DEFAULT_OS = 18
+
+_OLDEST_OS = {"stateful": 18, SWIFT: 18, WHISPERKIT: 16}
 
 _VERSION = 1
 """Part of the cache key: raise it when the same source would convert differently."""
@@ -51,6 +59,7 @@ CONVERTERS = {
         "causal_lm:convert_causal_lm", "causal-lm", {"layout": LAYOUTS[0], "length": DEFAULT_LENGTH}
     ),
     "whisper": Converter("whisper:convert_whisper", "speech", {}, has_parts=True),
+    WHISPERKIT: Converter("whisperkit:convert_whisperkit", "speech", {}, has_parts=True),
     "ctc": Converter("ctc:convert_ctc", "speech", {"length": None}),
     "embedding": Converter("embedding:convert_embedding", "embedding", {"length": None}),
     "image": Converter("image:convert_image", "image", {}),
@@ -115,7 +124,7 @@ def open_model(
     if not is_hugging_face(model):
         return _open_pt2(model, os, fused_attention)
     plan = _plan(model, layout, length, os, task, is_task_implied, fused_attention)
-    source, converter = plan.source, CONVERTERS[plan.source.kind]
+    source, converter = plan.source, CONVERTERS[plan.kind]
 
     def convert(out: Path) -> None:
         plan.sizes.require(plan.length)
@@ -123,7 +132,9 @@ def open_model(
             from quantlab.models.convert.pretrained import Job
 
             function = resolve_name(f"{__name__}.{converter.place}")
-        function(Job(source, converter.task, plan.os, out, fused_attention), *plan.options.values())
+        runtime = layout if layout in RUNTIMES else None
+        job = Job(source, converter.task, plan.os, out, fused_attention, runtime)
+        function(job, *plan.options.values())
 
     package = _converted(source.name, convert, plan.entry)
     # The cache may hold a conversion for which a task was given.
@@ -157,9 +168,11 @@ def is_converted(model: str | Mapping[str, str], **options: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Plan:
-    """The conversion of a Hugging Face model, with the defaults of its options filled in."""
+    """The conversion of a Hugging Face model, with the defaults of its options filled in.
+    `kind` names its converter."""
 
     source: Source
+    kind: str
     options: Mapping[str, Any]
     os: int
     fused_attention: bool
@@ -176,8 +189,8 @@ class _Plan:
 
     @property
     def entry(self) -> str:
-        source, converter = self.source, CONVERTERS[self.source.kind]
-        kind: tuple[object, ...] = (source.kind, converter.version)
+        source, converter = self.source, CONVERTERS[self.kind]
+        kind: tuple[object, ...] = (self.kind, converter.version)
         if kind == ("causal-lm", 1):
             kind = ()  # Existing cache entries of this version have keys without either value.
         identity = source.name, source.digest, *self.options.values(), self.os, *kind
@@ -196,15 +209,21 @@ def _plan(
 ) -> _Plan:
     _check_options(layout, length, os)
     source = find_source(model, task, is_task_implied)
-    defaults, given = CONVERTERS[source.kind].options, {"layout": layout, "length": length}
+    kind = source.kind
+    if layout == WHISPERKIT:
+        if kind != "whisper":
+            raise InputError(f"the {layout} layout is for Whisper, and {model} is not that model.")
+        kind, layout = WHISPERKIT, None
+    defaults, given = CONVERTERS[kind].options, {"layout": layout, "length": length}
     for key, value in given.items():
         if value is not None and key not in defaults:
+            other = f", or use the layout {WHISPERKIT}" * ((kind, key) == ("whisper", "layout"))
             raise InputError(
-                f"{model} uses the '{source.kind}' converter, which has no {key} option; "
-                f"remove `convert.{key}` or --{key}."
+                f"{model} uses the '{kind}' converter, which has no {key} option; "
+                f"remove `convert.{key}` or --{key}{other}."
             )
     options = {key: given[key] or default for key, default in defaults.items()}
-    return _Plan(source, options, os or DEFAULT_OS, fused_attention)
+    return _Plan(source, kind, options, os or DEFAULT_OS, fused_attention)
 
 
 def check_fusing(fused_attention: bool, os: int) -> None:
@@ -219,14 +238,16 @@ def _open_part(name: str, path: str, os: int | None, fused_attention: bool) -> P
 
 
 def _check_options(layout: str | None, length: int | None, os: int | None) -> None:
-    if layout is not None and layout not in LAYOUTS:
-        raise unknown("layout", layout, LAYOUTS)
+    if layout is not None and layout not in EVERY_LAYOUT:
+        raise unknown("layout", layout, EVERY_LAYOUT)
     if length is not None and length < 2:
         raise InputError(f"a length of {length} leaves no token to predict; use 2 or more.")
-    if layout == "stateful" and os is not None and os < 18:
+    if layout == SWIFT and length == 2:
+        raise InputError(f"{SWIFT} takes a range of two lengths for a fixed one; use 3 or more.")
+    if os is not None and os < (oldest := _OLDEST_OS.get(layout or "", 0)):
         raise InputError(
-            f"the stateful layout needs iOS 18 or later, but the target is iOS {os}; "
-            "raise the target OS, or use the step layout."
+            f"the {layout} layout needs iOS {oldest} or later, but the target is iOS {os}; "
+            f"raise the target OS{', or use the step layout' * (layout != WHISPERKIT)}."
         )
 
 

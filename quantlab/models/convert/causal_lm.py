@@ -12,6 +12,7 @@ from quantlab.models.convert.check import check_logits
 from quantlab.models.convert.export import export
 from quantlab.models.convert.layouts import Prefill, Stateful, StepDecoder, rotary_tables
 from quantlab.models.convert.pretrained import Job, check_length
+from quantlab.models.convert.swift_layout import TOKENS, SwiftDecoder, called_logits
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
 from quantlab.tasks.data.samples import Sample
@@ -20,7 +21,12 @@ from quantlab.tasks.language.inputs import find_interface
 from quantlab.tasks.runner import whole
 from quantlab.tasks.step_interface import StepInterface
 
-_LAYOUTS: dict[str, Any] = {"prefill": Prefill, "step": StepDecoder, "stateful": Stateful}
+_LAYOUTS: dict[str, Any] = {
+    "prefill": Prefill,
+    "step": StepDecoder,
+    "stateful": Stateful,
+    "swift-transformers": SwiftDecoder,
+}
 
 
 def convert_causal_lm(job: Job, layout: str, length: int) -> None:
@@ -36,8 +42,13 @@ def convert_causal_lm(job: Job, layout: str, length: int) -> None:
     with nullcontext() if layout == "prefill" else rotary_tables(lm, length):
         with silenced():
             module = _LAYOUTS[layout](lm, length).eval()
-        example = (tokens,) if isinstance(module, Prefill) else module.example()
-        package = job.write(export(module, *example), module.outputs, lm.named_parameters())
+        if isinstance(module, SwiftDecoder):
+            program, inputs = module.exported(), module.input_types()
+        else:
+            example = (tokens,) if isinstance(module, Prefill) else module.example()
+            program, inputs = export(module, *example), None
+        package = job.write(program, module.outputs, lm.named_parameters(), inputs=inputs)
+        del program
     # The reference uses transformers' own mask and positions.
     with silenced(), torch.inference_mode():
         expected = lm(input_ids=tokens.long(), use_cache=False).logits
@@ -46,6 +57,8 @@ def convert_causal_lm(job: Job, layout: str, length: int) -> None:
 
 def _logits(package: Package, precision: str, tokens: Tensor) -> Tensor:
     model = Model(package, precision=precision, device="cpu")
+    if TOKENS in model.inputs:
+        return called_logits(model, tokens.numpy())
     interface = find_interface(model)
     if not isinstance(interface, StepInterface):
         return torch.from_numpy(model.predict({"input_ids": tokens.numpy()})["logits"])

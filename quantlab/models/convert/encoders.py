@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from transformers import masking_utils
 
-from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.export import conversion_errors, infer_lengths
 from quantlab.tasks.names import MASK_KINDS
 
 Inputs = Mapping[str, Tensor]
@@ -26,21 +26,11 @@ def export_encoder(
         shapes = {name: {1: length} for name in example}
     with conversion_errors(), finite_masks():
         program = torch.export.export(module.eval(), (), dict(example), dynamic_shapes=shapes)
-        _infer_lengths(program.graph)
+        infer_lengths(program.graph)
         _plain_logic(program.graph)
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
     return program
-
-
-def _infer_lengths(graph: fx.Graph) -> None:
-    """Write each reshape's one flexible size as -1. coremltools would compute it from the input's
-    length in int16 and fp16, wrongly for long inputs, and lose the sizes that are fixed."""
-    for node in graph.nodes:
-        if node.target in (aten.view.default, aten.reshape.default):
-            sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
-            if sizes.count(-1) == 1:
-                node.args = (node.args[0], sizes)
 
 
 def _plain_logic(graph: fx.Graph) -> None:

@@ -3,12 +3,13 @@
 import gc
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import coremltools as ct
+import numpy as np
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
@@ -27,7 +28,8 @@ from quantlab.support.quiet import silenced
 
 Parameters = Iterable[tuple[str, torch.Tensor]]
 
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_aten = torch.ops.aten
+_ATTENTION = _aten.scaled_dot_product_attention.default
 
 
 @register_torch_op(override=True)
@@ -42,6 +44,16 @@ def export(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Expo
         return torch.export.export(module, arguments, keywords)
 
 
+def infer_lengths(graph: torch.fx.Graph) -> None:
+    """Write each reshape's one flexible size as -1. coremltools would compute it from the input's
+    length in int16 and fp16, wrongly for long inputs, and lose the sizes that are fixed."""
+    for node in graph.nodes:
+        if node.target in (_aten.view.default, _aten.reshape.default):
+            sizes = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
+            if sizes.count(-1) == 1:
+                node.args = (node.args[0], sizes)
+
+
 def write_program(
     program: ExportedProgram,
     outputs: Iterable[str],
@@ -50,11 +62,15 @@ def write_program(
     out: Path,
     metadata: Mapping[str, str],
     fused_attention: bool,
+    inputs: Sequence[Any] | None = None,
+    is_half: bool = True,
 ) -> Package:
-    """Write a package with the program's input names, and weights named after `parameters`."""
+    """Write a package whose weights are named after `parameters`. `inputs` are coremltools' types,
+    and by default the program's. Without `is_half`, only the outputs are fp16."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
-    passes.passes[passes.passes.index("common::add_fp16_cast")] = CAST_PASS
+    if is_half:
+        passes.passes[passes.passes.index("common::add_fp16_cast")] = CAST_PASS
     with scratch_folder(out.parent) as scratch:
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):
@@ -64,7 +80,11 @@ def write_program(
                 _choose_form(node, fused_attention)
             ct.convert(
                 program,
-                outputs=[ct.TensorType(name=name) for name in outputs],
+                inputs=inputs,
+                outputs=[
+                    ct.TensorType(name, dtype=None if is_half else np.float16) for name in outputs
+                ],
+                compute_precision=None if is_half else ct.precision.FLOAT32,
                 minimum_deployment_target=getattr(ct.target, f"iOS{os}"),
                 pass_pipeline=passes,
                 package_dir=str(raw),

@@ -18,12 +18,14 @@ MASKED = -30000.0
 """Finite, and far enough from fp16's limit that adding a score to it cannot overflow."""
 
 
-def _mask(distance: Tensor, window: int | None) -> Tensor:
+def is_visible(distance: Tensor, window: int | None) -> Tensor:
     """`distance` is how far each key lies behind each query."""
     visible = distance >= 0
-    if window is not None:
-        visible = torch.logical_and(visible, distance < window)
-    return torch.where(visible, 0.0, MASKED)
+    return visible if window is None else torch.logical_and(visible, distance < window)
+
+
+def _mask(distance: Tensor, window: int | None) -> Tensor:
+    return torch.where(is_visible(distance, window), 0.0, MASKED)
 
 
 class _Layout(torch.nn.Module):
@@ -123,10 +125,11 @@ def rotary_tables(lm: Any, length: int) -> Iterator[None]:
             setattr(parent, name, child)
 
 
-class _Decoder(_Layout):
+class CachedLayout(_Layout):
     """`shapes` are those of each layer's key and value caches."""
 
     slots: Tensor
+    mask = staticmethod(_mask)
 
     def __init__(self, lm: Any, length: int) -> None:
         super().__init__(lm)
@@ -150,33 +153,41 @@ class _Decoder(_Layout):
         if not self.shapes:
             raise InputError("the model has no key and value cache; use the prefill layout.")
 
+    def common_shapes(self, layout: str) -> list[tuple[int, ...]]:
+        first, *others = self.shapes.values()
+        if any(shapes != first for shapes in others):
+            raise InputError(
+                f"the model's layers have caches of different shapes, which the {layout} layout "
+                "cannot stack; use the stateful layout."
+            )
+        return first
+
     def _logits(self, input_ids: Tensor, position: Tensor, update: Update) -> Tensor:
         distance = (position - self.slots).view(1, 1, 1, -1)
-        mask: Any = _mask(distance, None if self.mixes_windows else self.window)
+        return self.logits(input_ids, position, distance, update)
+
+    def logits(
+        self, input_ids: Tensor, positions: Tensor, distance: Tensor, update: Update
+    ) -> Tensor:
+        mask: Any = self.mask(distance, None if self.mixes_windows else self.window)
         if self.mixes_windows:
-            mask = {"full_attention": mask, "sliding_attention": _mask(distance, self.window)}
+            mask = {"full_attention": mask, "sliding_attention": self.mask(distance, self.window)}
         return self.lm(
             input_ids=input_ids,
             attention_mask=mask,
-            position_ids=position.view(1, 1),
+            position_ids=positions.view(1, positions.shape[0]),
             past_key_values=_Cache(update),
             use_cache=True,
         ).logits
 
 
-class StepDecoder(_Decoder):
+class StepDecoder(CachedLayout):
     """The caches, [layers, 1, heads, length, width], are inputs and outputs."""
 
     outputs = ("logits", "new_key_cache", "new_value_cache")
 
     def example(self) -> tuple[Tensor, ...]:
-        first, *others = self.shapes.values()
-        if any(shapes != first for shapes in others):
-            raise InputError(
-                "the model's layers have caches of different shapes, which the step layout "
-                "cannot stack; use the stateful layout."
-            )
-        caches = (torch.zeros(len(self.shapes), *shape) for shape in first)
+        caches = (torch.zeros(len(self.shapes), *shape) for shape in self.common_shapes("step"))
         return self.token, self.position, *caches
 
     def forward(
@@ -195,7 +206,7 @@ class StepDecoder(_Decoder):
         return self._logits(input_ids, position, update), torch.stack(keys), torch.stack(values)
 
 
-class Stateful(_Decoder):
+class Stateful(CachedLayout):
     """Each layer's caches, [1, heads, length, width], are states."""
 
     def __init__(self, lm: Any, length: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from quantlab.mil.package import Package
+from quantlab.mil.provenance import HUB_NAME, RUNTIME
 from quantlab.models.convert import heads
 from quantlab.models.convert.export import Parameters, conversion_errors, write_program
 from quantlab.models.convert.lazy_tensor import loading_lazily
@@ -25,14 +26,15 @@ _REMEDY = "For another kind of model, set `task` or --task, or give a Core ML pa
 
 @dataclass(frozen=True)
 class Job:
-    """A model to convert to `out`, for the iOS version `os`. `left_out` collects the parts of the
-    checkpoint that the package will lack."""
+    """A model to convert to `out`, for the iOS version `os`. `runtime` is its layout, if that is
+    made for one. `left_out` collects the parts of the checkpoint that the package will lack."""
 
     source: Source
     task: str
     os: int
     out: Path
     fused_attention: bool
+    runtime: str | None = None
     left_out: set[str] = field(default_factory=set)
 
     def load(
@@ -73,14 +75,24 @@ class Job:
         return ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
 
     def write(
-        self, program: ExportedProgram, outputs: Iterable[str], weights: Parameters, part: str = ""
+        self,
+        program: ExportedProgram,
+        outputs: Iterable[str],
+        weights: Parameters,
+        part: str = "",
+        **options: Any,
     ) -> Package:
+        """`options` are those of `write_program`."""
         facts = {"source": self.source.name, "revision": self.source.digest, "task": self.task}
         facts["lacks"] = self._lacks
         metadata = {f"quantlab.{key}": value for key, value in facts.items() if value}
+        if self.runtime:
+            # A folder's path is private, and would not name a repository anyway.
+            name = self.source.name if self.source.revision else self.source.folder.resolve().name
+            metadata |= {RUNTIME: self.runtime, HUB_NAME: name}
         out = self.out / f"{part}.mlpackage" if part else self.out
         return write_program(
-            program, outputs, weights, self.os, out, metadata, self.fused_attention
+            program, outputs, weights, self.os, out, metadata, self.fused_attention, **options
         )
 
 

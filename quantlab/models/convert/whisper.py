@@ -14,7 +14,7 @@ from transformers import WhisperForConditionalGeneration
 from quantlab.mil.package import Package
 from quantlab.mil.parts import Parts
 from quantlab.models.convert.check import check_logits
-from quantlab.models.convert.export import export
+from quantlab.models.convert.export import Parameters, export
 from quantlab.models.convert.layouts import MASKED
 from quantlab.models.convert.pretrained import Job
 from quantlab.runtime.model import Model
@@ -24,26 +24,37 @@ from quantlab.tasks.speech.encoder_decoder import EncoderDecoder
 _CHECKED_TOKENS = 16
 
 
-def _heads(attention: Any, x: Tensor) -> Tensor:
+def split_heads(attention: Any, x: Tensor) -> Tensor:
     """[1, positions, width] as [1, heads, positions, width / heads]"""
     return x.view(1, -1, attention.num_heads, attention.head_dim).transpose(1, 2)
 
 
 def _keys_and_values(attention: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    return _heads(attention, attention.k_proj(x)), _heads(attention, attention.v_proj(x))
+    return split_heads(attention, attention.k_proj(x)), split_heads(attention, attention.v_proj(x))
 
 
 def _attend(
     attention: Any, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None
 ) -> Tensor:
     """transformers scales the query itself, which would rule out the fused op."""
-    query = _heads(attention, attention.q_proj(x))
+    query = split_heads(attention, attention.q_proj(x))
     mixed = F.scaled_dot_product_attention(query, keys, values, mask)
     return attention.out_proj(mixed.transpose(1, 2).flatten(2))
 
 
-def _feed_forward(layer: Any, x: Tensor) -> Tensor:
+def feed_forward(layer: Any, x: Tensor) -> Tensor:
     return layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
+
+
+def encoded(encoder: Any, features: Tensor) -> Tensor:
+    """[1, mels, frames] to [1, frames / 2, width]"""
+    x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features))))
+    x = x.transpose(1, 2) + encoder.embed_positions.weight
+    for layer in encoder.layers:
+        normed = layer.self_attn_layer_norm(x)
+        x = x + _attend(layer.self_attn, normed, *_keys_and_values(layer.self_attn, normed))
+        x = x + feed_forward(layer, x)
+    return encoder.layer_norm(x)
 
 
 class Encoder(torch.nn.Module):
@@ -58,14 +69,7 @@ class Encoder(torch.nn.Module):
         self.cross = torch.nn.ModuleList(layer.encoder_attn for layer in layers)
 
     def forward(self, input_features: Tensor) -> tuple[Tensor, Tensor]:
-        encoder = self.encoder
-        x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(input_features))))
-        x = x.transpose(1, 2) + encoder.embed_positions.weight
-        for layer in encoder.layers:
-            normed = layer.self_attn_layer_norm(x)
-            x = x + _attend(layer.self_attn, normed, *_keys_and_values(layer.self_attn, normed))
-            x = x + _feed_forward(layer, x)
-        x = encoder.layer_norm(x)
+        x = encoded(self.encoder, input_features)
         keys, values = zip(*(_keys_and_values(cross, x) for cross in self.cross), strict=True)
         return torch.stack(keys), torch.stack(values)
 
@@ -108,19 +112,35 @@ class Decoder(torch.nn.Module):
             x = x + _attend(layer.self_attn, normed, keys, values, mask)
             normed = layer.encoder_attn_layer_norm(x)
             x = x + _attend(layer.encoder_attn, normed, cross_keys[index], cross_values[index])
-            x = x + _feed_forward(layer, x)
+            x = x + feed_forward(layer, x)
         return self.head(decoder.layer_norm(x)), torch.stack(new_keys), torch.stack(new_values)
+
+
+def load_whisper(job: Job) -> Any:
+    return job.load(WhisperForConditionalGeneration, "Whisper model")
+
+
+def random_tokens(config: Any) -> Tensor:
+    count = min(_CHECKED_TOKENS, config.max_target_positions)
+    return torch.randint(config.vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
+
+
+def weights_of(whisper: Any, part: str) -> Parameters:
+    """Site names already start with the name of their part."""
+    return [
+        (key.removeprefix("model.").removeprefix(f"{part}."), parameter)
+        for key, parameter in whisper.named_parameters()
+    ]
 
 
 def convert_whisper(job: Job) -> None:
     """`job.out` becomes a folder of two packages."""
-    whisper = job.load(WhisperForConditionalGeneration, "Whisper model")
+    whisper = load_whisper(job)
     config = whisper.config
     generator = torch.Generator().manual_seed(0)
     shape = 1, config.num_mel_bins, 2 * config.max_source_positions
     features = torch.randn(shape, generator=generator).mul(0.5).half().float()
-    count = min(_CHECKED_TOKENS, config.max_target_positions)
-    tokens = torch.randint(config.vocab_size, (1, count), generator=generator)
+    tokens = random_tokens(config)
 
     def stacks(length: int) -> list[Tensor]:
         heads = config.decoder_attention_heads
@@ -132,11 +152,7 @@ def convert_whisper(job: Job) -> None:
     job.out.mkdir()
 
     def write(name: str, module: Encoder | Decoder, *example: Tensor) -> Package:
-        # Site names already start with the name of their part.
-        weights = [
-            (key.removeprefix("model.").removeprefix(f"{name}."), parameter)
-            for key, parameter in whisper.named_parameters()
-        ]
+        weights = weights_of(whisper, name)
         return job.write(export(module.eval(), *example), module.outputs, weights, name)
 
     parts = {

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 from quantlab.fitting.chain.steps import label, resolve
 from quantlab.fitting.methods import BEST, METHODS
 from quantlab.mil.versions import OPSET_NAMES, parse_os
-from quantlab.models.convert import LAYOUTS, is_hugging_face
+from quantlab.models.convert import EVERY_LAYOUT, is_hugging_face
 from quantlab.runs.recipe.data import Calibration, Evaluate
 from quantlab.runs.recipe.fields import (
     Count,
@@ -62,8 +62,9 @@ Os = Annotated[
 
 
 class Convert(Section):
-    layout: Annotated[str, one_of("layout", LAYOUTS)] | None = Field(
-        default=None, description="How a language model is converted; prefill by default."
+    layout: Annotated[str, one_of("layout", EVERY_LAYOUT)] | None = Field(
+        default=None,
+        description="A language model's layout, prefill by default; or whisperkit for Whisper.",
     )
     length: Annotated[Count, Field(ge=2)] | None = Field(
         default=None,

@@ -1,4 +1,4 @@
-"""Whisper's two networks, recognised by their inputs and outputs whatever they are called."""
+"""Whisper's networks, recognised by their inputs and outputs whatever they are called."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,13 +26,18 @@ from quantlab.tasks.step_masks import input_shape
 
 class EncoderDecoder:
     """`shape` is that of the encoder's spectrogram, and `length` the most tokens that the decoder
-    holds. `names` holds a recipe's names for a cached decoder's inputs and outputs."""
+    holds. `names` holds a recipe's names for a cached decoder's inputs and outputs.
+
+    If a third package makes the spectrogram, `audio` is the length that it takes, and the model
+    hears audio in place of spectrograms.
+    """
 
     def __init__(self, model: Model, names: Names | None = None) -> None:
-        self._encoder, self._decoder_model, self._links = _find_parts(model)
-        self.executors = [*self._encoder.executors, *self._decoder_model.executors]
-        (self._input,) = self._encoder.inputs
-        self.shape = input_shape(self._encoder, self._input)
+        self._hearing, self._decoder_model, self._links = _find_parts(model)
+        self._stages = [executor for part in self._hearing for executor in part.executors]
+        self.executors = [*self._stages, *self._decoder_model.executors]
+        shapes = [input_shape(part, *part.inputs) for part in self._hearing]
+        self.shape, self.audio = shapes[-1], math.prod(shapes[0]) if shapes[1:] else None
         part = self._decoder_model
         self._decoder: SteppedDecoder | UncachedDecoder
         if len(part.inputs) == len(self._links) + 1 and not part.states:
@@ -45,9 +50,12 @@ class EncoderDecoder:
             self._decoder = decoder(part, interface, _tokens_of)
             self.length, self.vocabulary = interface.length, interface.vocabulary
 
-    def encode(self, features: np.ndarray, weights: Weights | None = None) -> Given:
-        """The encoder's outputs for one spectrogram, shaped as the decoder's inputs."""
-        return self._linked(self._encoder.forward(self._prepared(features), weights))
+    def encode(self, heard: np.ndarray, weights: Weights | None = None) -> Given:
+        """The encoder's outputs for one chunk, shaped as the decoder's inputs."""
+        values = self._prepared(heard)
+        for part in self._hearing:
+            values = part.forward(values, weights)
+        return self._linked(values)
 
     def logits(self, tokens: np.ndarray, given: Given, weights: Weights | None = None) -> Tensor:
         """[positions, vocabulary], for tokens that are all known."""
@@ -63,19 +71,21 @@ class EncoderDecoder:
         record: Recorder,
         weights: Weights | None,
     ) -> Iterator[set[Op]]:
-        """Like `Runner.record_ops`, for each chunk's sample, spectrogram and tokens."""
+        """Like `Runner.record_ops`, for each chunk's sample, what is heard, and its tokens."""
         samples = [replace(s, load=partial(dict, tokens=tokens)) for s, _, tokens in chunks]
-        values = [self._prepared(features) for _, features, _ in chunks]
+        values = [self._prepared(heard) for _, heard, _ in chunks]
         later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)
-        stages, finish = self._encoder.executors, bool(later)
+        stages, finish = self._stages, bool(later)
         yield from record_together(stages, values, samples, ops, record, weights, finish=finish)
-        self._encoder.release_constants()
+        for part in self._hearing:
+            part.release_constants()
         if later:
             given = [self._linked(outputs) for outputs in values]
             yield from self._decoder.record_ops(samples, later, record, weights, given)
 
-    def _prepared(self, features: np.ndarray) -> dict[str, Any]:
-        return self._encoder.prepare({self._input: features.reshape(self.shape)})
+    def _prepared(self, heard: np.ndarray) -> dict[str, Any]:
+        first = self._hearing[0]
+        return first.prepare({n: heard.reshape(input_shape(first, n)) for n in first.inputs})
 
     def _linked(self, outputs: Mapping[str, Tensor]) -> Given:
         shape = partial(input_shape, self._decoder_model)
@@ -86,8 +96,9 @@ def _tokens_of(sample: Sample) -> np.ndarray:
     return sample.load()["tokens"]
 
 
-def _find_parts(model: Model) -> tuple[Model, Model, dict[str, str]]:
-    """The encoder, the decoder, and the encoder's output for each input that takes one."""
+def _find_parts(model: Model) -> tuple[list[Model], Model, dict[str, str]]:
+    """The parts that run before the decoder, the decoder, and the encoder's output for each of its
+    inputs that takes one."""
     found = [
         (first, second, links)
         for first, second in permutations(model.parts, 2)
@@ -102,12 +113,23 @@ def _find_parts(model: Model) -> tuple[Model, Model, dict[str, str]]:
             "decoder: PATH}`."
         )
     first, second, links = found[0]
-    if others := [name for name in model.parts if name not in (first, second)]:
+    fronts = [name for name, part in model.parts.items() if _feeds(part, model.parts[first])]
+    hearing = [*fronts, first] if len(fronts) == 1 else [first]
+    if others := [name for name in model.parts if name not in (*hearing, second)]:
         warn(
-            f"only {first} and {second} are run, so the scores say nothing of {', '.join(others)}; "
-            "to leave those out, name the two as `model: {encoder: PATH, decoder: PATH}`."
+            f"only {', '.join(hearing)} and {second} are run, so the scores say nothing of "
+            f"{', '.join(others)}; to leave those out, name the two as `model: {{encoder: PATH, "
+            "decoder: PATH}`."
         )
-    return model.parts[first], model.parts[second], links
+    return [model.parts[name] for name in hearing], model.parts[second], links
+
+
+def _feeds(front: Model, encoder: Model) -> bool:
+    """Whether a part makes the encoder's input, under that name and shape, from a waveform."""
+    (name,), shapes = encoder.inputs, [input_shape(front, own) for own in front.inputs]
+    takes_audio = len(shapes) == 1 and math.prod(shapes[0]) == max(shapes[0], default=0)
+    made = front.outputs.get(name)
+    return takes_audio and made is not None and made.shape == input_shape(encoder, name)
 
 
 def _links(encoder: Model, reader: Model) -> dict[str, str]:

@@ -61,12 +61,16 @@ class Whisper:
         )
 
     def sample(self, utterance: Utterance) -> Sample:
-        """A sample that loads `features`, as [chunks, mels, frames]."""
-        rate = self._extractor.sampling_rate
+        """A sample that loads its chunks' `features`, [chunks, mels, frames], and `audio`."""
+        rate, length = self._extractor.sampling_rate, self._extractor.n_samples
 
         def load() -> dict[str, np.ndarray]:
-            chunks = split_at_pauses(utterance.load(rate), self._extractor.n_samples)
-            return {"features": self._extractor(chunks, sampling_rate=rate)["input_features"]}
+            chunks = split_at_pauses(utterance.load(rate), length)
+            audio = np.full((len(chunks), length), self._extractor.padding_value, np.float32)
+            for padded, chunk in zip(audio, chunks, strict=True):
+                padded[: len(chunk)] = chunk
+            features = self._extractor(chunks, sampling_rate=rate)["input_features"]
+            return {"features": features, "audio": audio}
 
         return Sample(utterance.name, fingerprint(utterance.digest, self._key), load)
 
@@ -77,7 +81,7 @@ class Whisper:
         spectrogram would keep machines from sharing a study, as its last bits depend on the CPU.
         """
         is_stock = type(self._extractor).__module__.startswith("transformers.")
-        return None if is_stock else array_digest(sample.load())
+        return None if is_stock else array_digest({"features": sample.load()["features"]})
 
     def runner(self, model: Model) -> "Listener":
         if model is self.teacher.model:
@@ -104,6 +108,11 @@ class Whisper:
             raise InputError(
                 f"the encoder takes {list(network.shape)}, but {self._name} makes spectrograms of "
                 f"{wanted}; {remedy}."
+            )
+        if network.audio not in (None, self._extractor.n_samples):
+            raise InputError(
+                f"the model takes {network.audio} samples of audio, but {self._name} takes "
+                f"{self._extractor.n_samples}; {remedy}."
             )
         prompt = self.prompt
         largest = max(prompt.end, *prompt.tokens, *prompt.suppressed, *prompt.suppressed_first)
@@ -143,9 +152,13 @@ class Listener:
         chunks = []
         for sample in progress.track(samples, "Transcribing the calibration audio"):
             outputs = UtteranceOutputs(self.whisper.teacher, sample)
-            for features, tokens in zip(outputs.features, outputs.transcript, strict=True):
-                chunks.append((sample, features, self.fed(tokens)))
+            for heard, tokens in zip(self.heard(outputs.loaded), outputs.transcript, strict=True):
+                chunks.append((sample, heard, self.fed(tokens)))
         return self.network.record_ops(chunks, ops, record, weights)
+
+    def heard(self, loaded: Mapping[str, np.ndarray]) -> np.ndarray:
+        """What the model is given of each chunk of a sample."""
+        return np.asarray(loaded["audio" if self.network.audio else "features"])
 
     def fed(self, tokens: Sequence[int]) -> np.ndarray:
         """What the decoder is given to predict these tokens."""
@@ -177,8 +190,8 @@ class UtteranceOutputs(Mapping[str, Tensor]):
         return self.logits((self if is_own else UtteranceOutputs(teacher, self._sample)).transcript)
 
     @cached_property
-    def features(self) -> np.ndarray:
-        return np.asarray(self._sample.load()["features"])
+    def loaded(self) -> Mapping[str, np.ndarray]:
+        return self._sample.load()
 
     @cached_property
     def transcript(self) -> Transcript:
@@ -186,7 +199,7 @@ class UtteranceOutputs(Mapping[str, Tensor]):
 
         def write(out: Path) -> None:
             with torch.no_grad():
-                out.write_text(json.dumps([self._decode(i) for i in range(len(self.features))]))
+                out.write_text(json.dumps([self._decode(i) for i in range(len(self._encoded))]))
 
         model = self._listener.model
         place = model.backend if model.runs_whole else model.device.type
@@ -213,7 +226,8 @@ class UtteranceOutputs(Mapping[str, Tensor]):
 
     @cached_property
     def _encoded(self) -> list[Given]:
-        return [self._listener.network.encode(chunk, self._weights) for chunk in self.features]
+        chunks = self._listener.heard(self.loaded)
+        return [self._listener.network.encode(chunk, self._weights) for chunk in chunks]
 
     def _decode(self, chunk: int) -> list[int]:
         """Decode greedily until the end token or the decoder's last position."""
