@@ -15,7 +15,7 @@ SUPPRESSED = [*range(64), *range(90, 220), *range(221, 256), *range(START, NO_TI
 """All but the letters, the space and the end, which an untrained model would seldom pick."""
 
 
-def save_whisper(folder):
+def save_whisper(folder, positions=LENGTH, **generation):
     torch.manual_seed(0)
     ids = {"pad_token_id": END, "bos_token_id": END, "eos_token_id": END}
     ids["decoder_start_token_id"] = START
@@ -27,7 +27,7 @@ def save_whisper(folder):
         num_mel_bins=16,
         d_model=WIDTH,
         max_source_positions=FRAMES,
-        max_target_positions=LENGTH,
+        max_target_positions=positions,
         init_std=0.25,
         begin_suppress_tokens=None,
     )
@@ -39,7 +39,8 @@ def save_whisper(folder):
         model.proj_out.weight[END] = (0.4 * torch.randn(WIDTH)).half()
     model.generation_config = transformers.GenerationConfig(
         **ids,
-        max_length=LENGTH,
+        **generation,
+        max_length=positions,
         is_multilingual=True,
         lang_to_id={"<|en|>": ENGLISH, "<|de|>": GERMAN},
         task_to_id={"translate": TRANSLATE, "transcribe": TRANSCRIBE},

@@ -1,5 +1,6 @@
 """`quantlab convert` and `quantlab rebuild`, which make a package from something else."""
 
+import shlex
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +15,7 @@ from quantlab.cli.options import (
     any_case,
     not_empty,
 )
-from quantlab.cli.output import checked_output, open_for_writing
+from quantlab.cli.output import checked_output, open_for_writing, runtime_files
 from quantlab.support.errors import InputError, unknown
 from quantlab.support.files import user_path
 from quantlab.support.memory import limited_to
@@ -32,8 +33,9 @@ def convert_command(
         str | None,
         typer.Option(
             help="A language model's layout: prefill (a whole window per call; the default), step "
-            "(one token per call, with the cache as inputs and outputs) or stateful (one token "
-            "per call, with the cache as iOS 18 state).",
+            "(one token per call, with the cache as inputs and outputs), stateful (one token per "
+            "call, with the cache as iOS 18 state) or swift-transformers. For Whisper: whisperkit. "
+            "The last two write the tokenizer's files too, and --out may be a folder.",
             callback=any_case,
         ),
     ] = None,
@@ -55,7 +57,7 @@ def convert_command(
     from quantlab.mil.provenance import without_folder
     from quantlab.mil.versions import parse_os
     from quantlab.mil.write import write_package
-    from quantlab.models.convert import DEFAULT_OS, check_fusing, is_hugging_face
+    from quantlab.models.convert import DEFAULT_OS, RUNTIMES, check_fusing, is_hugging_face
     from quantlab.tasks import TASKS
     from quantlab.weights.prepare import raised_to
 
@@ -72,9 +74,15 @@ def convert_command(
     options = {"layout": layout, "length": length, "fused_attention": fused_attention}
     with trusting(trust_remote_code), limited_to(memory):
         package, out = open_for_writing(model, out, force, os=target, task=task, **options)
-    raised = raised_to(package, target or package.os)
-    written = write_package(raised, out, metadata=without_folder(package))
+        raised = raised_to(package, target or package.os)
+        with runtime_files(package, out) as metadata:
+            written = write_package(raised, out, metadata=without_folder(package) | metadata)
     print(f"Wrote {out} for iOS {written.os}")
+    if layout in RUNTIMES:
+        print(f"{layout} loads compiled models. On a Mac, run:")
+        for part in written.parts.values():
+            command = "xcrun", "coremlcompiler", "compile", str(part.path), str(part.path.parent)
+            print(f"  {shlex.join(command)}")
 
 
 def rebuild_command(

@@ -1,10 +1,18 @@
-"""Checks of `--out` for the commands that write a package."""
+"""`--out`, for the commands that write a package."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantlab.support.errors import InputError
-from quantlab.support.files import check_apart, check_package_out, user_path
+from quantlab.support.files import (
+    check_apart,
+    check_package_out,
+    lies_in,
+    staged_together,
+    user_path,
+)
 
 if TYPE_CHECKING:
     from quantlab.mil.package import Package
@@ -14,11 +22,13 @@ _HOW_TO_FORCE = "replace it with --force"
 
 def checked_output(out: Path, model: str, force: bool, has_parts: bool = False) -> Path:
     from quantlab.mil.parts import packages_in
+    from quantlab.models.convert import holds_packages
 
     out, source = user_path(out), user_path(model)
     # A package may go in a Hugging Face model's folder, where it replaces nothing of the model's.
     if source.exists():
-        check_apart(out, source / "config.json" if (source / "config.json").exists() else source)
+        is_checkpoint = (source / "config.json").exists() and not holds_packages(model)
+        check_apart(out, source / "config.json" if is_checkpoint else source)
     if not has_parts:
         check_package_out(out, force, _HOW_TO_FORCE)
     elif out.suffix == ".mlpackage" or out.is_file():
@@ -36,10 +46,52 @@ def checked_output(out: Path, model: str, force: bool, has_parts: bool = False) 
 def open_for_writing(model: str, out: Path, force: bool, **options: Any) -> "tuple[Package, Path]":
     """The float model, and a place that it may be written to."""
     from quantlab.mil.parts import check_no_other_packages, file_names
-    from quantlab.models.convert import has_parts, open_model
+    from quantlab.models.convert import SWIFT, has_parts, open_model
 
+    if options.get("layout") == SWIFT and out.suffix != ".mlpackage":
+        out /= "model.mlpackage"
     out = checked_output(out, model, force, has_parts(model, options.get("task")))
     package = open_model(model, **options)
     if len(package.parts) > 1:
         check_no_other_packages(out, file_names(package))
     return package, out
+
+
+@contextmanager
+def runtime_files(package: "Package", out: Path) -> Iterator[dict[str, str]]:
+    """Yield the metadata to write a package with, and then put beside it what its runtime needs.
+
+    Only the files that were written with the package at `out` are replaced, even under --force.
+    """
+    from quantlab.mil.provenance import RUNTIME
+
+    if RUNTIME not in package.metadata:
+        yield {}
+        return
+    from quantlab.support.filenames import TOKENIZER
+    from quantlab.tasks.tokenizer_files import tokenizer_files
+
+    files = tokenizer_files(package)
+    folder = out if len(package.parts) > 1 else out.parent
+    if (others := files.in_the_way(folder)) and not _has_folder_alone(out, folder):
+        raise InputError(
+            f"{package.metadata[RUNTIME]} needs the tokenizer's files beside the package, but "
+            f"{folder / others[0]} is another file; choose a folder without it."
+        )
+    yield files.metadata
+    with staged_together(folder) as draft:
+        files.write(draft, [n for n in TOKENIZER if n not in others and (folder / n).exists()])
+    for name in set(others) - files.contents.keys():
+        (folder / name).unlink()
+
+
+def _has_folder_alone(out: Path, folder: Path) -> bool:
+    """Whether the tokenizer in a folder was written with the model at `out`, and serves no other."""
+    from quantlab.mil.parts import packages_in, read_model
+    from quantlab.models.convert import holds_packages
+    from quantlab.tasks.tokenizer import own_folder
+
+    with suppress(InputError):
+        is_alone = all(lies_in(path, out) for path in packages_in(folder).values())
+        return holds_packages(str(folder)) and is_alone and bool(own_folder(read_model(out)))
+    return False

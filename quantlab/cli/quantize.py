@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from quantlab.cli.options import Force, ModelArgument, OsOption, PackageOut, TrustOption
-from quantlab.cli.output import open_for_writing
+from quantlab.cli.output import open_for_writing, runtime_files
 from quantlab.support.trust import trusting
 
 if TYPE_CHECKING:
@@ -55,9 +55,10 @@ def quantize_command(
         {"unsigned_codes": True} if unsigned_codes else {}
     )
     metadata = quantize_metadata(source, model, prepared.package.os, repair, options)
-    written = write_plan(
-        prepared.package, plan, out, metadata=metadata, unsigned_codes=unsigned_codes
-    )
+    with runtime_files(source, out) as more:
+        written = write_plan(
+            prepared.package, plan, out, metadata=metadata | more, unsigned_codes=unsigned_codes
+        )
     packages = {"float": source, "quantized": written}
     count = prepared.survey.weight_count
     print_summary([{"variant": name} | size_columns(p, count) for name, p in packages.items()])

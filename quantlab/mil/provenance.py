@@ -19,6 +19,9 @@ KEY = "quantlab.provenance"
 RUNTIME = "quantlab.runtime"
 """Names the runtime that a package is laid out for, which needs the tokenizer's files beside it."""
 
+TOKENIZER_KEY = "quantlab.tokenizer"
+"""Holds a digest of the tokenizer's files that were written beside a package."""
+
 HUB_NAME = "co.huggingface.exporters.name"
 """Names the repository in which swift-transformers looks for a tokenizer."""
 

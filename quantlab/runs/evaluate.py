@@ -17,7 +17,7 @@ from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.score import Report, is_rebuilt, score
-from quantlab.tasks.tokenizer import pinned_source
+from quantlab.tasks.tokenizer import own_folder, pinned_source
 from quantlab.weights.sites.parts import survey_parts
 
 
@@ -71,7 +71,7 @@ def evaluate(
     if reference is not None:
         against = against or opened(reference, "fp32", scored)
         if TASKS[task].load().uses_tokenizer:
-            tokenizer = tokenizer or pinned_source(against.package)
+            tokenizer = tokenizer or own_folder(scored.package) or pinned_source(against.package)
 
     chosen = TASKS[task](scored, tokenizer, None, **options)
     if against is not None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
+from quantlab.mil.provenance import RUNTIME
 from quantlab.models.convert import is_hugging_face, pinned
 from quantlab.runs import folder
 from quantlab.runs.data import RunData, open_data
@@ -22,9 +24,11 @@ from quantlab.search.space import make_space
 from quantlab.support import cache
 from quantlab.support.memory import limited_to
 from quantlab.support.trust import trusting
+from quantlab.tasks import TASKS
 from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
+from quantlab.tasks.tokenizer_files import TokenizerFiles, tokenizer_files
 from quantlab.weights.plan import Plan
 from quantlab.weights.prepare import SitePartition
 from quantlab.weights.schemes import parse_scheme
@@ -51,6 +55,7 @@ class Experiment:
     data: RunData | None
     search: SearchProblem | None
     needs: Needs
+    tokenizer: TokenizerFiles
 
     @property
     def partition(self) -> SitePartition:
@@ -92,7 +97,14 @@ def set_up(file: RecipeFile) -> Experiment:
     with needs.applied():
         data = open_data(recipe, model.partition.package)
         search = _search_problem(recipe, model, data) if data else None
-    return Experiment(_resolved(recipe, model, data), model, data, search, needs)
+    tokenizer = _tokenizer(recipe, model.source, data)
+    return Experiment(_resolved(recipe, model, data), model, data, search, needs, tokenizer)
+
+
+def _tokenizer(recipe: Recipe, source: Package, data: RunData | None) -> TokenizerFiles:
+    """The files for the run's folder, if it reads text or the package's runtime needs them."""
+    is_wanted = RUNTIME in source.metadata or (data and "text" in TASKS[data.task.name].reads)
+    return tokenizer_files(source, recipe.tokenizer) if is_wanted else TokenizerFiles()
 
 
 @contextmanager

@@ -207,7 +207,7 @@ def _begin(
     kept = [] if force else own
     # `quantlab report` may write a report meanwhile. Other outputs are recorded once they are made.
     early = {RECIPE, filenames.REPORT, *filenames.ABOUT_THE_SEARCH}.intersection(record.files)
-    replace(record, files=sorted({*kept, *early})).write(out)
+    replace(record, files=sorted({*kept, *early}), copies=earlier.copies).write(out)
 
 
 def _check_same_run(out: Path, known_as: Sequence[Mapping[str, Any]]) -> None:

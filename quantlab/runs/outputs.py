@@ -19,7 +19,8 @@ from quantlab.runs.scoring import Scores
 from quantlab.runs.variants import Variant
 from quantlab.runs.verify.recording import store_cases
 from quantlab.support import filenames
-from quantlab.support.cache import fingerprint
+from quantlab.support.cache import file_digest, fingerprint
+from quantlab.support.errors import warn
 from quantlab.support.files import staged_together
 from quantlab.support.hub import split_revision
 from quantlab.tasks.score import is_rebuilt
@@ -39,11 +40,27 @@ def staged_outputs(out: Path) -> Iterator[Path]:
     with staged_together(out) as draft:
         yield draft
         record, new = read_record(out).as_found(out), {path.name for path in draft.iterdir()}
-        stale = set(record.files).intersection(filenames.ABOUT_THE_PACKAGE) - new
+        stale = {*filenames.ABOUT_THE_PACKAGE, *filenames.TOKENIZER}.intersection(
+            record.files
+        ) - new
         for name in stale:
             (out / name).unlink()
         # The report comes next, and is made from the files that the record lists.
-        replace(record, files=sorted({*record.files, *new} - stale | {filenames.REPORT})).write(out)
+        files = sorted({*record.files, *new} - stale | {filenames.REPORT})
+        copies = {name: file_digest(draft / name) for name in new.intersection(filenames.TOKENIZER)}
+        replace(record, files=files, copies=copies).write(out)
+
+
+def write_tokenizer(experiment: Experiment, out: Path, draft: Path) -> None:
+    """A user's own files stay, even under `force`: a `config.json` may be anyone's."""
+    own, files = read_record(out).as_found(out).files, experiment.tokenizer
+    if others := files.in_the_way(out, own):
+        warn(
+            f"the tokenizer is not written beside the package, as the folder has another "
+            f"{others[0]}; move that, and run again."
+        )
+    else:
+        files.write(draft, [n for n in files.contents if n not in own and (out / n).exists()])
 
 
 def write_packages(
@@ -52,6 +69,7 @@ def write_packages(
     """Each variant as it is read back from disk. Only `quantized` is written to `out`."""
     source, unsigned = experiment.model.source, experiment.recipe.quantize.unsigned_codes
     metadata, packages = provenance.as_metadata(source, _record(experiment)), {"float": source}
+    metadata |= experiment.tokenizer.metadata
     if experiment.model.repairs:
         packages["float"] = repaired = experiment.model.repaired
         if experiment.recipe.backend == "coreml":

@@ -16,6 +16,7 @@ from quantlab.runs.outputs import (
     write_details,
     write_packages,
     write_results,
+    write_tokenizer,
 )
 from quantlab.runs.plans import choose_plans
 from quantlab.runs.recipe import RecipeFile
@@ -75,6 +76,7 @@ def run_recipe(file: RecipeFile, out: Path, force: bool) -> Result:
         # 4. Write the packages, score them as they were written, and report.
         with staged_outputs(out) as draft, scratch_folder() as scratch:
             packages = write_packages(experiment, variants, draft, scratch)
+            write_tokenizer(experiment, out, draft)
             write_details(experiment, variants, packages["quantized"], draft)
             scores = score_packages(experiment, packages)
             rows = write_results(experiment, variants, packages, scores, warnings, draft)

@@ -11,6 +11,7 @@ from quantlab.mil.provenance import KEY, check_version
 from quantlab.runs.reports.page import is_page
 from quantlab.runs.reports.reading import TABLES
 from quantlab.support import filenames
+from quantlab.support.cache import file_digest
 from quantlab.support.csv_file import CsvFile
 from quantlab.support.errors import InputError
 from quantlab.support.files import staged
@@ -25,11 +26,15 @@ _OF_FAILED_CELLS = {"run", "variant", "error"}
 @dataclass(frozen=True)
 class RunRecord:
     """`made` holds the settings and digests that decide the package, and `files` the names of the
-    outputs. `has_first_defaults` is true if the run took the defaults of format 1."""
+    outputs. `has_first_defaults` is true if the run took the defaults of format 1.
+
+    `copies` has the digests of the tokenizer's files, which nothing else tells from a user's own.
+    """
 
     made: Mapping[str, Any] = field(default_factory=dict)
     files: Sequence[str] = ()
     has_first_defaults: bool = False
+    copies: Mapping[str, str] = field(default_factory=dict)
 
     def write(self, out: Path) -> None:
         with staged(out / filenames.RECORD) as draft:
@@ -37,7 +42,12 @@ class RunRecord:
 
     def as_found(self, out: Path) -> "RunRecord":
         """Without the files that are gone, or that a user's own file has replaced."""
-        return replace(self, files=[name for name in self.files if is_output(out / name)])
+        return replace(self, files=[name for name in self.files if self._is_own(out / name)])
+
+    def _is_own(self, path: Path) -> bool:
+        if path.name in filenames.TOKENIZER:
+            return path.is_file() and file_digest(path) == self.copies.get(path.name)
+        return is_output(path)
 
 
 def read_record(out: Path, force: bool = False) -> RunRecord:
@@ -80,7 +90,8 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
     check_version(stored["version"], _VERSION, f"the run in {out}")
     made = dict(stored["made"])
     if stored["version"] == _VERSION:
-        return RunRecord(made, _plain_names(stored["files"]), bool(stored["has_first_defaults"]))
+        files, copies = _plain_names(stored["files"]), dict(stored.get("copies", {}))
+        return RunRecord(made, files, bool(stored["has_first_defaults"]), copies)
     # Format 1 listed only the packages. Its recipe tells which other files it wrote.
     recipe = read_text_file(out / filenames.RECIPE) if is_output(out / filenames.RECIPE) else ""
     is_written = dict.fromkeys(
@@ -99,4 +110,5 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
 def _plain_names(names: Iterable[str]) -> list[str]:
     """A record may come from anywhere, so it can name only what a run writes, in its folder."""
     known = (filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)
+    known += filenames.TOKENIZER
     return [n for n in names if n in known or n == f"{Path(n).stem}.mlpackage"]

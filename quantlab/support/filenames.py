@@ -20,3 +20,13 @@ ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS, REPAIRS)
 """These describe the package, so they are removed when it is replaced."""
 
 ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)
+
+TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"),
+    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
+    *("config.json", "generation_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "normalizer.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+"""A tokenizer's files, and the settings that are read with them. A model has some of these."""

@@ -1,13 +1,16 @@
 """Find and load the tokenizer that goes with a package."""
 
+import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from quantlab.mil.package import Package
-from quantlab.mil.provenance import source_of
+from quantlab.mil.provenance import TOKENIZER_KEY, source_of
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line
+from quantlab.support.filenames import TOKENIZER
 from quantlab.support.files import user_path
 from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.quiet import silenced
@@ -24,6 +27,20 @@ def pinned_source(package: Package) -> str | None:
     return f"{repository}@{commit}" if is_remote and _COMMIT.fullmatch(commit) else name
 
 
+def folder_digest(digests: Mapping[str, str]) -> str:
+    return fingerprint(sorted(digests.items()))
+
+
+def own_folder(package: Package) -> str | None:
+    """The package's folder, if it still holds the tokenizer that was written with the package."""
+    if TOKENIZER_KEY not in package.metadata:
+        return None
+    folder = package.path if len(package.parts) > 1 else package.path.absolute().parent
+    files = (folder / name for name in TOKENIZER)
+    digests = {f.name: hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
+    return str(folder) if folder_digest(digests) == package.metadata[TOKENIZER_KEY] else None
+
+
 def locate(name: str) -> tuple[Path, str | None]:
     """Split a folder, a hub id or `id@revision` into a place and a revision."""
     repository, revision = split_revision(name)
@@ -33,8 +50,8 @@ def locate(name: str) -> tuple[Path, str | None]:
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:
-    """The one given, or else that of the model which the package was converted from."""
-    if name := given or pinned_source(package):
+    """The one given; or else the one written beside the package, or that of its source."""
+    if name := given or own_folder(package) or pinned_source(package):
         return name
     raise InputError(
         f"{package.path.name} does not say which tokenizer it needs; set `tokenizer` or "

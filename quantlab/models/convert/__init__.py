@@ -72,7 +72,7 @@ def is_package(model: str) -> bool:
     return path.suffix in PACKAGE_SUFFIXES or any((path / name).exists() for name in markers)
 
 
-def _holds_packages(model: str) -> bool:
+def holds_packages(model: str) -> bool:
     """A folder with safetensors counts as a Hugging Face model, even if it holds packages."""
     path = user_path(model)
     return bool(packages_in(path)) and not any(path.glob("model*.safetensors"))
@@ -88,7 +88,7 @@ def has_parts(model: str, task: str | None = None) -> bool:
 def is_hugging_face(model: str | Mapping[str, str]) -> bool:
     """Whether the model is a hub id or a model folder, which quantlab must convert."""
     return isinstance(model, str) and not (
-        is_package(model) or _holds_packages(model) or Path(model).suffix == ".pt2"
+        is_package(model) or holds_packages(model) or Path(model).suffix == ".pt2"
     )
 
 
@@ -119,7 +119,7 @@ def open_model(
         return joined({n: _open_part(n, path, os, fused_attention) for n, path in model.items()})
     if is_package(model):
         return read_package(model)
-    if _holds_packages(model):
+    if holds_packages(model):
         return read_model(user_path(model))
     if not is_hugging_face(model):
         return _open_pt2(model, os, fused_attention)
@@ -161,7 +161,7 @@ def is_converted(model: str | Mapping[str, str], **options: Any) -> bool:
         return all(is_converted(part, **options) for part in model.values())
     if is_hugging_face(model):
         return is_cached(_plan(model, **options).entry)
-    if is_package(model) or _holds_packages(model):
+    if is_package(model) or holds_packages(model):
         return True
     return is_cached(_pt2_entry(model, options.get("os"), options.get("fused_attention", False)))
 

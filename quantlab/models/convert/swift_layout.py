@@ -60,7 +60,8 @@ def length_of(context: Any, node: Any) -> None:
 
 @register_torch_op(torch_alias=["quantlab::count_from"], override=True)
 def count_from(context: Any, node: Any) -> None:
-    start, end = (mb.squeeze(x=mb.cast(x=context[n], dtype="int32")) for n in node.inputs[:2])
+    bounds = (mb.cast(x=context[name], dtype="int32") for name in node.inputs[:2])
+    start, end = (mb.slice_by_index(x=x, begin=[0], end=[1], squeeze_mask=[True]) for x in bounds)
     context.add(mb.range_1d(start=start, end=end, step=1, name=node.name))
 
 
