@@ -86,7 +86,7 @@ def runtime_files(package: "Package", out: Path) -> Iterator[dict[str, str]]:
 
 
 def _has_folder_alone(out: Path, folder: Path) -> bool:
-    """Whether the tokenizer in a folder was written with the model at `out`, and serves no other."""
+    """Whether a folder's tokenizer was written with the model at `out`, and serves no other."""
     from quantlab.mil.parts import packages_in, read_model
     from quantlab.models.convert import holds_packages
     from quantlab.tasks.tokenizer import own_folder

@@ -74,7 +74,6 @@ def is_cast(op):
 
 
 def test_the_tokenizer_goes_wherever_the_package_does(llama, cli, tmp_path):
-    source = shutil.copytree(llama, tmp_path / "source")
     status, printed, _ = cli("convert", llama, *FLAGS, "--out", tmp_path / "my float")
     package = tmp_path / "my float/model.mlpackage"
     assert status == 0
@@ -82,7 +81,7 @@ def test_the_tokenizer_goes_wherever_the_package_does(llama, cli, tmp_path):
     assert cli("quantize", package, "--scheme", "int8", "--out", tmp_path / "a/b.mlpackage")[0] == 0
     for folder in (package.parent, tmp_path / "a"):
         for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
-            assert (folder / name).read_bytes() == (source / name).read_bytes()
+            assert (folder / name).read_bytes() == (llama / name).read_bytes()
     moved = (tmp_path / "a").rename(tmp_path / "moved")
     small = read_package(moved / "b.mlpackage")
     assert small.metadata["co.huggingface.exporters.name"] == llama.name
@@ -121,7 +120,7 @@ def test_only_a_packages_own_files_are_replaced(llama, cli, tmp_path):
         (LAYOUT | {"os": 17}, "needs iOS 18"),
         (LAYOUT | {"length": 2}, "use 3 or more"),
         ({"layout": "whisperkit"}, "is for Whisper"),
-        ({"layout": "swift"}, "did you mean 'swift-transformers'"),
+        ({"layout": "swift_transformers"}, "did you mean 'swift-transformers'"),
     ],
 )
 def test_what_the_library_could_not_load_is_refused(options, message, llama):

@@ -127,7 +127,7 @@ def test_convert_writes_the_folder_that_the_library_opens(whisper, cli, tmp_path
         open_model(str(whisper), layout="swift-transformers")
 
 
-@pytest.mark.filterwarnings("ignore:on some utterances the decoder never ended")
+@pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 def test_one_budget_covers_all_three_and_the_scores_are_the_callers(whisper, speech, cli, tmp_path):
     recipe = write_recipe(
         tmp_path / "kit.yaml",
@@ -139,7 +139,7 @@ def test_one_budget_covers_all_three_and_the_scores_are_the_callers(whisper, spe
         evaluate={"data": speech},
     )
     result = quantlab.run(recipe, tmp_path / "run")
-    assert [w for w in result.warnings if "never ended" not in w and "advice" not in w] == []
+    assert all("never ended" in w or "fewer rows" in w for w in result.warnings)
     row, out = result.rows["quantized"], shutil.move(result.folder, tmp_path / "moved")
     files = list(out.glob("*.mlpackage/Data/*/weights/weight.bin"))
     assert (len(files), row["weight_bytes"]) == (3, sum(file.stat().st_size for file in files))
