@@ -7,7 +7,8 @@ from quantlab.models.convert.source import find_source
 from quantlab.runs.advice import warn_if_poor
 from quantlab.runs.data import first_sample
 from quantlab.runs.memory import checked_needs, sizes_of
-from quantlab.runs.recipe.schema import Data, Recipe
+from quantlab.runs.recipe.data import Evaluate
+from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import BACKENDS, UNITS, CoreMLModel, require_coreml
 from quantlab.runtime.model import Model
@@ -84,7 +85,7 @@ def evaluate(
     progress.say(first_sample(chosen, data))
     survey, alike = (
         survey_parts(scored.package),
-        Recipe(model=model, evaluate=Data(data=source.data)),
+        Recipe(model=model, evaluate=Evaluate(data=source.data)),
     )
     sizes = size_columns(scored.package, survey.weight_count)
     with checked_needs(alike, sizes_of(survey), []).applied():
