@@ -1,6 +1,6 @@
 """Open and check all that a recipe needs, so that a fault shows before the long work starts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from quantlab.support import cache
 from quantlab.support.memory import limited_to
 from quantlab.support.trust import trusting
 from quantlab.tasks import TASKS
-from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 from quantlab.tasks.tokenizer_files import TokenizerFiles, tokenizer_files
@@ -36,7 +36,10 @@ from quantlab.weights.schemes import parse_scheme
 
 @dataclass(frozen=True)
 class SearchProblem:
-    """Candidates are fitted on `calibration`, and trials are scored on `samples`."""
+    """Candidates are fitted on `calibration`, and trials are scored on `samples`.
+
+    `spare` gives up to so many samples that are in neither set.
+    """
 
     config: SearchConfig
     goal: Goal
@@ -44,6 +47,7 @@ class SearchProblem:
     reference: Runner
     calibration: Dataset
     samples: Dataset
+    spare: Callable[[int], Sequence[Sample]]
 
 
 @dataclass(frozen=True)
@@ -121,12 +125,14 @@ def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Exp
 
 
 def _search_problem(recipe: Recipe, model: FloatModel, data: RunData) -> SearchProblem | None:
-    if not (recipe.search and data.calibration and data.search):
+    if not (recipe.search and data.division and data.search):
         return None
-    scheme, inputs = parse_scheme(recipe.quantize.scheme), (data.calibration, data.search)
+    scheme, inputs = parse_scheme(recipe.quantize.scheme), (data.division.calibration, data.search)
     partition = fix_unjudged(model.partition, scheme, data.reference, *inputs)
     goal = make_goal(recipe.search, make_space(partition, model.schemes))
-    return SearchProblem(recipe.search, goal, data.task, data.reference, *inputs)
+    return SearchProblem(
+        recipe.search, goal, data.task, data.reference, *inputs, data.division.spare
+    )
 
 
 def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe:

@@ -1,8 +1,10 @@
 """Choose the plans to write: one uniform plan, or a search's winner and its comparisons."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from quantlab.runs import folder
+from quantlab.runs.contest import contest
 from quantlab.runs.data import load_model
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
@@ -10,7 +12,16 @@ from quantlab.runs.search import FinishedSearch, write_study
 from quantlab.runs.variants import ChosenPlan
 from quantlab.search.goal import Limit
 from quantlab.search.space import Choices
-from quantlab.search.study.outcome import nearest_uniform, plans_to_confirm, smaller_plan, winner
+from quantlab.search.study.outcome import (
+    nearest_allocation,
+    nearest_uniform,
+    plans_to_confirm,
+    point_of,
+    smaller_plan,
+    smallest_passing,
+)
+from quantlab.search.study.parameters import ALLOCATION
+from quantlab.search.study.trials import TrialRecord
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import scratch_folder
@@ -42,10 +53,15 @@ def _searched(recipe: Recipe, search: FinishedSearch, out: Path) -> dict[str, Ch
         **(_FROM_CANDIDATES if fitter.is_single_pass else _BY_THE_METHOD),
         "goal": goal.describe(),
     }
+    if not any(trial.is_complete for trial in search.trials):
+        raise InputError("no trial was measured to its end; raise `search.trials`.")
     if goal.limit:
-        choices, columns["confirmed"] = _smallest_confirmed(recipe, search, goal.limit)
+        trials = _trusted(recipe, search, goal.limit)
+        choices, columns["confirmed"] = _smallest_confirmed(recipe, search, goal.limit, trials)
+    elif goal.is_front:
+        choices, columns["choice"] = _point(recipe, search)
     else:
-        choices = _best_trial(search)
+        choices, columns["choice"] = _within_budget(recipe, search)
     write_study(search, choices, out)
     size = goal.high if goal.is_budget else space.total_bytes(choices)
     compared = {
@@ -60,21 +76,52 @@ def _searched(recipe: Recipe, search: FinishedSearch, out: Path) -> dict[str, Ch
     }
 
 
-def _best_trial(search: FinishedSearch) -> Choices:
-    goal = search.problem.goal
-    best = winner(goal, search.trials, search.problem.config.point)
-    if goal.is_front:
-        progress.say(f"Writing point {best.number} of the front; `search.point` picks another.")
-    elif best.origin.startswith("uniform") and len(goal.space.schemes) > 1:
+def _within_budget(recipe: Recipe, search: FinishedSearch) -> tuple[Choices, str]:
+    """The allocation, unless a trial proves better; and why."""
+    space, trials = search.problem.goal.space, search.trials
+    allocation = space.allocation(search.losses, search.problem.goal.high)
+    verdict = contest(recipe, search, trials, allocation)
+    progress.say(f"Writing {verdict.reason}.")
+    if verdict.winner is None:
+        return allocation, verdict.reason
+    best = next(trial for trial in trials if trial.number == verdict.winner)
+    if best.origin.startswith("uniform"):
         warn(f"no trial beat the plan {best.origin}, so that is the one written.")
-    return goal.space.named(best.plan or ())
+    return space.named(best.plan or ()), verdict.reason
+
+
+def _point(recipe: Recipe, search: FinishedSearch) -> tuple[Choices, str]:
+    """A point that the recipe names is written untested."""
+    asked, trials = search.problem.config.point, search.trials
+    point = point_of(trials, asked)
+    if asked is None and not _holds_up(recipe, search, point):
+        point = nearest_allocation(trials, point.bytes) or point
+    progress.say(f"Writing point {point.number} of the front; `search.point` picks another.")
+    return search.problem.goal.space.named(point.plan or ()), f"point {point.number} of the front"
+
+
+def _trusted(recipe: Recipe, search: FinishedSearch, limit: Limit) -> list[TrialRecord]:
+    """The allocations, and the smallest trial that keeps the limit if it holds up."""
+    trials = search.trials
+    best = smallest_passing(trials, limit)
+    proven = [best.number] if best and _holds_up(recipe, search, best) else []
+    return [trial for trial in trials if trial.origin == ALLOCATION or trial.number in proven]
+
+
+def _holds_up(recipe: Recipe, search: FinishedSearch, trial: TrialRecord) -> bool:
+    """Whether a trial is the allocation of its size, or beats that on new samples."""
+    space = search.problem.goal.space
+    allocation = space.allocation(search.losses, trial.bytes)
+    if trial.origin == ALLOCATION or trial.plan == space.names(allocation):
+        return True
+    return contest(recipe, search, [trial], allocation).winner is not None
 
 
 def _smallest_confirmed(
-    recipe: Recipe, search: FinishedSearch, limit: Limit
+    recipe: Recipe, search: FinishedSearch, limit: Limit, trials: Sequence[TrialRecord]
 ) -> tuple[Choices, float]:
     """The smallest plan found whose written package keeps the limit, and its figure."""
-    goal, space, trials = search.problem.goal, search.problem.goal.space, search.trials
+    goal, space = search.problem.goal, search.problem.goal.space
     for choices in dict.fromkeys(plans_to_confirm(goal, limit, search.losses, trials)):
         figure, loss = _confirm(recipe, search, limit, choices)
         if figure <= limit.most:

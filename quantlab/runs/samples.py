@@ -1,6 +1,6 @@
 """Divide a recipe's `calibration` data into samples to fit on and samples to search on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from quantlab.runs.recipe.data import Calibration
@@ -8,18 +8,20 @@ from quantlab.runs.recipe.search import SearchConfig
 from quantlab.support.amounts import counted
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.mix import mixed, turns
-from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Division:
-    """`parts` are the samples of `calibration` again, by their source."""
+    """`parts` are the samples of `calibration` again, by their source. `spare` gives up to so many
+    that are neither calibrated nor searched on."""
 
     calibration: Dataset
     parts: Sequence[Dataset]
-    search: Dataset | None
+    search: Dataset | None = None
+    spare: Callable[[int], Sequence[Sample]] = lambda _: ()
 
 
 def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Division:
@@ -33,7 +35,7 @@ def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Divisi
     parts = [whole.take(order.count(i)) for i, whole in enumerate(wholes)]
     calibration = mixed(name, parts, sorted(order)) if data.mix else parts[0]
     if search is None:
-        return Division(calibration, parts, None)
+        return Division(calibration, parts)
     rests = [whole.without(calibration) for whole in wholes]
     if not any(rest.samples for rest in rests):
         raise InputError(
@@ -44,7 +46,14 @@ def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Divisi
         rests = [_transcribed(task, source, data.context, calibration) for source in sources]
     searched = _draw(name, rests, data.shares, search.samples or task.search_samples)
     _warn_if_short(name, search.samples, len(searched.samples))
-    return Division(calibration, parts, searched)
+
+    def spare(count: int) -> Sequence[Sample]:
+        found = _draw(name, [rest.without(searched) for rest in rests], data.shares, count)
+        if found.samples:
+            task.check(found)
+        return found.samples
+
+    return Division(calibration, parts, searched, spare)
 
 
 def _calibration_order(

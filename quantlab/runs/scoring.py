@@ -34,8 +34,8 @@ def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> S
         return Scores()
     task = data.task
     if recipe.precision == "fp32" or data.evaluation is None:
-        chosen = packages["quantized"]
-        warn_if_half_breaks(task.runner(load_model(chosen, recipe, "fp16")), inputs.samples[0])
+        written = packages["quantized"]
+        warn_if_half_breaks(task.runner(load_model(written, recipe, "fp16")), inputs.samples[0])
     if data.evaluation is None:
         return Scores()
     runners, metrics, samples = _runners(recipe, data, packages), {}, []

@@ -1,6 +1,6 @@
 """Run a recipe's search: fit the candidates, estimate sensitivity, and run the study's trials."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +27,7 @@ from quantlab.search.study.worker import Worker
 from quantlab.support import filenames
 from quantlab.support.cache import cache_lock, fingerprint
 from quantlab.support.files import is_same, scratch_folder
+from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
 
 
@@ -132,20 +133,24 @@ def _sensitivity(problem: SearchProblem, candidates: Candidates, seed: int) -> S
 def _run_trials(
     recipe: Recipe, problem: SearchProblem, candidates: Candidates, store: Store, losses: np.ndarray
 ) -> None:
-    config, goal, count = problem.config, problem.goal, len(problem.samples.samples)
+    config, goal, samples = problem.config, problem.goal, problem.samples.samples
     with scratch_folder() as scratch:
         parameters = SPACES[config.space](goal, losses)
-        measure = _scorer(recipe, problem, candidates, scratch).measures
-        objective = Objective(goal, parameters, problem.task, measure, count, config.pruning)
+        measure = plan_scorer(recipe, problem, candidates, samples, scratch).measures
+        objective = Objective(goal, parameters, problem.task, measure, len(samples), config.pruning)
         Worker(store, objective, losses.mean(axis=0), config.sampler, recipe.seed).run(
             config.trials
         )
 
 
-def _scorer(
-    recipe: Recipe, problem: SearchProblem, candidates: Candidates, scratch: Path
+def plan_scorer(
+    recipe: Recipe,
+    problem: SearchProblem,
+    candidates: Candidates,
+    samples: Sequence[Sample],
+    scratch: Path,
 ) -> PlanScorer | PackageScorer:
-    task, reference, samples = problem.task, problem.reference, problem.samples.samples
+    task, reference = problem.task, problem.reference
     limit, partition = problem.goal.limit, problem.goal.space.partition
 
     def runner(package: Package) -> Runner:

@@ -121,6 +121,8 @@ def _search_gains(run: Run) -> Iterator[str]:
         return
     if goal := run.row("quantized").get("goal"):
         yield f"The search's goal: {plain(goal)}."
+    if choice := run.row("quantized").get("choice"):
+        yield f"The plan that was written: {plain(choice)}."
     for variant, noun in _SEARCH_BASELINES.items():
         compared = run, variant, noun
         if gain := _paired_gain(*compared) or _in_trials(*compared) or _unpaired(*compared):

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna.trial import TrialState
-from scipy.stats import ttest_rel
 
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.search.goal import Goal
 from quantlab.search.study.parameters import Parameters
+from quantlab.search.study.race import FEWEST_SAMPLES, chance_of_lead
 from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.tasks.task import Measures, NonFiniteOutputError, Task
 from quantlab.weights.plan import Plan
@@ -22,7 +21,6 @@ from quantlab.weights.plan import Plan
 PLAN_FAULTS = (HalfPrecisionError, NonFiniteOutputError)
 """These fail one trial, and not the search."""
 
-_FEWEST_TO_PRUNE = 3
 _SIGNIFICANCE = 0.1
 
 
@@ -103,13 +101,9 @@ class Objective:
 
 
 def is_behind(losses: Sequence[float], rival: Sequence[float]) -> bool:
-    """A one-sided paired t-test. Samples differ far more than good plans do, and pairing cancels
-    that. Optuna's Wilcoxon pruner also compares unpaired means, which easy first samples defeat."""
-    if len(losses) < _FEWEST_TO_PRUNE:
+    if len(losses) < FEWEST_SAMPLES:
         return False
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns if all differences are equal.
-        test = ttest_rel(losses, rival[: len(losses)], alternative="greater")
-    return bool(test.pvalue < _SIGNIFICANCE)
+    return chance_of_lead(rival[: len(losses)], losses) < _SIGNIFICANCE
 
 
 def _stands_in(twin: TrialRecord, number: int) -> bool:
