@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from quantlab.support.errors import InputError, QuantlabWarning
+from quantlab.support.pages import prefer_huge_pages
 
 if TYPE_CHECKING:
     from quantlab.fitting.methods.interface import Layer
@@ -20,6 +21,8 @@ _LAZY = {
     "load": "quantlab.runtime.model",
     "run": "quantlab.runs.sweep",
 }
+
+prefer_huge_pages()
 
 
 def __getattr__(name: str) -> Any:
