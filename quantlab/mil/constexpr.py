@@ -13,6 +13,7 @@ from quantlab.mil.program import Argument, Function, Op
 from quantlab.support.errors import InputError, first_line
 
 _INDEX_TYPES = {2**bits: f"uint{bits}" for bits in (1, 2, 4, 6, 8)}
+_SHORTEST_RUN, _LONGEST_RUN = 2**9, 2**15
 
 
 def const(val: np.ndarray) -> np.ndarray:
@@ -64,6 +65,8 @@ def constexpr_lut_to_dense(
     *groups, entries, vector_size = lut.shape
     blocks, per_block = _blocks(indices, groups)
     tables = lut.reshape(-1, entries, vector_size)
+    if vector_size == 1 and math.prod(groups[1:]) == 1:
+        return looked_up(tables[..., 0], indices.reshape(len(tables), -1)).reshape(indices.shape)
     table_of_block = np.arange(len(tables)).reshape(per_block)
     planes = [
         tables[:, :, place][table_of_block, blocks].reshape(indices.shape)
@@ -77,6 +80,21 @@ def constexpr_lut_to_dense(
     sizes = list(indices.shape)
     sizes[axis] *= vector_size
     return np.stack(planes, axis + 1).reshape(sizes)
+
+
+def looked_up(tables: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Each row of `codes` as entries of the same row of `tables`."""
+    if codes.size and codes.max() >= tables.shape[1]:
+        raise IndexError(f"an index is past its table's {tables.shape[1]} entries")
+    if codes.shape[1] < _SHORTEST_RUN:
+        return np.take_along_axis(tables, codes, axis=1)
+    values = np.empty(codes.shape, tables.dtype)
+    for table, own, out in zip(tables, codes, values, strict=True):
+        # NumPy widens indices to eight bytes each, so it gets few enough to stay in the cache.
+        for start in range(0, len(own), _LONGEST_RUN):
+            run = slice(start, start + _LONGEST_RUN)
+            table.take(own[run], out=out[run], mode="clip")
+    return values
 
 
 def constexpr_sparse_to_dense(

@@ -49,6 +49,8 @@ DTYPES = {
     )
 }
 
+_WORDS_AT_ONCE = 2**15
+
 
 def pack(values: np.ndarray, dtype: DType) -> np.ndarray:
     """The stored bytes of `values`: one row-major stream, low bit first, with no row padding."""
@@ -69,15 +71,18 @@ def unpack(stream: np.ndarray, dtype: DType, count: int) -> np.ndarray:
     stream = stream[: dtype.byte_count(count)]
     if dtype.bits >= 8:
         return stream.view(dtype.numpy)
-    per_word, word_bytes, word = _word(dtype.bits)
-    words = np.zeros(-(-count // per_word), word)
-    for index in range(word_bytes):
-        column = stream[index::word_bytes]
-        words[: column.size] |= column.astype(word, copy=False) << (index * 8)
-    values = np.empty((words.size, per_word), np.uint8)
-    for index in range(per_word):
-        values[:, index] = (words >> (index * dtype.bits)) & (2**dtype.bits - 1)
-    flat = values.reshape(-1)[:count]
+    per_word, word_bytes, _ = _word(dtype.bits)
+    # Each word is read into an integer that has a byte for each element, and spread over those.
+    wide, mask = np.dtype(f"<u{per_word}"), 2**dtype.bits - 1
+    padded = np.concatenate([stream, np.zeros(per_word, np.uint8)])
+    words: np.ndarray = np.ndarray(-(-count // per_word), wide, padded, 0, (word_bytes,))
+    values = np.zeros(words.size, wide)
+    for start in range(0, words.size, _WORDS_AT_ONCE):
+        part = slice(start, start + _WORDS_AT_ONCE)
+        own, spread = words[part].copy(), values[part]
+        for index in range(per_word):
+            spread |= (own << index * (8 - dtype.bits)) & (mask << 8 * index)
+    flat = values.view(np.uint8)[:count]
     if dtype.numpy is np.int8:
         spare = 8 - dtype.bits
         return (flat << spare).view(np.int8) >> spare

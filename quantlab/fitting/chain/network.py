@@ -68,7 +68,12 @@ class SiteNetwork:
         return list(find_folds(self._calibration.runner.executors, self.formats, self._vectors))
 
     def weight(self, key: Any) -> Tensor:
-        return to_tensor(self.state.matrix(key), self.device)
+        matrix = to_tensor(key.matrix(), self.device)
+        if key in self.state.rows:
+            matrix *= to_tensor(self.state.rows[key], self.device)[:, None]
+        if key in self.state.columns:
+            matrix *= to_tensor(self.state.columns[key], self.device)
+        return matrix
 
     def layer(self, site: Site, statistics: Statistics | None, with_gradients: bool) -> Layer:
         gradients = self._calibration.profile.gradients(site) if with_gradients else None

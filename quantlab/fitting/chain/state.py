@@ -48,13 +48,6 @@ class ChainState:
         """A copy with its own mappings. The arrays are shared, and are never changed."""
         return ChainState(**{name: copy(value) for name, value in vars(self).items()})
 
-    def matrix(self, site: Site) -> np.ndarray:
-        """The float matrix that a site's codes encode."""
-        matrix = site.matrix()
-        if site in self.rows:
-            matrix = matrix * self.rows[site][:, None]
-        return matrix * self.columns[site] if site in self.columns else matrix
-
 
 _ARRAYS = ("rows", "columns", "vectors")
 

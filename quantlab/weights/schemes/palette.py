@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from quantlab.mil.constexpr import looked_up
 from quantlab.mil.dtypes import DTYPES, DType, pack
 from quantlab.mil.write import StoredConstant, stored_size
 from quantlab.support.errors import InputError
@@ -34,15 +35,10 @@ class PaletteCodes(Codes):
 
     def decode(self, rows: slice = slice(None)) -> np.ndarray:
         codes, tables = self.codes[rows], self.tables.astype(np.float32)
-        owners = np.arange(len(self.codes))[rows] // (len(self.codes) // len(tables))
-        values = np.empty(codes.shape, np.float32)
-        # Work in chunks, because NumPy widens indices to eight bytes each.
-        step = max(1, 2**16 // codes.shape[1])
-        for start in range(0, len(codes), step):
-            part = slice(start, start + step)
-            places = codes[part] + owners[part, None] * tables.shape[1]
-            tables.take(places, out=values[part], mode="clip")
-        return values
+        if rows != slice(None):
+            tables = tables[np.arange(len(self.codes))[rows] // (len(self.codes) // len(tables))]
+        runs = codes if len(tables) == len(codes) else codes.reshape(len(tables), -1)
+        return looked_up(tables, runs).reshape(codes.shape)
 
     def decode_on(self, send: Callable[[np.ndarray], Any]) -> Any:
         indices = send(self.codes).reshape(len(self.tables), -1).long()
