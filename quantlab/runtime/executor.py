@@ -193,7 +193,10 @@ class Executor:
 
 
 class Execution:
-    """One run of a function on one sample. `values` are the live variables."""
+    """One run of a function on one sample. `values` are the live variables.
+
+    `note_constant` is shown each constant that an op reads, and a function that reads it again.
+    """
 
     def __init__(
         self, executor: Executor, inputs: Mapping[str, Any], weights: Weights, watchers: Watchers
@@ -204,6 +207,7 @@ class Execution:
         self._steps = executor.steps[executor.function.block]
         self._emptied: dict[str, str] = {}
         self.position = 0
+        self.note_constant: Callable[[Any, Callable[[], Any]], None] | None = None
         # In a pipeline, one stage's integer output may be the next one's float input.
         self.values: dict[str, Any] = {
             name: _carried(inputs[name], declared)
@@ -243,13 +247,13 @@ class Execution:
             self.position += 1
 
     def _value(self, argument: Argument, scope: Mapping[str, Any]) -> Any:
-        if isinstance(argument, str):
-            if argument in scope:
-                return scope[argument]
-            producer = self._function.producers.get(argument)
-            if producer is not None and producer in self._weights:
-                return self._weights[producer]
-        return self.executor.constant(argument)
+        if isinstance(argument, str) and argument in scope:
+            return scope[argument]
+        read = partial(_constant, self.executor, self._weights, argument)
+        value = read()
+        if self.note_constant is not None:
+            self.note_constant(value, read)
+        return value
 
     def _arguments(self, step: Instruction, scope: MutableMapping[str, Any]) -> dict[str, Any]:
         arguments = dict(step.fixed)
@@ -302,6 +306,12 @@ class Execution:
     def _cause_of_empty(self, op: Op) -> str | None:
         """Say which op first made an empty operand of this one. An empty tensor may be valid."""
         return next((self._emptied[name] for name in op.reads() if name in self._emptied), None)
+
+
+def _constant(executor: Executor, weights: Weights, argument: Argument) -> Any:
+    producer = executor.function.producers.get(argument) if isinstance(argument, str) else None
+    is_replaced = producer is not None and producer in weights
+    return weights[producer] if producer and is_replaced else executor.constant(argument)
 
 
 def _carried(value: Any, declared: ValueType) -> Any:

@@ -1,17 +1,19 @@
 """Run with gradients in bounded memory.
 
-Autograd keeps every weight and activation that it needs, whatever the store drops. So a function
-runs in blocks, and once the store is full, a block keeps only its inputs and is run again in the
-backward pass. The graph is the same either way, and so are the gradients.
+Autograd keeps every weight and activation that it needs, whatever the store drops. So it is given
+a way to read each weight again in place of the weight. And a function runs in blocks: once
+activations fill the store, a block keeps only its inputs and is run again in the backward pass.
+The graph is the same either way, and so are the gradients.
 """
 
 import math
 from bisect import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -36,15 +38,14 @@ _UNKNOWN_SIZE = 256
 
 def advance_in_blocks(execution: "Execution") -> None:
     sizes, live = execution.executor.step_bytes
-    most, began = max(min(LARGEST_BLOCK, store.room() / 8), sizes[-1] / _MOST_BLOCKS), store.clock()
+    most = max(min(LARGEST_BLOCK, store.room() / 8), sizes[-1] / _MOST_BLOCKS)
     while (start := execution.position) < len(live) - 1:
         end = max(start + 1, bisect(sizes, sizes[start] + most) - 1)
         if end < len(live) - 1:
             # Cut where least is live, which in a transformer is between its layers.
             end = min(range(end, (start + end) // 2, -1), key=live.__getitem__)
-        if store.make_room(sizes[end] - sizes[start] + most, began):
-            with saved_tensors_hooks(lambda t: store.counted(t.detach()), lambda t: t):
-                execution.advance(end)
+        if store.make_room(sizes[end] - sizes[start] + most, store.clock()):
+            _advance_keeping_activations(execution, end)
         else:
             _advance_keeping_inputs(execution, end)
 
@@ -65,6 +66,28 @@ def step_bytes(executor: "Executor") -> tuple[list[int], list[int]]:
         made.append(results + sum(map(size, constants)))
         live.append(results - sum(map(size, step.last_reads)))
     return list(accumulate(made)), list(accumulate(live))
+
+
+def _advance_keeping_activations(execution: "Execution", end: int) -> None:
+    readers: WeakKeyDictionary[Any, Callable[[], Tensor]] = WeakKeyDictionary()
+
+    def note(value: Any, read: Callable[[], Tensor]) -> None:
+        if isinstance(value, Tensor) and value.nbytes >= store.SMALLEST_MAPPED:
+            readers[value.untyped_storage()] = read
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if (read := readers.get(tensor.untyped_storage())) is None:
+            return store.counted(tensor.detach()).detach
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: read().detach().as_strided(*view)
+
+    execution.note_constant = note
+    try:
+        with saved_tensors_hooks(pack, lambda unpack: unpack()):
+            execution.advance(end)
+    finally:
+        execution.note_constant = None
+        readers.clear()
 
 
 def _advance_keeping_inputs(execution: "Execution", end: int) -> None:
