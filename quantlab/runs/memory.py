@@ -140,9 +140,9 @@ def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Ne
     if recipe.evaluate or recipe.calibration:
         stages.append((6 * largest + 3 * outputs, 4 * weights * variants))
     if methods - {"rtn"}:
-        stages.append((max(22 * hessian, 8 * largest) + 24 * part, live + 2 * weights))
+        stages.append((max(14 * hessian, 8 * largest) + 24 * part, live + 2 * weights))
     if "upstream" in methods:
-        stages.append((max(40 * hessian, 14 * largest) + 24 * part, 2 * live + 8 * weights))
+        stages.append((max(22 * hessian, 14 * largest) + 24 * part, 2 * live + 8 * weights))
     if has_gradients:
         saved = 6 * sizes.positions * sizes.channels
         stages.append((14 * largest + 4 * outputs + LARGEST_BLOCK, 8 * weights + saved))

@@ -16,6 +16,14 @@ def at_once(for_cpu: int, device: torch.device) -> int:
     return for_cpu if device.type == "cpu" else max(for_cpu, _AT_ONCE)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
+    """Add a batched product in place. MPS is reported to mishandle a product into a view."""
+    if total.is_mps or not total.dtype == left.dtype == right.dtype:
+        total.add_(left @ right, alpha=sign)
+    else:
+        total.baddbmm_(left, right, alpha=sign)
+
+
 def in_float64(tensor: Tensor) -> Tensor:
     """A copy, on the CPU if the tensor is on mps, which has no float64."""
     return (tensor.cpu() if tensor.is_mps else tensor).to(torch.float64, copy=True)

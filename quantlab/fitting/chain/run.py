@@ -33,7 +33,7 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
-_VERSION = 2
+_VERSION = 3
 """Part of the cache key: raise it when the same steps would give another state."""
 
 _VALIDATION_SHARE = 16

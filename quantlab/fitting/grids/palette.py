@@ -12,6 +12,8 @@ from quantlab.fitting.methods.interface import Format
 from quantlab.weights.schemes.kmeans import fit_tables, nearest_codes
 from quantlab.weights.schemes.palette import PaletteCodes
 
+_MOST_COMPARED = 64
+
 
 class PaletteGrid(Grid):
     """`tables` is [tables, entries], sorted, and holds values that can be stored."""
@@ -28,7 +30,16 @@ class PaletteGrid(Grid):
     def snapper(self, rows: Tensor, columns: Tensor) -> Snap:
         tables = self.tables[rows[:, 0] // self._group]
         edges = tables[..., 1:] / 2 + tables[..., :-1] / 2
-        return lambda _, x: tables.gather(2, torch.searchsorted(edges, x.mT.contiguous())).mT
+        if not tables.is_cpu or tables.shape[2] > _MOST_COMPARED:
+            return lambda _, x: tables.gather(2, torch.searchsorted(edges, x.mT.contiguous())).mT
+        # A binary search mispredicts its branches. It is faster to count the edges below a value.
+        edges, entries = edges.mT.contiguous(), tables.mT.contiguous()
+        is_below, ones = torch.empty_like(edges), torch.ones_like(edges[:, None, :, 0])
+
+        def snap(_: int, x: Tensor) -> Tensor:
+            return entries.gather(1, ones.bmm(torch.lt(edges, x, out=is_below)).long())
+
+        return snap
 
     def encode(self, values: Tensor) -> PaletteCodes:
         tables = self.tables.cpu().numpy().astype(self._dtype)

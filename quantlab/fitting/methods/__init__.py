@@ -56,7 +56,7 @@ METHODS = {
         Method("awq", "rescales", "scale_channels"),
         Method("fisher", "informs", "weigh_by_loss", "weighted inputs", cost=2),
         Method("tied", "informs", "fit_both_uses", "lookups"),
-        Method("upstream", "adjusts", "correct", "quantized inputs"),
+        Method("upstream", "adjusts", "correct", "quantized inputs", version=2),
         Method("distill", "tunes", "distill", cost=1.5),
     )
 }

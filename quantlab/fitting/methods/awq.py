@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.grids import fit_grid
-from quantlab.fitting.methods.gptq import factor
 from quantlab.fitting.methods.interface import Format, Network, exact_weights
+from quantlab.fitting.statistics.factors import factor
 from quantlab.fitting.statistics.statistics import Fold
 from quantlab.support import progress
 

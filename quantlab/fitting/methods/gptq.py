@@ -19,51 +19,24 @@ A pruned value is rounded to zero whatever its target, and the later columns mak
 as in SparseGPT (Frantar and Alistarh 2023, arXiv:2301.00774).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.fitting.grids import Grid, fit_grid
+from quantlab.fitting.grids import Grid, Snap, fit_grid
 from quantlab.fitting.methods.interface import Layer
+from quantlab.fitting.statistics.factors import factor
 from quantlab.fitting.statistics.statistics import Statistics
-from quantlab.runtime.accelerators import at_once, in_float64
+from quantlab.runtime.accelerators import add_product, at_once, in_float64
 
-_PANEL = 64
-"""Columns rounded between two matrix products that update all the later ones."""
+_PANEL = 12
+"""The most columns that are rounded between two matrix products."""
 
 _ROWS_AT_ONCE = 4096
 _ROW_BLOCKS = 6
 _NEGLIGIBLE_ENERGY = 1e-3
-
-
-@dataclass(frozen=True)
-class Factors:
-    """`order` and `D` are [problems, n], and `Ut` is U^T; only `Ut` has its columns in `order`.
-    `diagonal` is the damped Hessian's. It and `D` are scaled so that its mean is 1."""
-
-    order: Tensor
-    Ut: Tensor
-    D: Tensor
-    diagonal: Tensor
-
-
-def factor(statistics: Statistics) -> Factors:
-    H, device = statistics.damped(), statistics.hessian.device
-    diagonal = H.diagonal(dim1=1, dim2=2).clone()
-    order = diagonal.argsort(dim=1, descending=True, stable=True)
-    # Factoring the reversed matrix gives an upper factor. Each result replaces the last, so that
-    # only two matrices in float64 are ever held.
-    reverse, problem = order.flip(1), torch.arange(len(H), device=H.device)[:, None, None]
-    H = H[problem, reverse[:, :, None], reverse[:, None, :]]
-    H = torch.linalg.cholesky(H)
-    roots, mean = H.diagonal(dim1=1, dim2=2).clone(), diagonal.mean(dim=1, keepdim=True)
-    H = H.div_(roots[:, None, :]).float()
-    Ut = H.flip(1, 2).mT.contiguous()
-    D = torch.empty_like(roots).scatter_(1, reverse, roots.square())
-    floats = (tensor.float().to(device) for tensor in (Ut, D / mean, diagonal / mean))
-    return Factors(order.to(device), *floats)
 
 
 def gptq(layer: Layer) -> Layer:
@@ -127,34 +100,48 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor, pruned: Tensor | 
             moved += feedback.float().to(W.device) @ errors[:done]
             kept = moved if pruned is None else moved.masked_fill(pruned[rows], 0)
             grid.refit_rows(rows, kept, cost[: len(rows)])
-        targets[rows], rounded = _round(moved, rows, grid, statistics, pruned)
-        errors[block], done = W[rows] - rounded, block.stop
+        targets[rows], own = _round(moved, rows, grid, statistics, pruned)
+        errors[block], done = own.add_(W[rows]).sub_(moved), block.stop
     return targets
 
 
 def _round(
     W: Tensor, rows: Tensor, grid: Grid, statistics: Statistics, pruned: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """T and Q for a matrix that holds these `rows` of the grid, and of `pruned`."""
+    """T and W - Q for a matrix that holds these `rows` of the grid, and of `pruned`."""
     factors, (places, columns) = statistics.derived(factor), statistics.problems(*W.shape)
-    targets, rounded = torch.empty_like(W), torch.empty_like(W)
-    c, Ut = columns.gather(1, factors.order)[:, :, None], factors.Ut
-    step = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1])
+    targets, errors = torch.empty_like(W), torch.empty_like(W)
+    c = columns.gather(1, factors.order)[:, :, None]
+    step, start = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1]), 0
     for part in places.split(step, dim=1):
-        r = part[:, None, :]
-        snap, own = grid.snapper(rows[r], c), W[r, c]
-        zeros = None if pruned is None else pruned[rows[r], c].split(1, dim=1)
-        T, E = own.clone(), torch.empty_like(own)
-        for start in range(0, own.shape[1], _PANEL):
-            stop = min(start + _PANEL, own.shape[1])
-            # MPS is reported to mishandle products that are empty, or written in place to a view.
-            if start:
-                T[:, start:stop] = T[:, start:stop].baddbmm(Ut[:, start:stop, :start], E[:, :start])
-            # The panel's errors start at zero, so that each column can take the whole panel.
-            errors = E[:, start:stop].zero_()
-            panel = (t[:, start:stop].split(1, dim=1) for t in (T, own, E, Ut[:, :, start:stop]))
-            for i, (t, w, e, u) in enumerate(zip(*panel, strict=True), start):
-                t.copy_(t.baddbmm(u, errors))
-                torch.sub(w, snap(i, t if zeros is None else t.masked_fill_(zeros[i], 0)), out=e)
-        targets[r, c], rounded[r, c] = T, own - E
-    return targets, rounded
+        r, run = part[:, None, :], slice(start, start := start + part.shape[1])
+        # Indexing by row and column at once is slow, and only several problems need it.
+        own = W[r, c] if len(c) > 1 else W[run].T.contiguous()[c[..., 0]]
+        zeros = None if pruned is None else pruned[rows[r], c]
+        T, E = own.clone(), own
+        _round_columns(T, E, factors.Ut, 0, T.shape[1], grid.snapper(rows[r], c), zeros)
+        if len(c) > 1:
+            targets[r, c], errors[r, c] = T, E
+        else:
+            back = c.flatten().argsort()
+            targets[run], errors[run] = T[0, back].T, E[0, back].T
+    return targets, errors
+
+
+def _round_columns(
+    T: Tensor, E: Tensor, Ut: Tensor, start: int, stop: int, snap: Snap, zeros: Tensor | None
+) -> None:
+    """Turn the values in T into targets, and those in E into errors. Both are [problems, columns,
+    rows]. Halving the columns leaves nearly all the work to a few large matrix products."""
+    if stop - start > _PANEL:
+        middle = (start + stop) // 2
+        _round_columns(T, E, Ut, start, middle, snap, zeros)
+        add_product(T[:, middle:stop], Ut[:, middle:stop, start:middle], E[:, start:middle])
+        _round_columns(T, E, Ut, middle, stop, snap, zeros)
+        return
+    panel, own = T[:, start:stop], slice(start, stop)
+    shares = Ut[:, own, own, None].unbind(2)
+    columns = zip(panel[:, :, None].unbind(1), E[:, own, None].unbind(1), shares, strict=True)
+    for i, (t, e, u) in enumerate(columns, start):
+        e.sub_(snap(i, t if zeros is None else t.masked_fill_(zeros[:, i, None], 0)))
+        panel.addcmul_(u, e)

@@ -75,7 +75,10 @@ class FloatStream:
             return {}
         gaps = {"inputs": tap.rows({**arguments, tap.activation: expected}) - rows}
         if stream is not None and stream.numel() == rows.shape[1] * len(arguments["weight"]):
-            gaps["residual"] = stream.reshape(1, rows.shape[1], -1)
+            gaps["residual"], weight = stream.reshape(1, rows.shape[1], -1), arguments["weight"]
+            if len(weight) <= weight.shape[1]:
+                moved = gaps.pop("inputs").to(weight.dtype) @ weight.T
+                gaps["residual"] = gaps["residual"] + moved
         return gaps
 
     def _hold(self, op: Op, sample: Sample, arguments: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from quantlab.fitting.statistics.matrices import product_dtype
 from quantlab.fitting.statistics.statistics import Drift, Statistics
 from quantlab.fitting.statistics.taps import Tap, find_taps
 from quantlab.mil.program import Op
-from quantlab.runtime.accelerators import at_once
+from quantlab.runtime.accelerators import add_product, at_once
 from quantlab.runtime.executor import Weights
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.samples import Sample
@@ -61,13 +61,13 @@ class _Group:
         strip = max(_STRIP, at_once(0, X.device) // n)
         for start in range(0, n, strip):
             stop = start + strip
-            self.lower[:, start:stop, :stop] += X[:, :, start:stop].mT @ X[:, :, :stop]
+            add_product(self.lower[:, start:stop, :stop], X[:, :, start:stop].mT, X[:, :, :stop])
         self.count += count
         for name, gap in gaps.items():
             if name not in self.drifts:
                 self.drifts[name] = X.new_zeros(2, problems, gap.shape[2], n)
             dtype = product_dtype(self.sites[0], X.device)
-            self.drifts[name][half] += counted(gap).to(dtype).mT @ X.to(dtype)
+            add_product(self.drifts[name][half], counted(gap).to(dtype).mT, X.to(dtype))
 
     def _weights_of(self, tap: Tap, sample: Sample, X: Tensor) -> Tensor | None:
         """The square roots of the weights of the next rows of a sample."""
@@ -97,9 +97,19 @@ class _Group:
                 f"the inputs of '{self.sites[0].name}' hold NaN or inf on the calibration data; "
                 "check the data and the float model."
             )
-        hessian = lower.tril_().add_(lower.tril(-1).mT)
+        hessian = _mirrored(lower)
         drift = Drift(**drifts) if drifts else None
         return Statistics(hessian, self.count, self.taps[0].split, drift)
+
+
+def _mirrored(lower: Tensor) -> Tensor:
+    """In place, and by strips, which stay in the processor's cache."""
+    for start in range(0, lower.shape[1], _STRIP):
+        own = slice(start, start + _STRIP)
+        corner = lower[:, own, own]
+        corner.copy_(corner.tril() + corner.tril(-1).mT)
+        lower[:, :start, own] = lower[:, own, :start].mT
+    return lower
 
 
 def input_statistics(

@@ -7,8 +7,6 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from quantlab.runtime.accelerators import in_float64
-
 T = TypeVar("T")
 
 Split = Literal["rows", "columns", "interleaved columns"]
@@ -23,9 +21,10 @@ class Drift:
     With x and r the float model's input and residual stream, and x' and r' the quantized model's,
     `inputs` sums (x - x') x'^T and `residual` sums (r - r') x'^T. Each has a first axis of two,
     for the even and the odd samples. `residual` is None unless the output is added to a stream.
+    Only W (x - x') matters, so where that is cheaper, it is added to r - r' and `inputs` is None.
     """
 
-    inputs: Tensor
+    inputs: Tensor | None = None
     residual: Tensor | None = None
 
 
@@ -69,14 +68,15 @@ class Statistics:
             return placed.repeat_interleave(own_rows.shape[1], dim=0)
         return placed.sum(dim=0).expand(rows, columns)
 
-    def damped(self) -> Tensor:
-        """A positive definite Hessian, in float64."""
-        damped = in_float64(self.hessian)
-        diagonal = damped.diagonal(dim1=1, dim2=2)
+    def damped_diagonal(self) -> Tensor:
+        """The diagonal, [problems, n], with which the Hessian is positive definite."""
+        diagonal = self.hessian.diagonal(dim1=1, dim2=2)
         mean = diagonal.mean(dim=1, keepdim=True)
-        added = DAMPING * mean if self.damping is None else in_float64(self.damping)
-        diagonal += torch.where(mean > 0, added, 1.0)
-        return damped
+        added = DAMPING * mean if self.damping is None else self.damping
+        return diagonal + torch.where(mean > 0, added, 1.0)
+
+    def damped(self) -> Tensor:
+        return self.hessian.diagonal_scatter(self.damped_diagonal(), dim1=1, dim2=2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,11 +19,12 @@ def corrected(weight, exact, given, stream_gap=None):
 
 
 @pytest.mark.parametrize("has_stream", [False, True])
-def test_an_error_that_the_inputs_explain_is_fitted_by_least_squares(has_stream):
+@pytest.mark.parametrize("rows", [12, 40])
+def test_an_error_that_the_inputs_explain_is_fitted_by_least_squares(has_stream, rows):
     generator = np.random.default_rng(0)
-    weight, exact = weight_of(12, 32), generator.standard_normal((20_000, 32))
+    weight, exact = weight_of(rows, 32), generator.standard_normal((20_000, 32))
     given = exact @ (np.eye(32) + 0.03 * generator.standard_normal((32, 32)))
-    gap = given @ generator.standard_normal((32, 12)) * 0.02 * has_stream
+    gap = given @ generator.standard_normal((32, rows)) * 0.02 * has_stream
     expected = np.linalg.lstsq(given, exact @ weight.T + gap, rcond=None)[0].T
     found = corrected(weight, exact, given, gap if has_stream else None)
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(weight - expected)
@@ -35,3 +36,13 @@ def test_noise_that_the_inputs_do_not_explain_is_hardly_fitted():
     plain = np.linalg.lstsq(x, noise, rcond=None)[0].T
     moved = corrected(weight, x, x, noise) - weight
     assert np.square(x @ moved.T).sum() < 0.05 * np.square(x @ plain.T).sum()
+
+
+def test_an_error_along_a_strong_input_is_corrected_where_noise_swamps_the_rest():
+    generator = np.random.default_rng(0)
+    weight, direction = weight_of(48, 128), generator.choice([-1.0, 1.0], (1, 128))
+    strength = generator.standard_normal((512, 1))
+    x = generator.standard_normal((512, 128)) + strength * direction
+    explained = 0.5 * strength * generator.standard_normal((1, 48))
+    moved = corrected(weight, x, x, explained + generator.standard_normal((512, 48))) - weight
+    assert np.square(x @ moved.T - explained).sum() < 0.1 * np.square(explained).sum()

@@ -108,9 +108,10 @@ def test_fast_products_give_nearly_the_same_profile(setting, tmp_path, monkeypat
 @pytest.mark.usefixtures("exact_products")
 def test_drift_compares_the_two_models_at_the_input_and_in_the_stream(setting, llama):
     first, site = site_of(setting, "model.layers.0.mlp.up_proj"), site_of(setting, DOWN)
-    weights, found = {}, {}
+    weights, found, wide = {}, {}, "model.layers.1.mlp.up_proj"
+    wanted = [first, site, site_of(setting, wide)]
     for sites, statistics in hessians.input_statistics(
-        setting.runner, setting.data.samples, [first, site], weights=weights, float_weights={}
+        setting.runner, setting.data.samples, wanted, weights=weights, float_weights={}
     ):
         found[sites[0]] = statistics
         weights |= dict.fromkeys(first.ops, 0.5 * stored_weight(first, torch.device("cpu")))
@@ -127,9 +128,12 @@ def test_drift_compares_the_two_models_at_the_input_and_in_the_stream(setting, l
     norm, given = "model.layers.1.post_attention_layernorm", inputs(changed, DOWN)
     assert not found[first].drift.inputs.any()
     assert close(found[site].hessian[0], given.T @ given)
-    assert close(found[site].drift.inputs.sum(0)[0], (inputs(exact, DOWN) - given).T @ given)
+    assert found[site].drift.inputs is None
+    output_gap = (inputs(exact, DOWN) - given) @ exact.get_submodule(DOWN).weight.detach().T
     stream_gap = inputs(exact, norm) - inputs(changed, norm)
-    assert close(found[site].drift.residual.sum(0)[0], stream_gap.T @ given)
+    assert close(found[site].drift.residual.sum(0)[0], (output_gap + stream_gap).T @ given)
+    gap, given = inputs(exact, wide) - inputs(changed, wide), inputs(changed, wide)
+    assert close(found[site_of(setting, wide)].drift.inputs.sum(0)[0], gap.T @ given)
 
 
 def test_kl_and_its_gradient_equal_torch_s_own():
