@@ -10,6 +10,7 @@ from method_inputs import on_grid, pruned
 from PIL import Image
 from run_files import write_recipe
 from simulated_device import DEVICE, DeviceFaultError, simulated_device
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import quantlab
 
@@ -44,14 +45,17 @@ def test_the_device_refuses_what_a_real_one_would(fault):
 def compare(tmp_path, monkeypatch):
     monkeypatch.setattr("quantlab.fitting.methods.distill._FEWEST_STEPS", 2)
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # No bfloat16, as on the device.
+    # A last bit can decide a code, so the CPU multiplies in the same order as the device.
+    monkeypatch.setattr("quantlab.runtime.executor._LARGEST_TRANSPOSED", 0)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
 
     def call(model, data, metric, **keys):
         samples = {"calibration": {"data": data, "samples": 2}}
         samples["evaluate"] = {"data": data, "samples": 2}
         recipe = write_recipe(tmp_path / "recipe.yaml", model=model, **samples, **keys)
-        expected = quantlab.run(recipe, tmp_path / "cpu", overrides={"device": "cpu"}).rows[
-            "quantized"
-        ]
+        with sdpa_kernel(SDPBackend.MATH):
+            plain = quantlab.run(recipe, tmp_path / "cpu", overrides={"device": "cpu"})
+        expected = plain.rows["quantized"]
         with simulated_device():
             found = quantlab.run(recipe, tmp_path / "device", overrides={"device": "mps"}).rows[
                 "quantized"
