@@ -8,12 +8,12 @@ calibration:
   mix:
     - {data: wikitext2-valid, share: 3}
     - {data: python-calibration}
-  samples: 34
+  samples: 24
 quantize: {method: best}
 search:
   budget: {bits_per_weight: 4.9}
-  schemes: [lut4-g8, lut6-g16, int8]
+  schemes: [lut4-g8, lut6-g16]
   probes: false
   trials: 4
   samples: 4
-evaluate: {data: wikitext2-test, samples: 6}
+evaluate: {data: wikitext2-test, samples: 4}
