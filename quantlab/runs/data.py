@@ -1,9 +1,11 @@
 """The second stage of a run: choose the task, and read three separate sets of samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from quantlab.mil.package import Package
+from quantlab.runs.generated import generated
 from quantlab.runs.recipe.data import Data
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.samples import Division, divide
@@ -64,8 +66,8 @@ def first_sample(task: Task, data: Dataset) -> str:
     return f"First sample of {data.name}{column}: {task.preview(data.samples[0])!r}"
 
 
-def open_data(recipe: Recipe, package: Package) -> RunData | None:
-    """None if the recipe reads no data."""
+def open_data(recipe: Recipe, package: Package, writes: bool) -> RunData | None:
+    """None if the recipe reads no data. Unless it `writes`, generated text has a stand-in."""
     if not recipe.sources:
         if recipe.function:
             warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
@@ -79,7 +81,7 @@ def open_data(recipe: Recipe, package: Package) -> RunData | None:
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)
-    division = _divided(task, recipe)
+    division = _divided(task, recipe, partial(generated, recipe, task, package, writes))
     sets = recipe.evaluate.each if recipe.evaluate else {}
     data = RunData(task, reference, division, {n: _evaluation(task, s) for n, s in sets.items()})
     _check(data)
@@ -92,9 +94,9 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
 
 
-def _divided(task: Task, recipe: Recipe) -> Division | None:
+def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        return divide(task, recipe.calibration, recipe.search)
+        return divide(task, recipe.calibration, recipe.search, written)
     if recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
     return None

@@ -93,14 +93,17 @@ class Experiment:
         return {"model": self.model.source.digest, "calibration data": " ".join(fitted_on)}
 
 
-def set_up(file: RecipeFile) -> Experiment:
+def set_up(file: RecipeFile, writes: bool = True) -> Experiment:
+    """Generated text takes long to write, so all is first checked with a stand-in for it. Unless it
+    `writes`, that is the data of the result."""
     if is_hugging_face(file.recipe.model):
         needs_before_converting(file)
     recipe, model = file.recipe, open_float_model(file)
     needs = checked_needs(recipe, sizes_of(model.partition.survey), model.chains.values())
     with needs.applied():
-        data = open_data(recipe, model.partition.package)
-        search = _search_problem(recipe, model, data) if data else None
+        for is_real in (False, True) if writes and recipe.generates else (False,):
+            data = open_data(recipe, model.partition.package, is_real)
+            search = _search_problem(recipe, model, data) if data else None
     tokenizer = _tokenizer(recipe, model.source, data)
     return Experiment(_resolved(recipe, model, data), model, data, search, needs, tokenizer)
 
@@ -112,13 +115,15 @@ def _tokenizer(recipe: Recipe, source: Package, data: RunData | None) -> Tokeniz
 
 
 @contextmanager
-def checked_experiment(file: RecipeFile, out: Path, force: bool) -> Iterator[Experiment]:
+def checked_experiment(
+    file: RecipeFile, out: Path, force: bool, writes: bool = True
+) -> Iterator[Experiment]:
     """The experiment, once it is known that it may write to `out`. Nothing is written there."""
     recipe, path = file.recipe, file.document.path
     with trusting(recipe.trust_remote_code), cache.session(), limited_to(recipe.memory):
         folder.check_folder(out, recipe, path, force, folder.outputs_of(recipe))
         warn_of_first_defaults(file)
-        experiment = set_up(file)
+        experiment = set_up(file, writes)
         folder.check_folder(out, recipe, path, force, experiment.outputs)
         with experiment.needs.applied():
             yield experiment

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from quantlab.runs.generated.passages import CannotWriteError
 from quantlab.runs.recipe.data import Calibration
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.support.amounts import counted
@@ -24,13 +25,20 @@ class Division:
     spare: Callable[[int], Sequence[Sample]] = lambda _: ()
 
 
-def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Division:
+def divide(
+    task: Task, data: Calibration, search: SearchConfig | None, generated: Callable[[], Dataset]
+) -> Division:
     """The calibration samples of a mix lie source after source, so that any evenly spaced subset
     follows the shares. Its search samples take turns, as a trial may stop after the first few."""
     needed = data.samples or task.calibration_samples
     needed += (search.samples or task.search_samples) if search else 0
     sources = list(data.sources.values())
-    wholes = [task.read(replace(s, needed=needed), "calibration", data.context) for s in sources]
+    wholes = [
+        generated()
+        if s.is_generated
+        else task.read(replace(s, needed=needed), "calibration", data.context)
+        for s in sources
+    ]
     name, order = _name(wholes, data.shares), _calibration_order(task, data, search, wholes)
     parts = [whole.take(order.count(i)) for i, whole in enumerate(wholes)]
     calibration = mixed(name, parts, sorted(order)) if data.mix else parts[0]
@@ -48,7 +56,11 @@ def divide(task: Task, data: Calibration, search: SearchConfig | None) -> Divisi
     _warn_if_short(name, search.samples, len(searched.samples))
 
     def spare(count: int) -> Sequence[Sample]:
-        found = _draw(name, [rest.without(searched) for rest in rests], data.shares, count)
+        try:
+            found = _draw(name, [rest.without(searched) for rest in rests], data.shares, count)
+        except CannotWriteError as error:
+            warn(str(error))
+            return ()
         if found.samples:
             task.check(found)
         return found.samples
@@ -60,10 +72,8 @@ def _calibration_order(
     task: Task, data: Calibration, search: SearchConfig | None, wholes: Sequence[Dataset]
 ) -> list[int]:
     """The source of each calibration sample."""
-    sizes, count = (
-        [len(whole.samples) for whole in wholes],
-        data.samples or task.calibration_samples,
-    )
+    sizes = [len(whole.samples) for whole in wholes]
+    count = data.samples or task.calibration_samples
     if search:
         reserved = search.samples or min(task.search_samples, max(1, sum(sizes) // 4))
         count = data.samples or max(1, min(count, sum(sizes) - reserved))

@@ -38,6 +38,7 @@ KINDS = (
     "gradients",
     "sensitivity",
     "transcripts",
+    "texts",
     "progress",
 )
 

@@ -35,7 +35,7 @@ class Letters(Task):
 
 def divided(samples, search=None, **shares):
     mix = [{"data": name, "share": share} for name, share in shares.items()]
-    return divide(Letters(), Calibration(mix=mix, samples=samples), search)
+    return divide(Letters(), Calibration(mix=mix, samples=samples), search, None)
 
 
 def counts(samples):

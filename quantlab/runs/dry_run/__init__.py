@@ -88,7 +88,7 @@ def _lines(file: RecipeFile, out: Path, force: bool, clock: _Clock) -> Lines:
         if found := forecast(file):
             clock.total += found[1]
             return found[0]
-    with checked_experiment(file, out, force) as ready:
+    with checked_experiment(file, out, force, writes=False) as ready:
         is_finished = records.finished_rows(out, identity_of(ready))
         work = [("stages", "already finished")] if is_finished else clock.lines(ready)
         return [*_plan(ready), *resources(ready.needs), *work]

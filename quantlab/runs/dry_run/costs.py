@@ -27,6 +27,7 @@ _SENSITIVITY = 5
 _PROBES = 4
 _TRIAL = 0.8
 _SCORING = 1.1
+_WRITING = 1.4
 
 _SEARCH_VARIANTS = 3
 _TIMED_ELEMENTS = 2**18
@@ -64,6 +65,10 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
     model, data, search = experiment.model, experiment.data, experiment.search
     chains = dict(model.chains)
     variants = 1 + len(chains) + len(model.baselines)
+    if data and data.calibration and (share := _generated_share(experiment.recipe)):
+        seconds = sum(passing(data.reference, own) for own in data.fitted_on.values())
+        work: Hashable = model.source.digest, experiment.recipe.seed, data.calibration.digest
+        yield Stage("write the calibration text", _WRITING * share * seconds, ("text", work))
     if search:
         method, steps = next(iter(chains.items()))
         config, space, samples = search.config, search.goal.space, search.calibration
@@ -103,6 +108,7 @@ def passes(recipe: Recipe, needs: Needs) -> float:
     sets = recipe.evaluate.each.values() if recipe.evaluate else ()
     evaluation = sum(data.samples or USUAL_SAMPLES for data in sets)
     total = calibration * sum(step.cost for steps in needs.chains for step in steps)
+    total += calibration * _WRITING * _generated_share(recipe)
     variants = 1 + len(needs.chains) + sum(not baseline.method for baseline in recipe.baselines)
     if search := recipe.search:
         count = len(
@@ -113,6 +119,13 @@ def passes(recipe: Recipe, needs: Needs) -> float:
         total += _TRIAL * search.trials * (search.samples or Task.search_samples)
         variants += _SEARCH_VARIANTS
     return total + _SCORING * variants * evaluation
+
+
+def _generated_share(recipe: Recipe) -> float:
+    if (data := recipe.calibration) is None:
+        return 0
+    pairs = zip(data.sources.values(), data.shares, strict=True)
+    return sum(share for source, share in pairs if source.is_generated) / sum(data.shares)
 
 
 def _rounding_seconds(plan: Plan) -> float:

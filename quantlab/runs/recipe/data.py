@@ -1,17 +1,18 @@
 """What a recipe may say about its data."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from quantlab.runs.recipe.document import Key
 from quantlab.runs.recipe.fields import Amount, Count, Section, Text
-from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.data.source import GENERATED, DataSource
 
 Column = Text | Annotated[int, Field(ge=0)]
 Context = Annotated[Count, Field(ge=2)]
 
-_DATA = "A path, a named set, or a Hugging Face data set."
+_DATA = "A path, a named set, a Hugging Face data set or, for calibration, `generated`."
 
 
 class _Reading(Section):
@@ -82,9 +83,11 @@ class Calibration(Data):
 
     @property
     def sources(self) -> dict[Key, DataSource]:
-        if self.mix is None:
-            return super().sources
-        return {("mix", i): entry.source(self.bos) for i, entry in enumerate(self.mix)}
+        mixed: dict[Key, DataSource] = {
+            ("mix", i): e.source(self.bos) for i, e in enumerate(self.mix or ())
+        }
+        sources = (mixed or super().sources).items()
+        return {key: replace(own, is_generated=own.data == GENERATED) for key, own in sources}
 
     @property
     def shares(self) -> list[float]:

@@ -271,6 +271,10 @@ class Recipe(Section):
         return [source for data in sections for source in data.sources.values()]
 
     @property
+    def generates(self) -> bool:
+        return any(source.is_generated for source in self.sources)
+
+    @property
     def model_paths(self) -> list[str]:
         return [self.model] if isinstance(self.model, str) else list(self.model.values())
 

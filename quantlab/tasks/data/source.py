@@ -13,6 +13,9 @@ from quantlab.support.shipped import shipped
 
 Purpose = Literal["calibration", "evaluation"]
 
+GENERATED = "generated"
+"""In a recipe's `calibration`, text that the float model writes."""
+
 _FILE_SUFFIXES = (
     *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
@@ -37,13 +40,17 @@ class DataSource:
     columns: Mapping[str, str | int] | None = field(default=None, hash=False)
     bos: bool = True
     needed: int | None = None
+    is_generated: bool = False
 
     @property
     def path(self) -> Path:
         return user_path(self.data)
 
     @property
-    def kind(self) -> Literal["named", "file", "folder", "hub"]:
+    def kind(self) -> Literal["generated", "named", "file", "folder", "hub"]:
+        if self.is_generated:
+            self.refuse_options("split", "config", "column", "columns", "streaming", "rows")
+            return "generated"
         names = shipped("evals")
         if self.data in names:
             return "named"
@@ -51,6 +58,10 @@ class DataSource:
             raise InputError(f"the data {self.data} is a model; give a file or folder of samples.")
         if self.path.exists():
             return "folder" if self.path.is_dir() else "file"
+        if self.data == GENERATED:
+            raise InputError(
+                f"the data '{GENERATED}' is for calibration alone; score on other text."
+            )
         bare, revision = split_revision(self.data)
         if revision and (bare in names or user_path(bare).exists()):
             raise InputError(f"the data {bare} is not on the hub; remove @{revision}.")
