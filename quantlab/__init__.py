@@ -9,15 +9,25 @@ from quantlab.support.pages import prefer_huge_pages
 if TYPE_CHECKING:
     from quantlab.fitting.methods.interface import Layer
     from quantlab.models.convert.torch_model import convert_module
+    from quantlab.runs.language import harness_model
     from quantlab.runs.sweep import run
     from quantlab.runtime.model import load
 
-__all__ = ["InputError", "Layer", "QuantlabWarning", "convert_module", "load", "run"]
+__all__ = [
+    "InputError",
+    "Layer",
+    "QuantlabWarning",
+    "convert_module",
+    "harness_model",
+    "load",
+    "run",
+]
 
 # Importing torch takes seconds, and data-free commands never need it.
 _LAZY = {
     "Layer": "quantlab.fitting.methods.interface",
     "convert_module": "quantlab.models.convert.torch_model",
+    "harness_model": "quantlab.runs.language",
     "load": "quantlab.runtime.model",
     "run": "quantlab.runs.sweep",
 }

@@ -4,6 +4,7 @@ import ast
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -34,14 +35,14 @@ def test_the_source_imports_what_is_declared_and_nothing_else():
     names = set(imported_names()) - sys.stdlib_module_names - {"quantlab"}
     used = {name: set(map(canonicalize_name, providers.get(name, []))) for name in names}
     required = by_name(PROJECT["dependencies"]).keys()
-    allowed = required | by_name(EXTRAS["postgres"]).keys()
+    allowed = required | by_name([*EXTRAS["postgres"], *EXTRAS["harness"]]).keys()
     assert sorted(name for name in names if not used[name] & allowed) == []
     assert required - set().union(*used.values()) == set()
 
 
 def test_every_dependency_is_pinned_within_its_range():
     pins = by_name((ROOT / "constraints.txt").read_text().splitlines()[1:])
-    declared = by_name([*PROJECT["dependencies"], *EXTRAS["postgres"], *EXTRAS["dev"]])
+    declared = by_name([*PROJECT["dependencies"], *chain(*EXTRAS.values())])
     for name in declared.keys() - {"quantlab"}:
         (pin,) = pins[name].specifier
         assert pin.version in declared[name].specifier, name

@@ -9,6 +9,7 @@ import typer
 from quantlab.cli.cache import cache_command
 from quantlab.cli.convert import convert_command, rebuild_command
 from quantlab.cli.evaluate import eval_command
+from quantlab.cli.generate import generate_command
 from quantlab.cli.inspect import inspect_command
 from quantlab.cli.quantize import quantize_command
 from quantlab.cli.report import report_command
@@ -22,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "run": run_command,
     "quantize": quantize_command,
     "eval": eval_command,
+    "generate": generate_command,
     "inspect": inspect_command,
     "convert": convert_command,
     "rebuild": rebuild_command,

@@ -1,6 +1,8 @@
 """`quantlab eval`."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,12 +18,18 @@ from quantlab.support.trust import trusting
 def eval_command(
     model: options.ModelArgument,
     data: Annotated[
-        str, Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty)
-    ],
-    tokenizer: Annotated[str | None, Option(help="A hub id, id@revision or a folder.")] = None,
-    reference: Annotated[
-        str | None, Option(help="The float model to compare with.", callback=not_empty)
+        str | None,
+        Option(help="A path, a Hugging Face data set, or a named set.", callback=not_empty),
     ] = None,
+    harness: Annotated[
+        str | None,
+        Option(metavar="TASK[,TASK]", help="Tasks of lm-eval, by name or as YAML files."),
+    ] = None,
+    fewshot: Annotated[
+        int | None, Option(min=0, help="With --harness: how many solved examples go first.")
+    ] = None,
+    tokenizer: options.TokenizerOption = None,
+    reference: options.ReferenceOption = None,
     samples: Annotated[int | None, Option(min=1, help="How many samples; all by default.")] = None,
     context: Annotated[int | None, Option(min=2, help="A window shorter than the model's.")] = None,
     no_bos: Annotated[
@@ -29,11 +37,9 @@ def eval_command(
     ] = False,
     as_json: options.JsonOption = False,
     task: options.TaskOption = None,
-    function: Annotated[str | None, Option(help="A function or a pipeline's stage.")] = None,
-    precision: Annotated[
-        str, Option(help="fp32, or fp16 to round as a device would.", callback=any_case)
-    ] = "fp32",
-    device: Annotated[str, Option(help="auto, cpu, cuda or mps.", callback=any_case)] = "auto",
+    function: options.FunctionOption = None,
+    precision: options.PrecisionOption = "fp32",
+    device: options.DeviceOption = "auto",
     backend: Annotated[
         str, Option(help="torch, or coreml to score through Core ML on macOS.", callback=any_case)
     ] = "torch",
@@ -60,38 +66,64 @@ def eval_command(
     memory: options.MemoryOption = None,
     trust_remote_code: options.TrustOption = False,
 ) -> None:
-    """Score a package by running it on data."""
+    """Score a package by running it on data, or on tasks of lm-eval."""
     from quantlab.runs.evaluate import evaluate
+    from quantlab.runs.language import Opening, evaluate_harness
     from quantlab.runs.reports.summary import print_summary
     from quantlab.runs.reports.tables import sample_row, version_columns
     from quantlab.tasks.data.source import DataSource
+    from quantlab.tasks.language.harness import load_harness
 
-    fields = _columns(columns) if columns else None
-    chosen = column and _column(column)
-    source = DataSource(data, split, config, chosen, streaming, rows, fields, bos=not no_bos)
+    of_data = {"split": split, "config": config, "column": column, "columns": columns, "rows": rows}
+    of_data |= {"language": language, "prompt": prompt, "streaming": streaming, "no-bos": no_bos}
+    _check_flags(data, harness, fewshot, of_data | {"task": task != "causal-lm" and task})
+    opening = Opening(
+        model, reference, tokenizer, function, precision, device, backend, compute, context
+    )
+    row: dict[str, Any] = {}
     scored: list[dict[str, Any]] = []
+    theirs = None
     with recorded_warnings() as issued, trusting(trust_remote_code), limited_to(memory):
-        row = evaluate(
-            model,
-            source,
-            reference=reference,
-            samples=samples,
-            context=context,
-            task=task,
-            tokenizer=tokenizer,
-            language=language,
-            prompt=prompt,
-            function=function,
-            precision=precision,
-            device=device,
-            backend=backend,
-            compute=compute,
-            report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
-        )
+        tasks = harness and load_harness(_tasks(harness), None if data else samples, fewshot)
+        if data is not None:
+            fields, chosen = _columns(columns) if columns else None, column and _column(column)
+            row = evaluate(
+                source=DataSource(
+                    data, split, config, chosen, streaming, rows, fields, bos=not no_bos
+                ),
+                samples=samples,
+                task=task,
+                language=language,
+                prompt=prompt,
+                report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
+                **asdict(opening),
+            )
+        if tasks:
+            ours, theirs = evaluate_harness(opening, tasks)
+            row = row | ours | row
     if as_json:
+        row |= {"reference": theirs} if theirs else {}
         print(json.dumps(row | version_columns() | {"warnings": issued}, allow_nan=False))
     else:
-        print_summary([{"variant": Path(model).name} | row], scored)
+        beside = [{"variant": "the reference"} | theirs] if theirs else []
+        print_summary([{"variant": Path(model).name} | row, *beside], scored)
+
+
+def _check_flags(
+    data: str | None, harness: str | None, fewshot: int | None, of_data: Mapping[str, object]
+) -> None:
+    if data is None and harness is None:
+        raise InputError("give --data to score on, or tasks of lm-eval as --harness.")
+    if harness is None and fewshot is not None:
+        raise InputError("--fewshot is for --harness; remove it, or give that too.")
+    if harness is not None and not all(_tasks(harness)):
+        raise InputError("--harness has an empty name; write TASK[,TASK].")
+    if data is None and (given := [flag for flag, value in of_data.items() if value]):
+        raise InputError(f"--{given[0]} is for --data; remove it, or give that too.")
+
+
+def _tasks(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _column(text: str) -> str | int:

@@ -50,3 +50,22 @@ TrustOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Allow the model's own code to run.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+TokenizerOption = Annotated[
+    str | None, typer.Option("--tokenizer", help="A hub id, id@revision or a folder.")
+]
+ReferenceOption = Annotated[
+    str | None,
+    typer.Option("--reference", help="The float model to compare with.", callback=not_empty),
+]
+FunctionOption = Annotated[
+    str | None, typer.Option("--function", help="A function or a pipeline's stage.")
+]
+PrecisionOption = Annotated[
+    str,
+    typer.Option(
+        "--precision", help="fp32, or fp16 to round as a device would.", callback=any_case
+    ),
+]
+DeviceOption = Annotated[
+    str, typer.Option("--device", help="auto, cpu, cuda or mps.", callback=any_case)
+]

@@ -9,6 +9,7 @@ from quantlab.runs.generated import generated
 from quantlab.runs.recipe.data import Data
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.samples import Division, divide
+from quantlab.runtime.coreml import CoreMLModel
 from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import describe_device
 from quantlab.support.errors import warn
@@ -69,7 +70,7 @@ def first_sample(task: Task, data: Dataset) -> str:
 def open_data(recipe: Recipe, package: Package, writes: bool) -> RunData | None:
     """None if the recipe reads no data. Unless it `writes`, generated text has a stand-in."""
     if not recipe.sources:
-        if recipe.function:
+        if recipe.function and not recipe.evaluate:
             warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
         return None
     name = recipe.task or infer_task(recipe.sources[0], package)
@@ -92,6 +93,13 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
     """At the recipe's precision, unless another is given."""
     precision = precision or recipe.precision
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
+
+
+def scored_model(package: Package, recipe: Recipe) -> Model:
+    """As the recipe's backend runs it."""
+    if recipe.backend == "torch":
+        return load_model(package, recipe)
+    return CoreMLModel(package, recipe.function, recipe.target.compute or "all", recipe.device)
 
 
 def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:

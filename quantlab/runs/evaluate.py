@@ -44,7 +44,7 @@ def evaluate(
     The backend runs only the model: the reference is always run by the executor, in fp32.
     `options` are the task's own, `language` and `prompt`.
     """
-    _check_backend(backend, compute, precision)
+    check_backend(backend, compute, precision)
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
     is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
@@ -96,7 +96,7 @@ def evaluate(
     return sizes | scores["model"] | {"rebuilt": is_rebuilt(scored.package)}
 
 
-def _check_backend(backend: str, compute: str | None, precision: str) -> None:
+def check_backend(backend: str, compute: str | None, precision: str) -> None:
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     if backend == "coreml":

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantlab.mil.package import Package
 from quantlab.mil.parts import file_names
 from quantlab.mil.provenance import RUNTIME
 from quantlab.models.convert import is_hugging_face, pinned
@@ -19,6 +18,7 @@ from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.first_defaults import warn_of_first_defaults
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.recipe.search import SearchConfig
+from quantlab.runs.texts import TextWork, open_text_work
 from quantlab.search.goal import Goal
 from quantlab.search.space import make_space
 from quantlab.support import cache
@@ -60,6 +60,7 @@ class Experiment:
     search: SearchProblem | None
     needs: Needs
     tokenizer: TokenizerFiles
+    text_work: TextWork | None
 
     @property
     def partition(self) -> SitePartition:
@@ -84,6 +85,11 @@ class Experiment:
         return self._digests(lambda data: data.digest)
 
     @property
+    def harness_digests(self) -> list[str]:
+        """One if lm-eval's tasks are scored, and else none."""
+        return [self.text_work.harness.digest] if self.text_work and self.text_work.harness else []
+
+    @property
     def released_digests(self) -> dict[str, str]:
         """The same, as format 1 stored them."""
         return self._digests(lambda data: data.released_digest)
@@ -104,14 +110,12 @@ def set_up(file: RecipeFile, writes: bool = True) -> Experiment:
         for is_real in (False, True) if writes and recipe.generates else (False,):
             data = open_data(recipe, model.partition.package, is_real)
             search = _search_problem(recipe, model, data) if data else None
-    tokenizer = _tokenizer(recipe, model.source, data)
-    return Experiment(_resolved(recipe, model, data), model, data, search, needs, tokenizer)
-
-
-def _tokenizer(recipe: Recipe, source: Package, data: RunData | None) -> TokenizerFiles:
-    """The files for the run's folder, if it reads text or the package's runtime needs them."""
-    is_wanted = RUNTIME in source.metadata or (data and "text" in TASKS[data.task.name].reads)
-    return tokenizer_files(source, recipe.tokenizer) if is_wanted else TokenizerFiles()
+        work = open_text_work(recipe, model.repaired, data)
+    reads_text = work or (data and "text" in TASKS[data.task.name].reads)
+    files = TokenizerFiles()
+    if reads_text or RUNTIME in model.source.metadata:
+        files = tokenizer_files(model.source, recipe.tokenizer)
+    return Experiment(_resolved(recipe, model, data), model, data, search, needs, files, work)
 
 
 @contextmanager
@@ -145,7 +149,7 @@ def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe
     sections: dict[str, dict[str, Any]] = {"target": {"os": f"ios{model.partition.package.os}"}}
     for use, dataset in (data.fitted_on if data else {}).items():
         sections[use] = {"samples": len(dataset.samples)}
-    if data and recipe.evaluate:
+    if data and data.evaluations and recipe.evaluate:
         counts = {name: {"samples": len(own.samples)} for name, own in data.evaluations.items()}
         named = {n: s.model_copy(update=counts[n]) for n, s in (recipe.evaluate.sets or {}).items()}
         sections["evaluate"] = {"sets": named} if named else counts[""]

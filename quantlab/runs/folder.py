@@ -58,7 +58,8 @@ def outputs_of(recipe: Recipe, packages: Sequence[str] = ()) -> list[str]:
     """The names of the files that a run may write."""
     search = recipe.search
     is_written = {
-        filenames.SAMPLES: recipe.evaluate,
+        filenames.SAMPLES: recipe.evaluate and recipe.evaluate.each,
+        filenames.GENERATIONS: recipe.evaluate and recipe.evaluate.examples != 0,
         filenames.STEPS: recipe.calibrated_method,
         filenames.REPAIRS: recipe.repairs,
         filenames.PARETO: search and (search.pareto or search.limit),

@@ -116,18 +116,22 @@ def write_results(
     warnings: Sequence[str],
     out: Path,
 ) -> dict[str, tables.Row]:
-    """Write `recipe.yaml`, `samples.csv` and `results.csv`, and return the last one's rows."""
+    """Write `recipe.yaml`, the tables of scores and `results.csv`, and return that one's rows."""
     shared = _record_columns(_record(experiment)) | tables.version_columns()
     rows = {}
     for name, package in packages.items():
+        harness = scores.harness.get(name, {})
         sizes = tables.size_columns(package, experiment.partition.survey.weight_count)
         made = _variant_columns(experiment, variants.get(name), package) | shared
         for set_name, metrics in (scores.metrics or {"": {}}).items():
-            row = tables.naming_columns(name, set_name) | sizes | metrics.get(name, {}) | made
+            row = tables.naming_columns(name, set_name) | sizes | metrics.get(name, {})
+            row |= harness | made
             rows[tables.row_name(row)] = row | {"warnings": " | ".join(warnings)}
     folder.write_recipe(out, experiment.recipe)
     if scores.samples:
         tables.write_csv(out / filenames.SAMPLES, scores.samples)
+    if scores.generations:
+        tables.write_csv(out / filenames.GENERATIONS, scores.generations)
     tables.write_csv(out / filenames.RESULTS, list(rows.values()))
     return rows
 

@@ -101,6 +101,7 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
         filenames.SAMPLES: not recipe or "\nevaluate:" in recipe,
         filenames.STEPS: bool(made.get("calibration data")),
         filenames.REPAIRS: False,
+        filenames.GENERATIONS: False,
     }
     names = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH]
     names = [name for name in names if is_written.get(name, True)] + stored["packages"]

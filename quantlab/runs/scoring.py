@@ -1,15 +1,14 @@
 """Score a run's packages, as they were written, on its evaluation samples."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from quantlab.mil.package import Package
 from quantlab.runs.advice import warn_if_poor
-from quantlab.runs.data import RunData, load_model
+from quantlab.runs.data import RunData, load_model, scored_model
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports import tables
-from quantlab.runtime.coreml import CoreMLModel
 from quantlab.search.goal import Limit
 from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Sample
@@ -22,13 +21,28 @@ _AGAINST_THE_WINNER = ("allocation", "uniform")
 
 @dataclass(frozen=True)
 class Scores:
-    """The metrics by set and then by variant, and the rows of `samples.csv`."""
+    """The metrics by set and then by variant, and the rows of `samples.csv`.
+
+    A language model also has lm-eval's columns by variant, and the rows of `generations.csv`.
+    """
 
     metrics: Mapping[str, Mapping[str, Metrics]] = field(default_factory=dict)
     samples: Sequence[tables.Row] = ()
+    harness: Mapping[str, Metrics] = field(default_factory=dict)
+    generations: Sequence[tables.Row] = ()
 
 
 def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> Scores:
+    scores, work, data = _score_data(experiment, packages), experiment.text_work, experiment.data
+    if work is None:
+        return scores
+    scored = [metrics["float"] for metrics in scores.metrics.values()]
+    weights = max(1, experiment.partition.survey.weight_count)
+    pairs = work.pairs(data, packages, scored, weights) if data and scored else ()
+    return replace(scores, harness=work.harness_columns(packages), generations=pairs)
+
+
+def _score_data(experiment: Experiment, packages: Mapping[str, Package]) -> Scores:
     recipe, data, search = experiment.recipe, experiment.data, experiment.search
     if data is None or (inputs := data.evaluation or data.calibration) is None:
         return Scores()
@@ -74,12 +88,7 @@ def _runners(recipe: Recipe, data: RunData, packages: Mapping[str, Package]) -> 
         known[id(packages["float"])] = data.reference
     for package in packages.values():
         if id(package) not in known:
-            unit = recipe.target.compute or "all"
-            known[id(package)] = data.task.runner(
-                load_model(package, recipe)
-                if recipe.backend == "torch"
-                else CoreMLModel(package, recipe.function, unit, recipe.device)
-            )
+            known[id(package)] = data.task.runner(scored_model(package, recipe))
     return {name: known[id(package)] for name, package in packages.items()}
 
 

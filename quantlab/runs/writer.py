@@ -64,4 +64,5 @@ def _key(experiment: Experiment, search: FinishedSearch) -> str:
         evaluation and evaluation.digest,
         recipe.backend,
         *((name, data.digest) for name, data in named.items() if name),
+        *experiment.harness_digests,
     )

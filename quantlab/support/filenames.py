@@ -3,6 +3,7 @@
 RECIPE = "recipe.yaml"
 RESULTS = "results.csv"
 SAMPLES = "samples.csv"
+GENERATIONS = "generations.csv"
 STEPS = "steps.csv"
 LAYERS = "layers.csv"
 REPAIRS = "repairs.csv"
@@ -16,7 +17,7 @@ REPORT = "report.html"
 RECORD = ".run.json"
 """Marks a run's folder and lists its outputs. `recipe.yaml` cannot, because users copy it."""
 
-ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, LAYERS, STEPS, REPAIRS)
+ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, GENERATIONS, LAYERS, STEPS, REPAIRS)
 """These describe the package, so they are removed when it is replaced."""
 
 ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)

@@ -1,4 +1,4 @@
-"""Load what prepares a model's audio or images."""
+"""Load what prepares a model's audio or images, and its other settings."""
 
 from functools import partial
 from typing import Any
@@ -31,3 +31,17 @@ def class_names(name: str) -> list[str]:
         return []
     labels = config.get("id2label") or {}
     return [str(labels[key]) for key in sorted(labels, key=int)]
+
+
+def load_generation_config(name: str) -> Any:
+    return load(_generation_config, "the decoding settings", name, "generation_config.json")
+
+
+def _generation_config(place: str, trust_remote_code: bool, **options: str) -> Any:
+    from transformers import AutoConfig, GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(place, **options)
+    except OSError:  # Older checkpoints keep these settings in config.json.
+        config = AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code, **options)
+        return GenerationConfig.from_model_config(config)

@@ -75,7 +75,7 @@ class Sizes:
     def require(self, length: int | None) -> None:
         """Refuse a conversion that cannot fit, and name the longest length that would."""
         needed, work, remedy = self.forecast(length).memory, f"converting {self._source.name}", ""
-        limit = self._setting(*_LIMITS.get(self._source.kind, ()))
+        limit = self.most_positions
         if length and 0 < limit < length:
             return  # The converter refuses this length, with a better reason.
         if length and needed > (allowed := allowed_bytes(needed)):
@@ -84,6 +84,11 @@ class Sizes:
             if fit := bisect_right(lengths, allowed, key=lambda n: self.forecast(n).memory):
                 remedy = f"set `convert.length` or --length to {lengths[fit - 1]} or less"
         require(needed, work, remedy)
+
+    @property
+    def most_positions(self) -> int:
+        """0 if the model states no limit."""
+        return self._setting(*_LIMITS.get(self._source.kind, ()))
 
     def _cache(self, heads: int, width: int) -> int:
         """The elements of keys and values at one position, in all layers."""

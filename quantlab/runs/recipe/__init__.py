@@ -75,6 +75,8 @@ def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
         _resolve_path(document, key)
     for key in _data_keys(document):
         _resolve_path(document, key, shipped("evals"))
+    for key in _task_files(document):
+        _resolve_path(document, key)
     try:
         recipe = Recipe.model_validate(document.data, context=methods)
     except ValidationError as error:
@@ -128,6 +130,13 @@ def _data_keys(document: Document) -> list[Key]:
     entries = _keys_within(document, ("calibration", "mix"), list)
     entries += _keys_within(document, ("evaluate", "sets"), dict)
     return [*entries, *((*key, "data") for key in (("calibration",), ("evaluate",), *entries))]
+
+
+def _task_files(document: Document) -> list[Key]:
+    """Where a task of lm-eval is given as a file."""
+    keys: list[Key] = [("evaluate", "harness"), ("evaluate", "harness", "tasks")]
+    keys += [item for key in keys for item in _keys_within(document, key, list)]
+    return [key for key in keys if str(value_at(document.data, key)).endswith((".yaml", ".yml"))]
 
 
 def _resolve_path(document: Document, key: Key, names: Collection[str] = ()) -> None:

@@ -1,15 +1,17 @@
 """What a recipe may say about its data."""
 
 from dataclasses import replace
+from os.path import isfile
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from quantlab.runs.recipe.document import Key
-from quantlab.runs.recipe.fields import Amount, Count, Section, Text
+from quantlab.runs.recipe.fields import Amount, Count, Section, Text, not_a_flag
 from quantlab.tasks.data.source import GENERATED, DataSource
 
 Column = Text | Annotated[int, Field(ge=0)]
+Number = Annotated[int, Field(ge=0), BeforeValidator(not_a_flag)]
 Context = Annotated[Count, Field(ge=2)]
 
 _DATA = "A path, a named set, a Hugging Face data set or, for calibration, `generated`."
@@ -112,16 +114,53 @@ class EvaluationSet(_Reading):
 Sets = dict[Text, Annotated[EvaluationSet, BeforeValidator(_a_name_is_data, EvaluationSet | Text)]]
 
 
+def _split_at_commas(tasks: Any) -> Any:
+    if not isinstance(tasks, str):
+        return tasks
+    return [tasks] if isfile(tasks) else [name.strip() for name in tasks.split(",")]  # noqa: PTH113
+
+
+_Tasks = Annotated[list[Text], Field(min_length=1)]
+Tasks = Annotated[_Tasks, BeforeValidator(_split_at_commas, _Tasks | Text)]
+
+
+class HarnessConfig(Section):
+    tasks: Tasks = Field(description="lm-eval's names of tasks, or the paths of their YAML files.")
+    samples: Count | None = Field(default=None, description="Score each task's first so many.")
+    fewshot: Number | None = Field(
+        default=None, description="How many solved examples go first; the task's own by default."
+    )
+
+
+def _tasks_alone(given: Any) -> Any:
+    return {"tasks": given} if isinstance(given, str | list) else given
+
+
 class Evaluate(Data):
     sets: Annotated[Sets, Field(min_length=1)] | None = Field(
         default=None, description="Several sets by name, in place of `data`; each is scored alone."
     )
+    harness: (
+        Annotated[HarnessConfig, BeforeValidator(_tasks_alone, HarnessConfig | _Tasks | Text)]
+        | None
+    ) = Field(default=None, description="Tasks of lm-eval, beside the data or in place of it.")
+    examples: Number | None = Field(
+        default=None,
+        description="Texts that a language model writes for the report; up to 3 by default.",
+    )
+
+    @property
+    def harness_config(self) -> HarnessConfig | None:
+        """Where there is no data to count the samples of, `samples` is for the tasks."""
+        if self.harness is None or self.each or self.harness.samples:
+            return self.harness
+        return self.harness.model_copy(update={"samples": self.samples})
 
     @property
     def each(self) -> dict[str, Data]:
         """The sets, with the keys that they share filled in. Plain `data` has the empty name."""
         if self.sets is None:
-            return {"": self}
+            return {} if self.data is None else {"": self}
         shared = self.model_dump(include={"samples", "context", "bos"})
         return {
             n: Data(**shared | own.model_dump(exclude_none=True)) for n, own in self.sets.items()
@@ -133,7 +172,10 @@ class Evaluate(Data):
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
-        self._check_one_of("sets")
+        if self.harness is None or self.each:
+            self._check_one_of("sets")
+        elif unused := self.model_dump(exclude_defaults=True).keys() - {"harness", "samples"}:
+            raise ValueError(f"`{min(unused)}` applies to data, and there is none; remove it")
         if blank := [name for name in self.sets or () if name != name.strip()]:
             raise ValueError(f"the set's name {blank[0]!r} starts or ends with a space; remove it")
         return self

@@ -21,6 +21,9 @@ from quantlab.support.errors import InputError
 MAX_CELLS = 1000
 
 _STORAGE: Key = ("search", "storage")
+_HARNESS: Key = ("evaluate", "harness")
+"""A list there is short for its `tasks`."""
+
 _ONE_STORAGE = "a sweep's studies share one `search.storage`, so it cannot be swept."
 
 
@@ -148,7 +151,7 @@ def _in_place(value: Any, key: Key) -> Iterator[tuple[Key, Sequence[Any]]]:
         for name, inner in value.items():
             yield from _in_place(inner, (*key, name))
     elif isinstance(value, list | tuple):
-        if any(typing.get_origin(kind) in (list, tuple) for kind in kinds):
+        if key == _HARNESS or any(typing.get_origin(kind) in (list, tuple) for kind in kinds):
             for index, item in enumerate(value):
                 if isinstance(item, dict):
                     yield from _in_place(item, (*key, index))

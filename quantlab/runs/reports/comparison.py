@@ -24,6 +24,7 @@ from quantlab.runs.reports.quality import INTERVALS, quality_charts, score_cells
 from quantlab.runs.reports.reading import package_row
 from quantlab.runs.reports.sets import across_sets
 from quantlab.runs.reports.tables import Row
+from quantlab.runs.reports.texts import harness_table
 
 DIFFERS = "protocol_differs"
 
@@ -103,6 +104,8 @@ def comparison_page(title: str, rows: Sequence[Cells], keys: Sequence[str] = ())
         name = f"Protocol {protocol}" if len(groups) > 1 else "Size and quality"
         name += f", on {own[0]['set']}" if own[0].get("set") else ""
         sections[name] = _of_one_protocol(own, list(runs))
+    packages = [package_row(own) for own in runs.values()]
+    sections["Benchmarks"] = harness_table(packages, "run")
     if unscored := [row for row in rows if row["protocol"] is None and not row.get("error")]:
         sections["Not scored"] = [_variants(unscored, is_folded=False)]
     models = [plain(name) for name in {row.get("model") for row in rows} if name]

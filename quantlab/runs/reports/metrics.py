@@ -30,6 +30,7 @@ _COUNT = re.compile(
 def is_score(column: str) -> bool:
     changes = (metric.change for metric in METRICS.values() if metric.change)
     scores = {*METRICS, *OBJECTIVES, *changes, "agreement", "worse_share", "better_share"}
+    scores.add("harness")
     return _SUFFIXES.sub("", column, count=1) in scores
 
 

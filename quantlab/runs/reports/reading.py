@@ -22,6 +22,7 @@ TABLES = {
     RESULTS: ("variant", "weight_bytes"),
     filenames.LAYERS: ("name", "scheme"),
     filenames.SAMPLES: ("sample", "variant"),
+    filenames.GENERATIONS: ("sample", "prompt"),
     filenames.STEPS: ("step", "variant"),
     filenames.REPAIRS: ("op", "kind"),
     filenames.TRIALS: ("number", "origin"),
@@ -32,7 +33,7 @@ TABLES = {
 
 _TEXT = re.compile(
     r"run|variant|set|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
-    r"|recipe|prompt|calibration|revision|note|error|warnings|op|function|stage"
+    r"|recipe|prompt|calibration|revision|note|error|warnings|op|function|stage|float|quantized"
     r"|.*_hash|(?!format).*_version"
 )
 """Columns that stay text even where they look like numbers."""
@@ -59,6 +60,7 @@ class Run:
     pareto: Sequence[Row]
     sensitivity: Sequence[Row]
     recipe: str
+    generations: Sequence[Row] = ()
 
     def row(self, variant: str) -> Row:
         """Return a variant's results, or an empty row if the run has no such variant."""

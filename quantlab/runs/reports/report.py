@@ -11,6 +11,7 @@ from quantlab.runs.reports.page import render, write_page
 from quantlab.runs.reports.quality import size_and_quality
 from quantlab.runs.reports.reading import read_run
 from quantlab.runs.reports.study import fitting_steps, front_of_study, study_progress
+from quantlab.runs.reports.texts import generations, harness_table
 from quantlab.runs.reports.verdict import on_set, verdict
 from quantlab.runs.reports.worst import worst_samples
 from quantlab.support.filenames import REPORT
@@ -34,6 +35,8 @@ def report_page(folder: Path) -> str:
         "Verdict": verdict(run),
         **{f"On {name}": on_set(own) + size_and_quality(own) for name, own in sets.items() if name},
         "Size and quality": (size_and_quality(run) if "" in sets else []) + front_of_study(run),
+        "Benchmarks": harness_table(run.results),
+        "Texts": generations(run),
         "Core ML": core_ml(run),
         "Repairs": repairs(run),
         "Layers": by_layer(run),

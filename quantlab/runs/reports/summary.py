@@ -8,6 +8,7 @@ from rich.table import Table
 
 from quantlab.runs.reports.metrics import METRICS, Cells, figure, grouped, number, present
 from quantlab.runs.reports.sets import common_metric, mean_and_worst
+from quantlab.runs.reports.texts import harness_scores, with_error
 from quantlab.tasks import TASKS, FromTasks
 
 _WORST = 3
@@ -29,16 +30,20 @@ def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
         style = METRICS[common].terminal_style or METRICS[common].style
         means = (mean_and_worst(own, common)[0] for own in variants.values())
         table.add_row(f"mean {common}", *(f"{mean:{style}}" for mean in means))
+    for column, (task, metric) in harness_scores(sizes).items():
+        table.add_row(f"{task}: {metric}", *(" ".join(with_error(row, column)) for row in sizes))
     console = _console(200)
     console.print(table)
     if "samples" in (first := rows[0]):
         scored = ", ".join(
             f"{own[0]['samples']} sample(s) of {own[0]['data']}" for own in sets.values()
         )
-        intervals = "; brackets hold 95% intervals" * any(row["samples"] > 1 for row in rows)
+        intervals = "; brackets hold 95% intervals" * any(row.get("samples", 0) > 1 for row in rows)
         console.print(
             f"Scored on {scored} in {first['precision']} by {first['backend']}{intervals}."
         )
+    if harness_scores(sizes):
+        console.print("The figures after ± are lm-eval's standard errors.")
     shown = next((row for row in rows if row["variant"] == "quantized"), rows[-1])["variant"]
     if lines := _worst([s for s in samples if s["variant"] == shown and "transcript" in s]):
         console.print("\n".join(lines))

@@ -23,6 +23,7 @@ from quantlab.runs.reports.metrics import (
 from quantlab.runs.reports.page import Alert, Block, Card, Cards, Note
 from quantlab.runs.reports.reading import Run, package_row
 from quantlab.runs.reports.sets import across_sets, common_metric, mean_and_worst
+from quantlab.runs.reports.texts import harness_scores
 
 _SEARCH_BASELINES = {"allocation": "the allocation", "uniform": "the uniform plan"}
 
@@ -51,6 +52,8 @@ def _findings(run: Run) -> list[Block]:
     ours = package_row(run.results)
     if not (metrics := present([ours])):
         unmeasured = "Quality was not measured. To measure it, add evaluate to the recipe."
+        if harness_scores([ours]):
+            unmeasured = "Quality was measured by lm-eval alone; its scores are under Benchmarks."
         return [unmeasured, *_search_gains(run)]
     sentences = filter(None, (_judgement(metrics[0], ours), *_search_gains(run)))
     return [*sentences, Note(_basis(ours))]

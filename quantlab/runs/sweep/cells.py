@@ -16,14 +16,14 @@ _PATHS: Any = {
     "model": True,
     "tokenizer": True,
     "calibration": {"data", "mix"},
-    "evaluate": {"data", "sets"},
+    "evaluate": {"data", "sets", "harness", "examples"},
     "search": {"storage"},
 }
 
 
 def identity_of(experiment: Experiment) -> str:
     """A digest of a cell's recipe, its inputs' content, and the libraries that run it."""
-    sets = dict(experiment.sets)
+    sets, section = dict(experiment.sets), experiment.recipe.evaluate
     data = [sets.pop(use, None) for use in ("calibration", "search", "evaluation")]
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
@@ -31,6 +31,8 @@ def identity_of(experiment: Experiment) -> str:
         [each and (each.name, each.digest) for each in data],
         tables.version_columns(),
         *((use, each.name, each.digest) for use, each in sets.items()),
+        *experiment.harness_digests,
+        *(() if section is None or section.examples is None else [section.examples]),
     )
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantlab.support.errors import InputError, unknown
+from quantlab.tasks.preprocessors import load_generation_config
 from quantlab.tasks.speech.normalizers import language_code
-from quantlab.tasks.tokenizer import load
 
 _MULTILINGUAL_VOCABULARY = 51865
 
@@ -27,7 +27,7 @@ def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
 
     code = language_code(language)
     vocabulary = tokenizer.get_added_vocab()
-    config = load(_generation_config, "Whisper's decoding settings", name, "generation_config.json")
+    config = load_generation_config(name)
 
     def token(text: str) -> int:
         if (number := vocabulary.get(f"<|{text}|>")) is None:
@@ -52,13 +52,3 @@ def load_prompt(name: str, tokenizer: Any, language: str | None) -> Prompt:
         tuple(config.suppress_tokens or ()),
         tuple(config.begin_suppress_tokens or ()),
     )
-
-
-def _generation_config(place: str, trust_remote_code: bool, **options: str) -> Any:
-    from transformers import AutoConfig, GenerationConfig
-
-    try:
-        return GenerationConfig.from_pretrained(place, **options)
-    except OSError:  # Older checkpoints keep these settings in config.json.
-        config = AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code, **options)
-        return GenerationConfig.from_model_config(config)
