@@ -83,7 +83,8 @@ def harness_model(
 ) -> Any:
     """A language model as an `lm_eval.api.model.LM`, for `lm_eval.simple_evaluate`."""
     require_harness()
-    opening = Opening(str(path), None, tokenizer and str(tokenizer), function, precision, device)
+    named = str(tokenizer) if tokenizer else None
+    opening = Opening(str(path), None, named, function, precision, device)
     with trusting(trust_remote_code):
         return as_harness_model(opening.models()[0], Path(path).name)
 
@@ -100,7 +101,7 @@ def evaluate_harness(opening: Opening, harness: Harness) -> tuple[Row, Row | Non
             protocol = {"precision": model.precision, "backend": model.backend}
             return sizes | protocol | harness.score(text, Path(name).name)
 
-        return row(ours, opening.model), theirs and row(theirs, str(opening.reference))
+        return row(ours, opening.model), row(theirs, str(opening.reference)) if theirs else None
 
 
 def generate(

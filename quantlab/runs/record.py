@@ -110,6 +110,6 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
 
 def _plain_names(names: Iterable[str]) -> list[str]:
     """A record may come from anywhere, so it can name only what a run writes, in its folder."""
-    known = (filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)
+    known = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH]
     known += filenames.TOKENIZER
     return [n for n in names if n in known or n == f"{Path(n).stem}.mlpackage"]

@@ -31,8 +31,8 @@ class ShortExecutor(Executor):
     def _step(self, op: Op, last_reads: list[str]) -> Instruction:
         step = super()._step(op, last_reads)
         if op.type == "reshape":
-            types = self.function.type_of(op.inputs["x"][0]), op.outputs[op.output]
-            return replace(step, function=partial(_reshape, *(t.fixed_shape for t in types)))
+            before, after = self.function.type_of(op.inputs["x"][0]), op.outputs[op.output]
+            return replace(step, function=partial(_reshape, before.fixed_shape, after.fixed_shape))
         if op.type == "scaled_dot_product_attention":
             return replace(step, function=partial(_attend, step.function))
         if op.type in _BROADCASTING and len(step.bound) > 1:

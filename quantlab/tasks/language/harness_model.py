@@ -65,11 +65,11 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        pairs = [(context or [self.prefix_token_id], rest) for _, context, rest in requests]
+        pairs = [(request[1] or [self.prefix_token_id], request[2]) for request in requests]
         self._warn_if_cut([len(a) + len(b) - 1 > self.max_length for a, b in pairs])
         found = self._scores(pairs)
-        for (key, *_), score in zip(requests, found, strict=True):
-            self.cache_hook.add_partial("loglikelihood", key, score)
+        for request, score in zip(requests, found, strict=True):
+            self.cache_hook.add_partial("loglikelihood", request[0], score)
         return found
 
     def loglikelihood_rolling(
