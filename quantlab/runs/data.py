@@ -15,6 +15,7 @@ from quantlab.runtime.tensors import describe_device
 from quantlab.support.errors import warn
 from quantlab.tasks import TASKS, infer_task
 from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.data.source import HELD_OUT
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.task import Task
 
@@ -73,20 +74,26 @@ def open_data(recipe: Recipe, package: Package, writes: bool) -> RunData | None:
         if recipe.function and not recipe.evaluate:
             warn("`function` is ignored, as the recipe reads no data; all functions are quantized.")
         return None
-    name = recipe.task or infer_task(recipe.sources[0], package)
-    model = load_model(package, recipe, "fp32")
-    names = recipe.interface.names if recipe.interface else None
-    task = TASKS[name](
-        model, recipe.tokenizer, names, language=recipe.language, prompt=recipe.prompt
-    )
+    task, model = open_task(recipe, package)
     reference = task.runner(model)
     if recipe.search and recipe.search.limit:
         recipe.search.limit.check(task)
     division = _divided(task, recipe, partial(generated, recipe, task, package, writes))
     sets = recipe.evaluate.each if recipe.evaluate else {}
-    data = RunData(task, reference, division, {n: _evaluation(task, s) for n, s in sets.items()})
+    data = RunData(
+        task, reference, division, {n: _evaluation(task, s, division) for n, s in sets.items()}
+    )
     _check(data)
     return data
+
+
+def open_task(recipe: Recipe, package: Package) -> tuple[Task, Model]:
+    """The task, and the model in fp32."""
+    name = recipe.task or infer_task(recipe.sources[0], package)
+    model = load_model(package, recipe, "fp32")
+    names = recipe.interface.names if recipe.interface else None
+    options = {"language": recipe.language, "prompt": recipe.prompt}
+    return TASKS[name](model, recipe.tokenizer, names, **options), model
 
 
 def load_model(package: Package, recipe: Recipe, precision: str | None = None) -> Model:
@@ -104,13 +111,18 @@ def scored_model(package: Package, recipe: Recipe) -> Model:
 
 def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        return divide(task, recipe.calibration, recipe.search, written)
+        sets = recipe.evaluate.each.values() if recipe.evaluate else ()
+        held = [own.samples or task.search_samples for own in sets if own.data == HELD_OUT]
+        return divide(task, recipe.calibration, recipe.search, written, max(held, default=0))
     if recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
     return None
 
 
-def _evaluation(task: Task, data: Data) -> Dataset:
+def _evaluation(task: Task, data: Data, division: Division | None) -> Dataset:
+    if data.data == HELD_OUT:
+        assert division and division.held_out
+        return division.held_out
     source = replace(data.source(data.bos), needed=data.samples)
     return task.read(source, "evaluation", data.context).take(data.samples)
 
@@ -120,6 +132,8 @@ def _check(data: RunData) -> None:
         data.task.check(dataset)
     seen = [sample for dataset in data.fitted_on.values() for sample in dataset.samples]
     for name, evaluation in data.evaluations.items() if seen else ():
+        if data.division and evaluation is data.division.held_out:
+            continue
         share = data.task.overlap(seen, evaluation.samples)
         if share > data.task.tolerated_overlap:
             warn(

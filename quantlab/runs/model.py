@@ -43,7 +43,7 @@ class FloatModel:
 
 def open_float_model(file: RecipeFile) -> FloatModel:
     recipe, os, protect = file.recipe, file.recipe.target.os_number, file.recipe.quantize.protect
-    source, convert = _open(recipe)
+    source, convert = open_source(recipe)
     if convert and not file.has_first_defaults:
         check_fusing(bool(convert.fused_attention), source.os)
     file.check_parts(source.parts)
@@ -67,7 +67,7 @@ def conversion_options(recipe: Recipe) -> dict[str, Any]:
     return given | {"os": recipe.target.os_number, "task": task, "is_task_implied": not recipe.task}
 
 
-def _open(recipe: Recipe) -> tuple[Package, Convert | None]:
+def open_source(recipe: Recipe) -> tuple[Package, Convert | None]:
     """The model, and the options that it was converted with."""
     given, os = (recipe.convert or Convert()).model_dump(exclude_none=True), recipe.target.os_number
     options = {"fused_attention": given.get("fused_attention", False)} if recipe.converts else {}

@@ -29,7 +29,7 @@ from quantlab.runs.variants import fit_variants, make_fitter
 from quantlab.runs.writer import announce, writer_turn
 from quantlab.runtime.coreml import require_coreml
 from quantlab.support import filenames, progress
-from quantlab.support.errors import recorded_warnings, writing
+from quantlab.support.errors import recorded_warnings, warn, writing
 from quantlab.support.files import scratch_folder
 
 
@@ -48,9 +48,15 @@ class Result:
     samples: Sequence[Mapping[str, Any]] = ()
 
 
-def run_recipe(file: RecipeFile, out: Path, force: bool) -> Result:
-    """Running into the same folder again resumes; `force` replaces another recipe's run."""
+def run_recipe(file: RecipeFile, out: Path, force: bool, notes: Sequence[str] = ()) -> Result:
+    """Running into the same folder again resumes; `force` replaces another recipe's run.
+
+    `notes` are warnings about how the recipe was made, which the results are to carry.
+    """
     with recorded_warnings() as warnings, writing(out), ExitStack() as held:
+        for note in notes:
+            warn(note)
+
         # 1. Open the model and the data, check the recipe against them, and claim the folder.
         if file.recipe.backend == "coreml":
             require_coreml()

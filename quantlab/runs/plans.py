@@ -81,7 +81,6 @@ def _within_budget(recipe: Recipe, search: FinishedSearch) -> tuple[Choices, str
     space, trials = search.problem.goal.space, search.trials
     allocation = space.allocation(search.losses, search.problem.goal.high)
     verdict = contest(recipe, search, trials, allocation)
-    progress.say(f"Writing {verdict.reason}.")
     if verdict.winner is None:
         return allocation, verdict.reason
     best = next(trial for trial in trials if trial.number == verdict.winner)

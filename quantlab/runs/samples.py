@@ -1,4 +1,4 @@
-"""Divide a recipe's `calibration` data into samples to fit on and samples to search on."""
+"""Divide a recipe's `calibration` data into samples to fit on, to search on and to score on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,54 +10,64 @@ from quantlab.support.amounts import counted
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.mix import mixed, turns
 from quantlab.tasks.data.samples import Dataset, Sample
-from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.data.source import HELD_OUT, DataSource
 from quantlab.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Division:
     """`parts` are the samples of `calibration` again, by their source. `spare` gives up to so many
-    that are neither calibrated nor searched on."""
+    that are in no other set."""
 
     calibration: Dataset
     parts: Sequence[Dataset]
     search: Dataset | None = None
+    held_out: Dataset | None = None
     spare: Callable[[int], Sequence[Sample]] = lambda _: ()
 
 
 def divide(
-    task: Task, data: Calibration, search: SearchConfig | None, generated: Callable[[], Dataset]
+    task: Task,
+    data: Calibration,
+    search: SearchConfig | None,
+    generated: Callable[[], Dataset],
+    held: int = 0,
 ) -> Division:
     """The calibration samples of a mix lie source after source, so that any evenly spaced subset
-    follows the shares. Its search samples take turns, as a trial may stop after the first few."""
+    follows the shares. Its search samples take turns, as a trial may stop after the first few.
+    `held` samples are held out for the evaluation."""
     needed = data.samples or task.calibration_samples
     needed += (search.samples or task.search_samples) if search else 0
     sources = list(data.sources.values())
     wholes = [
         generated()
-        if s.is_generated
+        if s.is_reserved
         else task.read(replace(s, needed=needed), "calibration", data.context)
         for s in sources
     ]
     name, order = _name(wholes, data.shares), _calibration_order(task, data, search, wholes)
     parts = [whole.take(order.count(i)) for i, whole in enumerate(wholes)]
     calibration = mixed(name, parts, sorted(order)) if data.mix else parts[0]
-    if search is None:
+    if search is None and not held:
         return Division(calibration, parts)
     rests = [whole.without(calibration) for whole in wholes]
-    if not any(rest.samples for rest in rests):
-        raise InputError(
-            f"the search scores on samples that it did not calibrate on, but calibration takes all "
-            f"{len(order)} of {name}; lower `calibration.samples`, or give more data."
-        )
-    if search.limit and search.limit.needs_transcripts:
+    if search and search.limit and search.limit.needs_transcripts:
         rests = [_transcribed(task, source, data.context, calibration) for source in sources]
-    searched = _draw(name, rests, data.shares, search.samples or task.search_samples)
-    _warn_if_short(name, search.samples, len(searched.samples))
+
+    def set_aside(count: int, asked: int | None, use: str) -> Dataset:
+        drawn = _draw(name, rests, data.shares, count)
+        if not drawn.samples:
+            raise InputError(
+                f"{use} on samples that it did not calibrate on, but calibration takes all "
+                f"{len(order)} of {name}; lower `calibration.samples`, or give more data."
+            )
+        _warn_if_short(name, asked, len(drawn.samples))
+        rests[:] = [rest.without(drawn) for rest in rests]
+        return drawn
 
     def spare(count: int) -> Sequence[Sample]:
         try:
-            found = _draw(name, [rest.without(searched) for rest in rests], data.shares, count)
+            found = _draw(name, rests, data.shares, count)
         except CannotWriteError as error:
             warn(str(error))
             return ()
@@ -65,7 +75,16 @@ def divide(
             task.check(found)
         return found.samples
 
-    return Division(calibration, parts, searched, spare)
+    searched = held_out = None
+    if search:
+        searched = set_aside(
+            search.samples or task.search_samples, search.samples, "the search scores"
+        )
+    if held:
+        held_out = replace(
+            set_aside(held, held, f"`{HELD_OUT}` scores a run"), name=f"{HELD_OUT} {name}"
+        )
+    return Division(calibration, parts, searched, held_out, spare)
 
 
 def _calibration_order(

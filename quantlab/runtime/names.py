@@ -2,3 +2,4 @@
 
 PRECISIONS = ("fp32", "fp16")
 DEVICES = ("auto", "cpu", "cuda", "mps")
+COMPUTE_UNITS = ("ane", "gpu", "cpu")

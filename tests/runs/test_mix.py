@@ -114,3 +114,14 @@ def test_a_run_resumes_with_moved_sources_but_not_with_other_shares(llama_packag
     )
     with pytest.raises(quantlab.InputError, match="another calibration data"):
         run("a.txt", "c.txt")
+
+
+def test_held_out_samples_are_used_for_nothing_else():
+    data = Calibration(mix=["a30", "b30"], samples=20)
+    division = divide(Letters(), data, SEARCH, None, held=6)
+    sets = (division.calibration, division.search, division.held_out)
+    every = [*(sample for own in sets for sample in own.samples), *division.spare(99)]
+    assert len(every) == len({sample.digest for sample in every}) == 60
+    assert counts(division.held_out.samples) == {"a": 3, "b": 3}
+    with pytest.raises(quantlab.InputError, match="`held-out` scores a run on samples that"):
+        divide(Letters(), Calibration(data="a20", samples=20), None, None, held=6)

@@ -125,7 +125,7 @@ def _generated_share(recipe: Recipe) -> float:
     if (data := recipe.calibration) is None:
         return 0
     pairs = zip(data.sources.values(), data.shares, strict=True)
-    return sum(share for source, share in pairs if source.is_generated) / sum(data.shares)
+    return sum(share for source, share in pairs if source.is_reserved) / sum(data.shares)
 
 
 def _rounding_seconds(plan: Plan) -> float:

@@ -17,7 +17,7 @@ from quantlab.runs.recipe.schema import Recipe
 from quantlab.support.errors import InputError, nearest, unknown
 from quantlab.support.files import user_path
 from quantlab.support.shipped import shipped
-from quantlab.tasks.data.source import GENERATED
+from quantlab.tasks.data.source import GENERATED, HELD_OUT
 from quantlab.weights import plan
 from quantlab.weights.schemes import parse_scheme
 from quantlab.weights.sites.parts import in_part
@@ -156,7 +156,7 @@ def _resolve_path(document: Document, key: Key, names: Collection[str] = ()) -> 
         raise InputError(f"{document.origin(key)}: {value!r} is not a usable path.") from error
     # A name that is missing here must not be found in the working folder by accident.
     is_path = value.startswith((".", "~")) or path.suffix in (*PACKAGE_SUFFIXES, ".pt2")
-    if exists or is_path or (Path(value).exists() and value != GENERATED):
+    if exists or is_path or (Path(value).exists() and value not in (GENERATED, HELD_OUT)):
         parent[key[-1]] = str(path)
 
 

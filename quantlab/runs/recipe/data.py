@@ -8,13 +8,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from quantlab.runs.recipe.document import Key
 from quantlab.runs.recipe.fields import Amount, Count, Section, Text, not_a_flag
-from quantlab.tasks.data.source import GENERATED, DataSource
+from quantlab.tasks.data.source import GENERATED, HELD_OUT, DataSource
 
 Column = Text | Annotated[int, Field(ge=0)]
 Number = Annotated[int, Field(ge=0), BeforeValidator(not_a_flag)]
 Context = Annotated[Count, Field(ge=2)]
 
-_DATA = "A path, a named set, a Hugging Face data set or, for calibration, `generated`."
+_DATA = "A path, a named set, or a Hugging Face data set; also `generated`, or `held-out`."
 
 
 class _Reading(Section):
@@ -89,7 +89,7 @@ class Calibration(Data):
             ("mix", i): e.source(self.bos) for i, e in enumerate(self.mix or ())
         }
         sources = (mixed or super().sources).items()
-        return {key: replace(own, is_generated=own.data == GENERATED) for key, own in sources}
+        return {key: replace(own, is_reserved=own.data == GENERATED) for key, own in sources}
 
     @property
     def shares(self) -> list[float]:
@@ -168,7 +168,12 @@ class Evaluate(Data):
 
     @property
     def sources(self) -> dict[Key, DataSource]:
-        return {("sets", n) if n else (): own.source(own.bos) for n, own in self.each.items()}
+        return {
+            ("sets", name) if name else (): replace(
+                own.source(own.bos), is_reserved=own.data == HELD_OUT
+            )
+            for name, own in self.each.items()
+        }
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:

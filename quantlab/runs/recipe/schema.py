@@ -21,10 +21,10 @@ from quantlab.runs.recipe.fields import (
     shown_as,
 )
 from quantlab.runs.recipe.search import SearchConfig
-from quantlab.runtime.names import DEVICES, PRECISIONS
+from quantlab.runtime.names import COMPUTE_UNITS, DEVICES, PRECISIONS
 from quantlab.support.memory import parse_memory
 from quantlab.tasks import TASKS
-from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.data.source import GENERATED, HELD_OUT, DataSource
 from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.weights.sites.roles import ROLES
 
@@ -100,7 +100,7 @@ class Target(Section):
     os: Os | None = Field(
         default=None, description="The oldest OS to run on; the package's own by default."
     )
-    compute: Annotated[str, one_of("compute unit", ("ane", "gpu", "cpu"))] | None = Field(
+    compute: Annotated[str, one_of("compute unit", COMPUTE_UNITS)] | None = Field(
         default=None, description="The compute unit, which picks a search's schemes."
     )
 
@@ -272,7 +272,7 @@ class Recipe(Section):
 
     @property
     def generates(self) -> bool:
-        return any(source.is_generated for source in self.sources)
+        return any(source.data == GENERATED for source in self.sources)
 
     @property
     def model_paths(self) -> list[str]:
@@ -282,6 +282,11 @@ class Recipe(Section):
     def _has_calibration_if_needed(self) -> Self:
         if self.calibration is None and self.search is not None:
             raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
+        is_divided = self.calibration and (self.search or self.calibrated_method)
+        if not is_divided and any(source.data == HELD_OUT for source in self.sources):
+            raise ValueError(
+                f"`{HELD_OUT}` needs `calibration`, and a method or search that uses it"
+            )
         if self.search is None and any(rule.scheme is None for rule in self.quantize.rules):
             raise ValueError("a rule with `schemes` or `tie` needs a `search`; give it a `scheme`")
         if self.calibration is None and self.calibrated_method:

@@ -75,14 +75,14 @@ def layer_rows(
                 "method": method,
                 "bytes": size,
                 "bits_per_weight": 8 * size / site.layout.size,
-                "weight_sqnr_db": _sqnr_db(site, codes(site, scheme)) if scheme else None,
+                "weight_sqnr_db": sqnr_db(site, codes(site, scheme)) if scheme else None,
                 "note": "; ".join(filter(None, notes)),
             }
         )
     return rows
 
 
-def _sqnr_db(site: Site, encoded: Codes) -> float:
+def sqnr_db(site: Site, encoded: Codes) -> float:
     matrix, signal, noise = site.matrix(), 0.0, 0.0
     step = max(1, 2**18 // matrix.shape[1])
     for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):

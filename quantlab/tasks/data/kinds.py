@@ -39,7 +39,7 @@ _BY_FEATURE: dict[str, Kind] = {"Audio": "audio", "Image": "images"}
 
 def holds(source: DataSource) -> Kind:
     """A source that is nothing else counts as text, whose reader then names any fault."""
-    if source.kind == "generated":
+    if source.kind == "reserved":
         return "text"
     if source.kind == "named":
         return definition_of(source.data)["holds"]

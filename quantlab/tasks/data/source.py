@@ -16,6 +16,9 @@ Purpose = Literal["calibration", "evaluation"]
 GENERATED = "generated"
 """In a recipe's `calibration`, text that the float model writes."""
 
+HELD_OUT = "held-out"
+"""In `evaluate`, samples of the calibration's source that the run does not otherwise use."""
+
 _FILE_SUFFIXES = (
     *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
@@ -29,7 +32,8 @@ class DataSource:
     """`columns` maps fields to columns, by name, or by position from 0 in a file with no header.
     `column` is short for the field `text`. `rows` limits how many rows are read. With `bos`,
     every window of text starts with the beginning-of-text token, if the tokenizer adds one.
-    `needed` is the most samples that will be taken, so that a long text need not all be read."""
+    `needed` is the most samples that will be taken, so that a long text need not all be read.
+    If it `is_reserved`, `data` is `GENERATED` or `HELD_OUT`, and no reader takes it."""
 
     data: str
     split: str | None = None
@@ -40,17 +44,17 @@ class DataSource:
     columns: Mapping[str, str | int] | None = field(default=None, hash=False)
     bos: bool = True
     needed: int | None = None
-    is_generated: bool = False
+    is_reserved: bool = False
 
     @property
     def path(self) -> Path:
         return user_path(self.data)
 
     @property
-    def kind(self) -> Literal["generated", "named", "file", "folder", "hub"]:
-        if self.is_generated:
+    def kind(self) -> Literal["reserved", "named", "file", "folder", "hub"]:
+        if self.is_reserved:
             self.refuse_options("split", "config", "column", "columns", "streaming", "rows")
-            return "generated"
+            return "reserved"
         names = shipped("evals")
         if self.data in names:
             return "named"

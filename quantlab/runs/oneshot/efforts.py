@@ -1,0 +1,34 @@
+"""What `quantize --bits` and `--size` do at each `--effort`.
+
+Each level is a set of recipe keys. Counts are windows of text; another task's grow as its own
+defaults do, and all shrink to fit the data that is given.
+"""
+
+from typing import Any
+
+EFFORTS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "calibration": {"samples": 12},
+        "quantize": {"method": ["fisher", "tied", "gptq"]},
+        "search": {"samples": 1, "trials": 1, "probes": False},
+        "evaluate": {"samples": 2, "examples": 0},
+    },
+    "standard": {
+        "calibration": {"samples": 64},
+        "quantize": {"method": "best"},
+        "search": {"samples": 6, "trials": 8},
+        "evaluate": {"samples": 6},
+    },
+    "thorough": {
+        "calibration": {"samples": 256},
+        "quantize": {"method": "best"},
+        "search": {"samples": 16, "trials": 30},
+        "evaluate": {"samples": 16},
+    },
+}
+
+WITHOUT_DATA = [{"data": "generated", "share": 5}, {"data": "python-calibration", "share": 1}]
+"""A language model's `calibration.mix`. Real code is free, and small models write it poorly."""
+
+LONGEST_WINDOW = 512
+"""A longer window costs more for each token, and leaves fewer samples to tell plans apart."""

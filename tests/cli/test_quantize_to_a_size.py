@@ -1,0 +1,121 @@
+"""`quantlab quantize --bits` and `--size`."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from builders import build, mb, normal
+from run_files import read_csv, weight_file
+
+import quantlab
+from quantlab.runs import oneshot
+from quantlab.runs.generated import source_model
+from quantlab.runs.recipe import load_recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    """A package with no task, whose `spiky` weight rounds far worse, and ten samples for it."""
+    spiky = normal(256, 256, seed=1) * (1 + 40 * (normal(256, 256, seed=2, scale=1) > 2))
+
+    def body(x):
+        for name, weight in {"spiky": spiky, "even": normal(256, 256)}.items():
+            x = mb.linear(x=x, weight=mb.const(val=weight.astype(np.float16), name=name))
+        return x
+
+    folder = tmp_path_factory.mktemp("layers")
+    build(folder / "model.mlpackage", body, [((64, 256), "fp16")], os=18)
+    (folder / "data").mkdir()
+    for seed in range(10):
+        np.savez(folder / f"data/{seed}.npz", x=normal(64, 256, seed=10 + seed))
+    return folder
+
+
+@pytest.fixture
+def quantize(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda model, *flags: cli("quantize", model, *flags, "--out", "small.mlpackage")
+
+
+def results():
+    return read_csv(Path("small.run/results.csv"), "variant")["quantized"]
+
+
+def test_a_language_model_needs_nothing_else(quantize, llama_package, monkeypatch):
+    monkeypatch.setattr(source_model, "_ROWS", 8)
+    monkeypatch.setenv("QUANTLAB_CACHE", str(Path("cache").absolute()))
+    status, output, errors = quantize(llama_package, "--bits", 6, "--effort", "quick")
+    assert status == 0, errors
+    row = results()
+    assert 5.9 < float(row["bits_per_weight"]) <= 6
+    assert row["calibration"].startswith("generated")
+    assert row["data"].startswith("held-out generated")
+    assert "overlap" not in row["warnings"]
+    for text in (f"{float(row['kl']):.3g}"[:5], "small.run/report.html", "small.run/recipe.yaml"):
+        assert text in output
+    (written,) = Path("small.mlpackage").rglob("weight.bin")
+    assert written.read_bytes() == weight_file(Path("small.run")).read_bytes()
+    assert quantize(llama_package, "--bits", 6)[0] == 2
+
+
+@pytest.mark.slow
+def test_with_little_data_the_whole_package_fits_and_its_recipe_repeats_it(quantize, layers):
+    flags = "--size", "120kB", "--data", layers / "data", "--compute", "ANE", "--effort", "quick"
+    status, _, errors = quantize(layers / "model.mlpackage", *flags)
+    assert status == 0, errors
+    files = [file for file in Path("small.mlpackage").rglob("*") if file.is_file()]
+    assert 80_000 < sum(file.stat().st_size for file in files) <= 120_000
+    row = results()
+    assert (row["calibration_samples"], row["samples"], row["unsuited"]) == ("7", "2", "")
+    assert float(row["sqnr_db"]) > 10
+    again = quantlab.run("small.run/recipe.yaml", "again")
+    assert weight_file(again.folder).read_bytes() == weight_file(Path("small.run")).read_bytes()
+    assert again.rows["quantized"]["data_hash"] == row["data_hash"]
+
+
+@pytest.mark.slow
+def test_without_data_the_worse_weight_gets_the_bits_and_the_user_is_told(quantize, layers):
+    status, _, errors = quantize(layers / "model.mlpackage", "--bits", 5.3)
+    assert (status, "from the weights alone" in results()["warnings"]) == (0, True), errors
+    assert float(results()["bits_per_weight"]) <= 5.3
+    sizes = {n: int(r["bytes"]) for n, r in read_csv(Path("small.run/layers.csv"), "name").items()}
+    assert sizes["spiky"] > sizes["even"]
+    assert len(load_recipe("small.run/recipe.yaml").recipe.quantize.rules) == 2
+
+
+@pytest.mark.parametrize("effort", oneshot.EFFORTS)
+def test_every_effort_is_a_recipe_and_shrinks_to_any_data(effort):
+    for total in (3, 4, 10, 70, 1000):
+        keys = deepcopy(oneshot.EFFORTS[effort]) | {"model": "a/b"}
+        keys["calibration"]["data"], keys["evaluate"]["data"] = "pydoc-test", "held-out"
+        keys["search"]["budget"] = {"bits_per_weight": 4}
+        oneshot._shrink(keys, total)
+        recipe = oneshot._checked(keys).recipe
+        used = recipe.calibration.samples + recipe.search.samples + recipe.evaluate.samples
+        assert used + 3 * (recipe.search.trials > 1) <= total
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give one of --bits, --size and --scheme"),
+        ("--bits 4 --scheme int8", "give one of"),
+        ("--bits nan", "--bits is nan"),
+        ("--bits 1", "below the smallest plan"),
+        ("--size 900", "with a unit"),
+        ("--size 1kB", "below the smallest plan"),
+        ("--bits 5 --effort quik", "did you mean 'quick'"),
+        ("--bits 5 --compute npu", "unknown compute unit"),
+        ("--bits 5 --layout step", "--layout cannot apply"),
+        ("--bits 5 --data gone.txt", "gone.txt does not exist"),
+        ("--bits 5 --memory 8", "amount of memory"),
+        ("--scheme int8 --data a.txt", "--data applies only with --bits or --size"),
+    ],
+)
+def test_bad_flags_get_one_error_and_write_nothing(quantize, layers, flags, message, tmp_path):
+    status, _, errors = quantize(layers / "model.mlpackage", *flags.split())
+    assert (status, message in errors, "--set" in errors) == (2, True, False), errors
+    assert not list(tmp_path.iterdir())
