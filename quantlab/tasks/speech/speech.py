@@ -97,6 +97,8 @@ class Speech(Task):
         return measures
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
+        if "seconds" not in measures[0]:
+            return super().summarize(measures)  # Calibration samples are not transcribed.
         metrics = summarize_errors(measures)
         if "kl" in measures[0]:
             metrics |= self.criterion.summarize(measures)

@@ -207,6 +207,16 @@ def test_a_limit_on_wer_holds_on_the_written_packages(whisper, speech, tmp_path)
         quantlab.run(recipe, tmp_path / "other", overrides={"calibration.data": unlabelled})
 
 
+def test_audio_without_transcripts_is_enough_for_one_command(models, whisper, tmp_path, cli):
+    data = tiny.save_speech(tmp_path / "fit", 1, [0.5] * 3, transcript=None)
+    flags = "--bits", 9, "--data", data, "--effort", "quick", "--out", tmp_path / "small"
+    status, _, errors = cli("quantize", whisper, *flags)
+    assert status == 0, errors
+    row = read_csv(tmp_path / "small.run/results.csv", "variant")["quantized"]
+    assert (0 < float(row["kl"]) < 0.1, "wer" in row) == (True, False)
+    assert {path.stem for path in (tmp_path / "small").iterdir()} == {"encoder", "decoder"}
+
+
 def test_a_recipe_names_parts_from_elsewhere(models, whisper, speech, tmp_path):
     shutil.copytree(models["kit"]["encoder"], tmp_path / "ears.mlpackage")
     recipe = write_recipe(
