@@ -85,10 +85,14 @@ def cost_of_call(work: Callable[[], object]) -> Cost:
 
 
 def cost_of_python(*arguments: object) -> Cost:
-    """A whole Python process. Its peak starts from this one's, so call it before loading much."""
-    start = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return cost_of_process(sys.executable, *arguments)
+
+
+def cost_of_process(*words: object, log: Path = Path(os.devnull), **variables: str) -> Cost:
+    """A whole process. Its peak starts from this one's, so call it before loading much."""
+    start, command = time.perf_counter(), list(map(str, words))
+    with log.open("w") as out:
+        process = subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | variables)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
