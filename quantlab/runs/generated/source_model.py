@@ -50,12 +50,11 @@ class SourceModel:
         ends = self._model.generation_config.eos_token_id
         self.stops = set(ends if isinstance(ends, list) else [ends]) - {None}
         with silenced(), torch.inference_mode(), store.bounded(0):
-            cache = getattr(
-                self._model(torch.tensor([[0]]), use_cache=True), "past_key_values", None
-            )
-        if not hasattr(cache, "layers"):
+            outputs = self._model(torch.tensor([[0]]), use_cache=True)
+            layers = getattr(getattr(outputs, "past_key_values", None), "layers", None)
+        if not layers:
             raise CannotWriteError("its source model keeps no cache of keys and values")
-        held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+        held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         self._token_bytes = max(1, sum(t.nbytes for t in held if t is not None))
         self._sizes = [weight.numel() for weight in self._model.parameters()]
         tokens = int(max(_CACHE_BYTES, sum(self._sizes)) / self._token_bytes)
@@ -87,7 +86,7 @@ class SourceModel:
         with silenced(), torch.inference_mode(), store.bounded(room), releasing_freed(fixed + room):
             yield step
 
-    def _hold_weights(self, module: torch.nn.Module) -> None:
+    def _hold_weights(self, module: Any) -> None:
         """While a module runs, it has real tensors in place of its lazy ones."""
         lazy = {n: p for n, p in module._parameters.items() if isinstance(p, LazyTensor)}
         if lazy and not isinstance(module, torch.nn.Embedding):
@@ -104,7 +103,7 @@ class _Reserved(DynamicLayer):
     """A layer of the cache that grows in place. transformers' own copies itself at every step."""
 
     def __init__(self, first: Any, length: int) -> None:
-        vars(self).update(vars(first))
+        self.__dict__ = dict(vars(first))
         pair = first.keys, first.values
         self._whole = [t.new_empty(*t.shape[:-2], length, t.shape[-1]) for t in pair]
         self._count = 0

@@ -119,10 +119,9 @@ def open_recipe(name: str | Path) -> Document:
 
 def _keys_within(document: Document, key: Key, kind: type) -> list[Key]:
     """The keys of the items at `key`, if it holds a `kind`, which is a list or a dict."""
-    items: Any = value_at(document.data, key)
-    if type(items) is not kind:
-        return []
-    return [(*key, part) for part in (items if isinstance(items, dict) else range(len(items)))]
+    items = value_at(document.data, key)
+    parts = dict(enumerate(items)) if isinstance(items, list) else items
+    return [(*key, part) for part in parts] if isinstance(items, kind) else []
 
 
 def _data_keys(document: Document) -> list[Key]:
