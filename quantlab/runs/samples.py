@@ -77,13 +77,11 @@ def divide(
 
     searched = held_out = None
     if search:
-        searched = set_aside(
-            search.samples or task.search_samples, search.samples, "the search scores"
-        )
+        count = search.samples or task.search_samples
+        searched = set_aside(count, search.samples, "the search scores")
     if held:
-        held_out = replace(
-            set_aside(held, held, f"`{HELD_OUT}` scores a run"), name=f"{HELD_OUT} {name}"
-        )
+        held_out = set_aside(held, held, f"`{HELD_OUT}` scores a run")
+        held_out = replace(held_out, name=f"{HELD_OUT} {name}")
     return Division(calibration, parts, searched, held_out, spare)
 
 

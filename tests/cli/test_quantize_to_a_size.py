@@ -9,7 +9,10 @@ from builders import build, mb, normal
 from run_files import read_csv, weight_file
 
 import quantlab
+from quantlab.mil.read import read_package
+from quantlab.mil.write import write_package
 from quantlab.runs import oneshot
+from quantlab.runs.experiment import set_up
 from quantlab.runs.generated import source_model
 from quantlab.runs.recipe import load_recipe
 
@@ -59,6 +62,19 @@ def test_a_language_model_needs_nothing_else(quantize, llama_package, monkeypatc
     (written,) = Path("small.mlpackage").rglob("weight.bin")
     assert written.read_bytes() == weight_file(Path("small.run")).read_bytes()
     assert quantize(llama_package, "--bits", 6)[0] == 2
+
+
+def test_a_package_from_elsewhere_is_a_language_model_if_it_has_a_tokenizer(
+    llama, llama_package, tmp_path
+):
+    source = read_package(llama_package)
+    blanks = dict.fromkeys(source.metadata, "")
+    path = str(write_package(source, tmp_path / "other.mlpackage", metadata=blanks).path)
+    keys, notes = oneshot._recipe(oneshot.Request(path, 6, tokenizer=str(llama), effort="quick"))
+    with pytest.warns(quantlab.QuantlabWarning, match="has no source model"):
+        data = set_up(oneshot._checked(keys)).data.calibration
+    assert (data.name, notes) == ("pydoc-calibration (83%) + python-calibration (17%)", [])
+    assert not oneshot._is_language_model({"model": path})
 
 
 @pytest.mark.slow

@@ -40,14 +40,16 @@ def generated(recipe: Recipe, task: Task, package: Package, writes: bool) -> Dat
         writer = Writer(package, tokenizer, recipe.seed, read, writes)
         writer.window(0)
     except CannotWriteError as error:
+        in_the_mix = {source.data for source in recipe.calibration.sources.values()}
+        names = [name for name in INSTEAD if name not in in_the_mix] or INSTEAD
         warn(
-            f"{error} It is calibrated on {' and '.join(INSTEAD)} instead, which are English and "
-            "Python code alone. Give the Hugging Face model itself, or data of your own."
+            f"{error} It is calibrated on {' and '.join(names)} instead, which is far less varied. "
+            "Give the Hugging Face model itself, or data of your own."
         )
-        wholes = list(map(read, INSTEAD))
+        wholes = list(map(read, names))
         count = min(len(whole.samples) for whole in wholes)
         order = [index for index in range(len(wholes)) for _ in range(count)]
-        return mixed(" + ".join(INSTEAD), [whole.take(count) for whole in wholes], order)
+        return mixed(" + ".join(names), [whole.take(count) for whole in wholes], order)
     return _Endless(GENERATED, _Windows(writer))
 
 
