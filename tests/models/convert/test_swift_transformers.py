@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from builders import reload_with_coremltools
-from language_models import LENGTH, VOCABULARY, load_source, save_model
+from language_models import LENGTH, VOCABULARY, load_source, save_model, windows_of
+from run_files import write_recipe
 from swift_callers import SwiftTransformers
 
 import quantlab
@@ -126,3 +127,31 @@ def test_only_a_packages_own_files_are_replaced(llama, cli, tmp_path):
 def test_what_the_library_could_not_load_is_refused(options, message, llama):
     with pytest.raises(InputError, match=message):
         open_model(str(llama), **options)
+
+
+@pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+def test_one_recipe_searches_it_as_it_does_the_prefill_layout(llama, texts, tmp_path):
+    def run(layout):
+        recipe = write_recipe(
+            tmp_path / f"{layout}.yaml",
+            model=llama,
+            convert={"layout": layout, "length": LENGTH},
+            calibration={"data": texts / "calibration.txt", "samples": 8, "context": 24},
+            quantize={"method": "gptq"},
+            search={"budget": {"bits_per_weight": 7}, "trials": 1, "schemes": ["int4", "int8"]},
+            evaluate={"data": texts / "test.txt", "samples": 3},
+        )
+        return quantlab.run(recipe, tmp_path / layout)
+
+    prefill, swift = run("prefill"), run("swift-transformers")
+    assert len(swift.warnings) <= len(prefill.warnings), swift.warnings
+    for variant, key, room in (("float", "perplexity", 1e-3), ("quantized", "kl", 0.3)):
+        assert swift.rows[variant][key] == pytest.approx(prefill.rows[variant][key], rel=room)
+    assert (swift.folder / "tokenizer.json").exists()
+
+    # The score is that of the written package under the library's calls.
+    window = windows_of((texts / "test.txt").read_text())[0]
+    logits = SwiftTransformers(quantlab.load(swift.package)).logits(window[:-1].tolist(), 20)
+    scored = next(sample for sample in swift.samples if sample["variant"] == "quantized")
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits), window[1:]).item()
+    assert loss == pytest.approx(scored["nll"], rel=1e-3)
