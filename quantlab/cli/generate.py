@@ -18,9 +18,17 @@ def _finite(number: float) -> float:
     return number
 
 
+def _unicode(text: str) -> str:
+    if text.encode(errors="ignore").decode() != text:
+        raise BadParameter("it is not valid text in the terminal's encoding.")
+    return text
+
+
 def generate_command(
     model: options.ModelArgument,
-    prompt: Annotated[str, Option(help="The text to continue or, with --chat, to answer.")],
+    prompt: Annotated[
+        str, Option(help="The text to continue or, with --chat, to answer.", callback=_unicode)
+    ],
     tokens: Annotated[int, Option(min=1, help="The most tokens to write.")] = 64,
     chat: Annotated[
         bool, Option("--chat", help="Put the prompt through the tokenizer's chat template.")

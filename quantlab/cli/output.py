@@ -46,9 +46,9 @@ def checked_output(out: Path, model: str, force: bool, has_parts: bool = False) 
 def open_for_writing(model: str, out: Path, force: bool, **options: Any) -> "tuple[Package, Path]":
     """The float model, and a place that it may be written to."""
     from quantlab.mil.parts import check_no_other_packages, file_names
-    from quantlab.models.convert import SWIFT, has_parts, open_model
+    from quantlab.models.convert import PACKAGE_SUFFIXES, SWIFT, has_parts, open_model
 
-    if options.get("layout") == SWIFT and out.suffix != ".mlpackage":
+    if options.get("layout") == SWIFT and out.suffix not in PACKAGE_SUFFIXES:
         out /= "model.mlpackage"
     out = checked_output(out, model, force, has_parts(model, options.get("task")))
     package = open_model(model, **options)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.mil.package import Package
+from quantlab.mil.provenance import read_provenance
 from quantlab.models.convert import SWIFT, is_hugging_face, open_model
 from quantlab.models.convert.forecast import Sizes
 from quantlab.models.convert.source import find_source
 from quantlab.runs.evaluate import check_backend
 from quantlab.runs.memory import checked_needs, sizes_of
 from quantlab.runs.recipe.data import Evaluate
-from quantlab.runs.recipe.schema import Recipe
+from quantlab.runs.recipe.schema import InterfaceConfig, Recipe
 from quantlab.runs.reports.tables import Row, size_columns
 from quantlab.runtime.coreml import CoreMLModel
 from quantlab.runtime.model import Model
@@ -23,6 +24,7 @@ from quantlab.support.trust import trusting
 from quantlab.tasks.language.generation import Answer, answer, first_difference
 from quantlab.tasks.language.harness import Harness, as_harness_model, require_harness
 from quantlab.tasks.language.text_model import TextModel, Words, check_language_model
+from quantlab.tasks.names import Names
 from quantlab.tasks.score import is_rebuilt
 from quantlab.tasks.tokenizer import own_folder, pinned_source, tokenizer_name
 from quantlab.weights.sites.parts import survey_parts
@@ -57,13 +59,18 @@ class Opening:
         if self.backend == "coreml":
             model: Model = CoreMLModel(package, self.function, self.compute or "all", self.device)
         else:
-            model = Model(package, self.function, self.precision, self.device)
-        ours = TextModel(model, words, context=self.context)
+            model = Model(
+                package, self.function, self.precision, self.device, leading_programs=True
+            )
+        ours = TextModel(model, words, _names(package), self.context)
         if self.reference is None:
             return ours, None
         other = other or _package(self.reference, max(3, ours.length))
         function = self.function if len(other.functions) > 1 else None
-        theirs = TextModel(Model(other, function, "fp32", self.device), words, context=self.context)
+        model = Model(other, function, "fp32", self.device, leading_programs=True)
+        # The float model that a run started from has the inputs of the run's package.
+        is_source = _names(package) and _made(package)["model_hash"] == other.digest
+        theirs = TextModel(model, words, _names(package if is_source else other), self.context)
         if theirs.vocabulary != ours.vocabulary:
             raise InputError(
                 f"the reference's vocabulary, of {theirs.vocabulary}, differs from the model's, of "
@@ -143,6 +150,16 @@ def _opened(opening: Opening) -> Iterator[tuple[TextModel, TextModel | None]]:
     alike = Recipe(model=opening.model, evaluate=Evaluate(data="text"))
     with checked_needs(alike, sizes_of(survey_parts(ours.model.package)), []).applied():
         yield ours, theirs
+
+
+def _made(package: Package) -> dict[str, Any]:
+    return read_provenance(package) or {}
+
+
+def _names(package: Package) -> Names | None:
+    """The `interface` of the recipe that made a package, without which it may not be understood."""
+    section = _made(package).get("recipe", {}).get("interface")
+    return InterfaceConfig.model_validate(section).names if section else None
 
 
 def _package(name: str, length: int) -> Package:

@@ -10,7 +10,7 @@ from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports import tables
 from quantlab.search.goal import Limit
-from quantlab.support.errors import warn
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
@@ -38,7 +38,11 @@ def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> S
         return scores
     scored = [metrics["float"] for metrics in scores.metrics.values()]
     weights = max(1, experiment.partition.survey.weight_count)
-    pairs = work.pairs(data, packages, scored, weights) if data and scored else ()
+    try:
+        pairs = work.pairs(data, packages, scored, weights) if data and scored else []
+    except InputError as error:  # The scores are made, and should not be lost for this.
+        warn(f"the report has no texts, as writing them failed: {error}")
+        pairs = []
     return replace(scores, harness=work.harness_columns(packages), generations=pairs)
 
 

@@ -172,6 +172,31 @@ def test_a_report_shows_what_both_models_write(run, llama, generate, cli):
     assert not (run(examples=0).folder / "generations.csv").exists()
 
 
+def test_a_run_outlives_a_failure_to_write(run, monkeypatch):
+    def overflow(*_):
+        raise InputError("it overflows.")
+
+    monkeypatch.setattr("quantlab.runs.texts.answer", overflow)
+    assert "the report has no texts" in run().rows["quantized"]["warnings"]
+
+
+def test_a_runs_package_keeps_the_names_of_its_recipe(llama, texts, generate, cli, tmp_path):
+    def body(x):
+        rows = mb.cumsum(x=mb.gather(x=normal(VOCABULARY, 16), indices=x), axis=1)
+        return [
+            mb.linear(x=rows, weight=normal(VOCABULARY, 16, seed=i), name=f"y{i}") for i in (1, 2)
+        ]
+
+    source = build(tmp_path / "m.mlpackage", body, [((1, 12), "int32")], os=18)
+    keys = {"model": source, "tokenizer": llama, "interface": {"logits": "y2"}}
+    data = {"data": texts / "test.txt", "samples": 1}
+    result = quantlab.run(write_recipe(tmp_path / "r.yaml", **keys, evaluate=data), tmp_path / "o")
+    found = generate(result.package, "--tokens", 1, "--reference", source)
+    logits = quantlab.load(source).predict({"x": [[*encoded(PROMPT), 0, 0]]})["y2"]
+    assert found["reference"]["token_ids"] == [logits[0, len(PROMPT) - 1].argmax()]
+    assert "not valid text" in cli("generate", source, "--prompt", "\udcff")[2]
+
+
 def test_a_large_model_writes_only_what_is_asked_for(run, monkeypatch):
     monkeypatch.setattr("quantlab.runs.texts._ALWAYS_ALLOWED", 1e6)
     assert not (run().folder / "generations.csv").exists()
