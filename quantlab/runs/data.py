@@ -9,7 +9,6 @@ from quantlab.runs.generated import generated
 from quantlab.runs.recipe.data import Data
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.samples import Division, divide
-from quantlab.runtime.coreml import CoreMLModel
 from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import describe_device
 from quantlab.support.errors import warn
@@ -100,13 +99,6 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
     """At the recipe's precision, unless another is given."""
     precision = precision or recipe.precision
     return Model(package, recipe.function, precision, recipe.device, leading_programs=True)
-
-
-def scored_model(package: Package, recipe: Recipe) -> Model:
-    """As the recipe's backend runs it."""
-    if recipe.backend == "torch":
-        return load_model(package, recipe)
-    return CoreMLModel(package, recipe.function, recipe.target.compute or "all", recipe.device)
 
 
 def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from quantlab.mil.package import Package
 from quantlab.runs.advice import warn_if_poor
-from quantlab.runs.data import RunData, load_model, scored_model
+from quantlab.runs.data import RunData, load_model
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports import tables
+from quantlab.runtime.coreml import CoreMLModel
+from quantlab.runtime.model import Model
 from quantlab.search.goal import Limit
-from quantlab.support.errors import InputError, warn
+from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
 from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
@@ -33,30 +36,30 @@ class Scores:
 
 
 def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> Scores:
-    scores, work, data = _score_data(experiment, packages), experiment.text_work, experiment.data
-    if work is None:
-        return scores
-    scored = [metrics["float"] for metrics in scores.metrics.values()]
-    weights = max(1, experiment.partition.survey.weight_count)
-    try:
-        pairs = work.pairs(data, packages, scored, weights) if data and scored else []
-    except InputError as error:  # The scores are made, and should not be lost for this.
-        warn(f"the report has no texts, as writing them failed: {error}")
-        pairs = []
-    return replace(scores, harness=work.harness_columns(packages), generations=pairs)
+    recipe, data, work = experiment.recipe, experiment.data, experiment.text_work
+    inputs = data and (data.evaluation or data.calibration)
+    if data and inputs and (recipe.precision == "fp32" or data.evaluation is None):
+        written = load_model(packages["quantized"], recipe, "fp16")
+        warn_if_half_breaks(data.task.runner(written), inputs.samples[0])
+        written.release_constants()
+    if recipe.evaluate is None:
+        return Scores()
+    models, scores = _models(recipe, data, packages), Scores()
+    if data and data.evaluations:
+        scores = _score_data(experiment, data, models)
+        if work:
+            scored = [metrics["float"] for metrics in scores.metrics.values()]
+            pairs = work.pairs(data, models, scored, experiment.partition.survey.weight_count)
+            scores = replace(scores, generations=pairs)
+    return replace(scores, harness=work.harness_columns(models)) if work else scores
 
 
-def _score_data(experiment: Experiment, packages: Mapping[str, Package]) -> Scores:
-    recipe, data, search = experiment.recipe, experiment.data, experiment.search
-    if data is None or (inputs := data.evaluation or data.calibration) is None:
-        return Scores()
-    task = data.task
-    if recipe.precision == "fp32" or data.evaluation is None:
-        written = packages["quantized"]
-        warn_if_half_breaks(task.runner(load_model(written, recipe, "fp16")), inputs.samples[0])
-    if data.evaluation is None:
-        return Scores()
-    runners, metrics, samples = _runners(recipe, data, packages), {}, []
+def _score_data(experiment: Experiment, data: RunData, models: Mapping[str, Model]) -> Scores:
+    recipe, search = experiment.recipe, experiment.search
+    runner_of = cache(
+        lambda m: data.reference if m is data.reference.model else data.task.runner(m)
+    )
+    runners, metrics, samples = {name: runner_of(m) for name, m in models.items()}, {}, []
     for name in data.evaluations:
         metrics[name], own = _score_set(data, name, runners, is_search=search is not None)
         samples += own
@@ -85,15 +88,23 @@ def _score_set(
     return metrics, samples
 
 
-def _runners(recipe: Recipe, data: RunData, packages: Mapping[str, Package]) -> dict[str, Runner]:
-    """Variants that are one package share a runner, and so are scored once."""
-    known: dict[int, Runner] = {}
-    if (recipe.backend, recipe.precision) == ("torch", "fp32"):
-        known[id(packages["float"])] = data.reference
+def _models(
+    recipe: Recipe, data: RunData | None, packages: Mapping[str, Package]
+) -> dict[str, Model]:
+    """Variants that are one package share a model, and so are scored once."""
+    known: dict[Package, Model] = {}
+    if data and (recipe.backend, recipe.precision) == ("torch", "fp32"):
+        known[packages["float"]] = data.reference.model
     for package in packages.values():
-        if id(package) not in known:
-            known[id(package)] = data.task.runner(scored_model(package, recipe))
-    return {name: known[id(package)] for name, package in packages.items()}
+        if package not in known:
+            known[package] = (
+                load_model(package, recipe)
+                if recipe.backend == "torch"
+                else CoreMLModel(
+                    package, recipe.function, recipe.target.compute or "all", recipe.device
+                )
+            )
+    return {name: known[package] for name, package in packages.items()}
 
 
 def _warn_if_past(limit: Limit, metrics: Metrics) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quantlab.mil.package import Package
-from quantlab.runs.data import RunData, scored_model
+from quantlab.runs.data import RunData, load_model
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports.tables import Row
+from quantlab.runtime.model import Model
 from quantlab.support import progress
-from quantlab.support.errors import InputError
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks.language.generation import Answer, answer, first_difference, printable
 from quantlab.tasks.language.harness import Harness, load_harness
 from quantlab.tasks.language.text_model import TextModel, Words, check_language_model
@@ -34,41 +35,41 @@ class TextWork:
     words: Words
     harness: Harness | None
 
-    def harness_columns(self, packages: Mapping[str, Package]) -> dict[str, Metrics]:
-        """By variant. Those that are one package are run once, and the search's own not at all."""
-        scores: dict[int, Metrics] = {}
-        for name, package in packages.items():
-            if self.harness and name not in _OF_THE_SEARCH and id(package) not in scores:
-                scores[id(package)] = self.harness.score(self.model(package), name)
-        return {name: scores[id(own)] for name, own in packages.items() if id(own) in scores}
+    def harness_columns(self, models: Mapping[str, Model]) -> dict[str, Metrics]:
+        """By variant. Those that are one model are run once, and the search's own not at all."""
+        scores: dict[Model, Metrics] = {}
+        for name, model in models.items():
+            if self.harness and name not in _OF_THE_SEARCH and model not in scores:
+                scores[model] = self.harness.score(self.text_model(model), name)
+                model.release_constants()
+        return {name: scores[model] for name, model in models.items() if model in scores}
 
     def pairs(
-        self,
-        data: RunData,
-        packages: Mapping[str, Package],
-        scored: Sequence[Row],
-        weights: int,
+        self, data: RunData, models: Mapping[str, Model], scored: Sequence[Row], weights: int
     ) -> list[Row]:
         """The rows of `generations.csv`. `scored` has one variant's metrics on each set."""
         asked = self.recipe.evaluate.examples if self.recipe.evaluate else 0
         size = max(1, min(_TOKENS, *(row["context"] // 4 for row in scored)))
         share = _SHARE_OF_SCORING * sum(row["tokens"] for row in scored)
-        allowed = 0 if is_rebuilt(packages["float"]) else max(share, _ALWAYS_ALLOWED / weights)
+        allowed = max(share, _ALWAYS_ALLOWED / max(weights, 1))
+        allowed *= not is_rebuilt(models["float"].package)
 
         def count(step_positions: int) -> int:
             return min(_PAIRS, int(allowed / (size * step_positions))) if asked is None else asked
 
         if not count(_STEP_POSITIONS):
             return []
-        data.reference.model.release_constants()
-        theirs = self.model(packages["float"])
-        if not (prompts := _prompts(data, count(max(_STEP_POSITIONS, theirs.fewest_positions)))):
+        try:
+            theirs = self.text_model(models["float"])
+            prompts = _prompts(data, count(max(_STEP_POSITIONS, theirs.fewest_positions)))
+            return _pairs(self.text_model(models["quantized"]), theirs, prompts, size)
+        except InputError as error:  # The scores are made, and should not be lost for this.
+            warn(f"the report has no texts, as writing them failed: {error}")
             return []
-        return _pairs(self.model(packages["quantized"]), theirs, prompts, size)
 
-    def model(self, package: Package) -> TextModel:
+    def text_model(self, model: Model) -> TextModel:
         names = self.recipe.interface.names if self.recipe.interface else None
-        return TextModel(scored_model(package, self.recipe), self.words, names)
+        return TextModel(model, self.words, names)
 
 
 def open_text_work(recipe: Recipe, package: Package, data: RunData | None) -> TextWork | None:
@@ -86,7 +87,8 @@ def open_text_work(recipe: Recipe, package: Package, data: RunData | None) -> Te
         return None
     work = TextWork(recipe, Words(tokenizer_name(package, recipe.tokenizer)), harness)
     if data is None:
-        work.model(package)  # No task has found out yet whether it can be fed.
+        # No task has found out yet whether the model can be fed.
+        work.text_model(load_model(package, recipe))
     return work
 
 
