@@ -1,6 +1,6 @@
-"""An op for many positions at once. A value that varies has the positions on a new first axis.
+"""An op for many calls at once. A value that varies has the calls on a new first axis.
 
-Products put the positions among their rows, so that a weight or a cache is read once for all.
+Products put the calls among their rows, so that a weight or a cache is read once for all.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +15,7 @@ from quantlab.mil.program import Function
 from quantlab.runtime.cache_writes import UnbatchableError, with_rank
 from quantlab.runtime.executor import Instruction
 from quantlab.runtime.ops import activations, elementwise, norms, ops_of, reductions, shapes
+from quantlab.runtime.ops.linear import linear
 from quantlab.runtime.signatures import Adapter, as_is, as_sequence
 
 _ELEMENTWISE = ops_of(elementwise)
@@ -59,8 +60,9 @@ def batched(step: Instruction, function: Function, varying: Collection[str]) -> 
         return adapted(aligned, kernel if len(moving) == 2 else partial(_matmul, moving == {"x"}))
     if op.type in ("conv", "conv_transpose") and moving == {"x"}:
         batch = (shapes_of["x"] or (1,))[0] or 1
+        own = _pointwise if _is_pointwise(step, shapes_of["weight"]) else kernel
         return adapted(
-            lambda v: v[0].flatten(0, 1), lambda **given: kernel(**given).unflatten(0, (-1, batch))
+            lambda v: v[0].flatten(0, 1), lambda **given: own(**given).unflatten(0, (-1, batch))
         )
     if op.type == "scaled_dot_product_attention" and moving == {"query", "attn_mask"} & set(ranks):
         return adapted(aligned, partial(_attend, kernel))
@@ -70,6 +72,18 @@ def batched(step: Instruction, function: Function, varying: Collection[str]) -> 
     if op.type in _MAPPED:
         return _lifted(step, varying, lambda call, tensors: torch.vmap(call)(*tensors))
     return _one_by_one(step, varying)
+
+
+def _is_pointwise(step: Instruction, weight: Sequence[int | None] | None) -> bool:
+    options = step.fixed
+    is_padded = options.get("pad_type") == "custom" and any(options.get("pad") or ())
+    sizes = {*(weight or ())[2:], *(options.get("strides") or ()), options.get("groups", 1)}
+    return step.op.type == "conv" and sizes == {1} and not is_padded
+
+
+def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+    """As a convolution, many images of one pixel are several times slower."""
+    return linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
 
 
 def _softmax(x: Tensor, axis: int = -1) -> Tensor:

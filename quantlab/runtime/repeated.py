@@ -5,18 +5,15 @@ from typing import Any
 
 from quantlab.runtime.executor import Executor, Watchers, Weights
 from quantlab.runtime.graph import downstream, part_of, reads
-from quantlab.runtime.model import Model
 
 Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
 class Repeated:
-    """Ops that read only the inputs `fixed` run once for all calls. A pipeline is run whole."""
+    """Ops that read only the inputs `fixed` run once for all calls."""
 
-    def __init__(self, model: Model, fixed: Collection[str]) -> None:
-        self._model = model
-        is_split = fixed and len(model.executors) == 1 and not model.runs_whole
-        self._split = _split(model.executors[0], fixed) if is_split else None
+    def __init__(self, executor: Executor, fixed: Collection[str]) -> None:
+        self._once, self._each = _split(executor, fixed) if fixed else (None, executor)
 
     def start(
         self,
@@ -25,11 +22,9 @@ class Repeated:
         watchers: Watchers | None = None,
     ) -> Call:
         """A function from the other inputs to the outputs."""
-        if self._split is None:
-            return lambda values: self._model.forward({**values, **fixed}, weights, watchers)
-        once, each = self._split
-        known = {**fixed, **once.start(fixed, weights, watchers).finish()}
-        return lambda values: each.start({**values, **known}, weights, watchers).finish()
+        shared = self._once.start(fixed, weights, watchers).finish() if self._once else {}
+        known = {**fixed, **shared}
+        return lambda values: self._each.start({**values, **known}, weights, watchers).finish()
 
 
 def _split(plain: Executor, fixed: Collection[str]) -> tuple[Executor, Executor]:

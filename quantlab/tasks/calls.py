@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from quantlab.mil.program import Function
 from quantlab.runtime.features import Shape, Shapes
+from quantlab.runtime.graph import MIXERS, downstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 
@@ -26,6 +28,25 @@ def fitting_shape(shapes: Shapes, length: int) -> Shape:
         return min(fitting, key=lambda shape: int(np.prod(shape)))
     *batch, (shortest, _) = shapes.ranges or ((1, 1), (1, None))
     return (*(max(least, 1) for least, _ in batch), max(shortest, length))
+
+
+def input_shape(model: Model, name: str) -> Shape:
+    return model.input_shapes(name).default or tuple(s or 1 for s in model.inputs[name].shape or ())
+
+
+def table_shapes(function: Function, name: str) -> list[Shape]:
+    """The shapes of the float tables in which an input is looked up."""
+    reached = downstream(function, [name], stop=(*MIXERS, "gather"))
+    lookups = (op for op in function.ops if op.type == "gather")
+    tables = [
+        function.type_of(op.inputs["x"][0]) for op in lookups if op.argument("indices") in reached
+    ]
+    floats = (t.shape for t in tables if t.dtype.is_float and t.shape and t.shape[0])
+    return [tuple(size or 1 for size in shape) for shape in floats]
+
+
+def table_rows(function: Function, name: str) -> list[int]:
+    return [shape[0] for shape in table_shapes(function, name)]
 
 
 def needed_inputs(model: Model) -> list[str]:

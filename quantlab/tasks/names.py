@@ -20,6 +20,9 @@ MASK_KINDS: Mapping[str, tuple[float, float]] = {
 current position's slot. The other kinds select every slot that the position attends to."""
 
 
+_LATER_KEYS = ("split_logits", "rings", "windows", "constants", "parts")
+
+
 @dataclass(frozen=True)
 class Names:
     """Any name that is left out is inferred from the graph."""
@@ -30,11 +33,28 @@ class Names:
     lengths: Sequence[str] = ()
     masks: Mapping[str, str] = field(default_factory=dict)
     caches: Mapping[str, str] = field(default_factory=dict)
+    split_logits: Sequence[str] = ()
+    rings: Mapping[str, int] = field(default_factory=dict)
+    windows: Mapping[str, int] = field(default_factory=dict)
+    constants: Mapping[str, float] = field(default_factory=dict)
+    parts: Sequence[str] = ()
 
-    def check(self, model: "Model") -> None:
-        for name in (self.tokens, *self.positions, *self.lengths, *self.masks, *self.caches):
-            if name is not None and name not in model.inputs:
-                raise unknown("input in `interface`", name, model.inputs)
-        for name in (self.logits, *self.caches.values()):
-            if name is not None and name not in model.outputs:
-                raise unknown("output in `interface`", name, model.outputs)
+    def __repr__(self) -> str:
+        """Samples' digests cover this, so a later key that is not used must leave it alone."""
+        shown = (pair for pair in vars(self).items() if pair[1] or pair[0] not in _LATER_KEYS)
+        return f"Names({', '.join(f'{key}={value!r}' for key, value in shown)})"
+
+    def says_what_fills(self, name: str) -> bool:
+        return name in (*self.positions, *self.lengths, *self.masks, *self.rings, *self.constants)
+
+    def check(self, *models: "Model") -> None:
+        """`models` are the parts of one model."""
+        inputs = {name: None for model in models for name in model.inputs}
+        outputs = {name: None for model in models for name in model.outputs}
+        described = (*self.positions, *self.lengths, *self.masks, *self.rings, *self.constants)
+        for name in (self.tokens, *described, *self.windows, *self.caches):
+            if name is not None and name not in inputs:
+                raise unknown("input in `interface`", name, inputs)
+        for name in (self.logits, *self.split_logits, *self.caches.values()):
+            if name is not None and name not in outputs:
+                raise unknown("output in `interface`", name, outputs)

@@ -1,8 +1,9 @@
-"""Running a window of tokens through a decoder that takes one token a call."""
+"""Running tokens through any decoder that an `Interface` describes."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,211 +11,263 @@ import torch
 from torch import Tensor
 
 from quantlab.mil.program import Op
-from quantlab.runtime.batching import BatchedExecutor, batch_positions
-from quantlab.runtime.cache_writes import UnbatchableError
 from quantlab.runtime.executor import Watchers, Weights
+from quantlab.runtime.graph import downstream
 from quantlab.runtime.model import Model
-from quantlab.runtime.repeated import Repeated
+from quantlab.runtime.store import kept
 from quantlab.runtime.tensors import to_tensor
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.runner import Outputs, Recorder, Rows, record_together
-from quantlab.tasks.step_interface import StepInterface, slot_axis
-from quantlab.tasks.step_masks import input_shape, zero_inputs
+from quantlab.tasks.data.samples import Padding, Sample
+from quantlab.tasks.decoding.feeds import Call, Link
+from quantlab.tasks.decoding.interface import Interface
+from quantlab.tasks.decoding.stage import BatchedStage, Stage, Values
+from quantlab.tasks.runner import Recorder, Rows, record_together
 
-_TOLERANCE = 1e-3
-"""Of the logits' range. Sums taken in another order differ by a hundredth of this or less."""
-
-TokensOf = Callable[[Sample], np.ndarray]
+Text = Sequence[int] | np.ndarray
 
 Given = Mapping[str, Tensor]
-"""The values of an interface's `given` inputs."""
+"""The values of an interface's `Given` inputs."""
 
-Stepper = Callable[[int, int], Tensor]
-"""From the next token and its position to the logits that follow it."""
+Feeder = Callable[[Text], Tensor]
+"""From the next tokens of a sequence to the logits that follow the last of them."""
 
 
-class SteppedDecoder:
-    """A call for each token, as a device makes them. Its one output is named `logits`."""
+class Decoder:
+    """It makes a real call after another, as a device does, until `batch` lets it make them at
+    once. `why_stepped` is then a clause that says why it cannot, for a warning."""
 
-    def __init__(self, model: Model, interface: StepInterface, tokens_of: TokensOf) -> None:
-        self.model = model
-        self.executors = model.executors
-        self._interface = interface
-        self._tokens_of = tokens_of
-        self._repeated = Repeated(model, interface.given)
+    def __init__(self, model: Model, interface: Interface) -> None:
+        self.model, self.interface = model, interface
+        self.length, self.vocabulary = interface.length, interface.vocabulary
+        links = [f for p in interface.parts for f in p.feeds.values() if isinstance(f, Link)]
+        wanted = [*([link.output] for link in links), list(interface.logits.pieces)]
+        self._stages = []
+        for part, results in zip(interface.parts, wanted, strict=True):
+            own = model.parts[part.name] if part.name else model
+            is_other = part.name and part.function != own.function
+            self._stages.append(Stage(own.with_function(str(part.function)) if is_other else own, part, results))
+        self.executors = [executor for stage in self._stages for executor in stage.model.executors]
+        self._batched: list[BatchedStage] = []
+        self.why_stepped: str | None = None
 
-    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        tokens = self._tokens_of(sample)
-        return {"logits": self.logits(tokens, range(len(tokens)), weights)}
+    def batch(self) -> None:
+        """Raises `UnbatchableError` if a graph uses its caches in an unknown way."""
+        self._batched = self._batched or [s.batched(self.interface.kept) for s in self._stages]
 
     def logits(
-        self,
-        tokens: np.ndarray,
-        positions: Sequence[int],
-        weights: Weights | None = None,
-        given: Given | None = None,
+        self, tokens: Text, weights: Weights | None = None, given: Given | None = None
+    ) -> Tensor | Rows:
+        """[tokens, vocabulary]. Row i predicts the token after `tokens[i]`."""
+        padded, starts = self._cut(tokens)
+        if self._is_one_call(starts):
+            results, call = [padded[0]], (0, padded.shape[1])
+            for stage in self._stages:
+                values = {**stage.empty_caches(), **stage.inputs(results[0], call), **(given or {})}
+                results = stage.once(values, weights)
+            return self._joined([result[None] for result in results])[: len(tokens)]
+        run = self.at_once if self._is_batched(padded.numel()) else self.in_turn
+        return Rows(len(tokens), partial(_first_rows, run(padded, starts, weights, given), len(tokens)))
+
+    def in_turn(
+        self, tokens: Tensor, starts: Sequence[int], weights: Weights | None, given: Given | None
     ) -> Rows:
-        """[positions, vocabulary]"""
-        rows = list(map(self.stepper(weights, given=given), tokens.tolist(), positions))
+        """The logits of real calls. `tokens` is [calls, count]."""
+        step, caches, rows = self._stepper(weights, given), self._empty_caches(), list[Tensor]()
+        for own, start in zip(tokens, starts, strict=True):
+            logits, caches = step(own, start, caches)
+            rows += logits
         return Rows(len(rows), lambda part: torch.stack(rows[part]))
+
+    def at_once(
+        self, tokens: Tensor, starts: Sequence[int], weights: Weights | None, given: Given | None
+    ) -> Rows:
+        """The same from batched calls. The last part's head runs only for the rows asked for."""
+        carried, count = tokens, tokens.shape[1]
+        for stage in self._batched:
+            inputs = {**stage.inputs(carried, starts, count), **(given or {})}
+            hidden = stage.body.start(inputs, weights).finish()
+            if stage is not self._batched[-1]:
+                (carried,) = stage.tail.start(hidden, weights).finish().values()
+        each = 1 if self.interface.parts[-1].takes_one else count
+
+        def compute(rows: slice) -> Tensor:
+            first, stop, _ = rows.indices(tokens.numel())
+            calls = slice(first // each, -(-stop // each))
+            own = {n: v[calls] if n in stage.varying else v for n, v in hidden.items()}
+            logits = self._joined(list(stage.tail.start(own, weights).finish().values()))
+            return logits[first % each :][: stop - first]
+
+        return Rows(tokens.numel(), compute)
+
+    def start(self, weights: Weights | None = None, given: Given | None = None) -> Feeder:
+        """A new sequence. Tokens that do not fill a call are padded, and sent again next time."""
+        interface, step = self.interface, self._stepper(weights, given)
+        # A call that is made again must find the caches as they were, and a real state is not.
+        is_undoable = not any(stage.is_opaque and stage.model.states for stage in self._stages)
+        resumes = interface.resumes and (is_undoable or interface.counts[0] == 1)
+        seen, done, caches = list[int](), 0, self._empty_caches()
+
+        def feed(tokens: Text) -> Tensor:
+            nonlocal done, caches
+            self._check_fits(len(seen) + len(tokens) if len(tokens) else 0)
+            seen.extend(map(int, tokens))
+            if not resumes:
+                done, caches = 0, self._empty_caches()
+            while True:
+                left = len(seen) - done
+                fitting = bisect_right(interface.counts, left) if interface.resumes else 0
+                count = interface.counts[fitting - 1] if fitting else interface.count_for(left)
+                logits, after = step(self._padded(seen[done : done + count], count), done, caches)
+                if count <= left:
+                    done, caches = done + count, after
+                if count >= left:
+                    return logits[left - 1].clone()
+
+        return feed
 
     def record_ops(
         self,
         samples: Sequence[Sample],
+        texts: Sequence[Text],
         ops: Collection[Op],
         record: Recorder,
         weights: Weights | None = None,
         given: Sequence[Given] = (),
     ) -> Iterator[set[Op]]:
-        """Each step needs all layers of the one before, so all ops are yielded at the end."""
-        for sample, own in zip_longest(samples, given):
-            step = self.stepper(weights, {op: partial(record, op, sample) for op in ops}, given=own)
+        """Like `Runner.record_ops`, for each sample's tokens."""
+        given = given or [{}] * len(samples)
+        cuts = [self._cut(text) for text in texts]
+        if given[0]:
+            by_token = downstream(self.executors[0].function, [self.interface.tokens])
+            record = partial(_record_unpadded_frames, record, by_token)
+        is_single = all(self._is_one_call(starts) for _, starts in cuts)
+        if not is_single and not self._is_batched(max(tokens.numel() for tokens, _ in cuts)):
+            yield from self._record_in_turn(samples, texts, ops, record, weights, given)
+            return
+        padded = [_with_padding(s, len(t), c[0].numel()) for s, t, c in zip(samples, texts, cuts, strict=True)]
+        carried = [tokens for tokens, _ in cuts]
+        for index, stage in enumerate(self._stages):
+            values = []
+            for own, (tokens, starts), known in zip(carried, cuts, given, strict=True):
+                if is_single:
+                    inputs = stage.empty_caches() | stage.inputs(own, (0, tokens.shape[1]))
+                else:
+                    inputs = self._batched[index].inputs(own, starts, tokens.shape[1])
+                values.append({**inputs, **known})
+            executors = stage.executors if is_single else self._batched[index].executors
+            goes_on = stage is not self._stages[-1]
+            carried.clear()
+            yield from record_together(executors, values, padded, ops, record, weights, finish=goes_on)
+            if goes_on:
+                carried = [kept(outputs[stage.results[0]]) for outputs in values]
+                stage.model.release_constants()
+
+    def release_constants(self) -> None:
+        for executor in self.executors:
+            executor.release_constants()
+
+    def _record_in_turn(
+        self,
+        samples: Sequence[Sample],
+        texts: Sequence[Text],
+        ops: Collection[Op],
+        record: Recorder,
+        weights: Weights | None,
+        given: Sequence[Given],
+    ) -> Iterator[set[Op]]:
+        """Each call needs all layers of the one before, so all ops are yielded at the end."""
+        current: list[Sample] = []
+        watchers = {op: partial(lambda op, own: record(op, current[0], own), op) for op in ops}
+        for sample, text, known in zip(samples, texts, given, strict=True):
             with torch.no_grad():
-                for position, token in enumerate(self._tokens_of(sample).tolist()):
-                    step(token, position)
-        self.model.release_constants()
+                step, caches = self._stepper(weights, known, watchers), self._empty_caches()
+                current[:] = [sample]
+                for tokens, start in zip(*self._cut(text), strict=True):
+                    current[:] = [_with_padding(sample, len(text) - start, len(tokens))]
+                    _, caches = step(tokens, start, caches)
+        self.release_constants()
         yield set(ops)
 
-    def stepper(
-        self,
-        weights: Weights | None = None,
-        watchers: Watchers | None = None,
-        *,
-        given: Given | None = None,
-    ) -> Stepper:
-        """The real steps of one sequence, from empty caches."""
-        values, call = self._first_values(), self._repeated.start(given or {}, weights, watchers)
-        caches = [(n, o, slot_axis(self.model, n, o)) for n, o in self._interface.caches.items()]
+    def _stepper(
+        self, weights: Weights | None, given: Given | None, watchers: Watchers | None = None
+    ) -> Callable[[Tensor, int, list[Values]], tuple[Tensor, list[Values]]]:
+        """From a call's tokens, its position and each part's caches, to logits and new caches."""
+        steps = [stage.stepper(given or {}, weights, watchers) for stage in self._stages]
 
-        def step(token: int, position: int) -> Tensor:
-            now = self._by_position(np.array([token]), [position])
-            outputs = call(values | {name: value[0] for name, value in now.items()})
-            for name, output, axis in caches:
-                new = outputs[output]
-                if axis is not None:
-                    slot = position % values[name].shape[axis]
-                    new = values[name].slice_scatter(new, axis, slot, slot + 1)
-                values[name] = new
-            return outputs[self._interface.logits].flatten()
+        def step(tokens: Tensor, start: int, caches: list[Values]) -> tuple[Tensor, list[Values]]:
+            results, renewed, count = [tokens], [], len(tokens)
+            for stage, run, own in zip(self._stages, steps, caches, strict=True):
+                each = 1 if stage.part.takes_one else count
+                calls: list[Call] = [(start + first, each) for first in range(0, count, each)]
+                outputs = [run(x, call, own) for x, call in zip(results[0].reshape(len(calls), -1), calls, strict=True)]
+                results = [torch.stack(pieces) for pieces in zip(*(o[0] for o in outputs), strict=True)]
+                renewed.append(outputs[-1][1])
+            return self._joined(results), renewed
 
         return step
 
-    def _first_values(self) -> dict[str, Any]:
-        """Empty caches, and the defaults of optional inputs that are not caches."""
-        return zero_inputs(self.model) | {
-            name: to_tensor(feature.accept(None), self.model.device)
-            for name, feature in self.model.input_features.items()
-            if feature.default is not None and name not in self._interface.caches
-        }
+    def _joined(self, pieces: Sequence[Tensor]) -> Tensor:
+        """[tokens, vocabulary], from each piece of the logits as [calls, *its own shape]."""
+        rows = [
+            piece.flatten(1) if axis is None else piece.movedim(axis + 1, 1).flatten(0, 1).flatten(1)
+            for piece, axis in zip(pieces, self.interface.logits.pieces.values(), strict=True)
+        ]
+        logits = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        if self.interface.logits.are_shares:
+            return logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+        return logits
 
-    def _by_position(self, tokens: np.ndarray, positions: Sequence[int]) -> dict[str, Tensor]:
-        """The inputs that change, with the positions on a new first axis."""
-        interface, device = self._interface, self.model.device
-        at = torch.tensor(positions, dtype=torch.int32, device=device)
-        values = {name: at + first for name, first in interface.counters.items()}
-        values[interface.tokens] = to_tensor(tokens, device)
-        shaped = {n: v.reshape(-1, *input_shape(self.model, n)) for n, v in values.items()}
-        return shaped | {name: mask.at(at) for name, mask in interface.masks.items()}
+    def _empty_caches(self) -> list[Values]:
+        return [stage.empty_caches() for stage in self._stages]
 
+    def _cut(self, tokens: Text) -> tuple[Tensor, range]:
+        """A known text as [calls, count], and the position of each call."""
+        self._check_fits(len(tokens))
+        count = self.interface.count_for(len(tokens))
+        starts = range(0, len(tokens), count)
+        return self._padded(tokens, count * len(starts)).reshape(-1, count), starts
 
-class BatchedDecoder(SteppedDecoder):
-    """All positions at once. Making one raises `UnbatchableError` for an unknown pattern."""
+    def _padded(self, tokens: Text, count: int) -> Tensor:
+        """The model is causal, so padding at the end changes nothing before it."""
+        padded = np.pad(np.asarray(tokens, np.int32), (0, count - len(tokens)), mode="edge")
+        return to_tensor(padded, self.model.device)
 
-    def __init__(self, model: Model, interface: StepInterface, tokens_of: TokensOf) -> None:
-        super().__init__(model, interface, tokens_of)
-        if len(model.executors) > 1:
-            raise UnbatchableError("it is a pipeline")
-        plain = model.executors[0]
-        batching = batch_positions(
-            plain.function,
-            tokens=interface.tokens,
-            by_position=[*interface.counters, *interface.masks],
-            caches=[*interface.caches, *model.states],
-            logits=interface.logits,
-            window=interface.length,
-            fuse=model.precision == "fp32",
-        )
-        self._varying = batching.varying
-        self._body = BatchedExecutor(batching.body, batching, plain)
-        self._tail = BatchedExecutor(batching.tail, batching, plain)
+    def _is_one_call(self, starts: Sequence[int]) -> bool:
+        return len(starts) == 1 and not any(part.takes_one for part in self.interface.parts)
 
-    def logits(
-        self,
-        tokens: np.ndarray,
-        positions: Sequence[int],
-        weights: Weights | None = None,
-        given: Given | None = None,
-    ) -> Rows:
-        inputs = {**self._first_values(), **self._by_position(tokens, positions), **(given or {})}
-        hidden = self._body.start(inputs, weights).finish()
+    def _is_batched(self, total: int) -> bool:
+        """Warns if it is not, unless real calls are what was asked for."""
+        most, why = self.interface.kept, self.why_stepped
+        if self._batched and total <= most:
+            return True
+        if self._batched:
+            why = f"a cache of {most} slots is used again within one window"
+        if why:
+            count = self.interface.count_for(total)
+            warn(
+                f"the positions of this model cannot be batched, as {why}. It is run "
+                f"{'one token' if count == 1 else f'{count} tokens'} at a time, which is slow; a "
+                "shorter `context` helps."
+            )
+        return False
 
-        def compute(rows: slice) -> Tensor:
-            part = {n: v[rows] if n in self._varying else v for n, v in hidden.items()}
-            logits = self._tail.start(part, weights).finish()[self._interface.logits]
-            return logits.reshape(len(logits), -1)
-
-        return Rows(len(tokens), compute)
-
-    def record_ops(
-        self,
-        samples: Sequence[Sample],
-        ops: Collection[Op],
-        record: Recorder,
-        weights: Weights | None = None,
-        given: Sequence[Given] = (),
-    ) -> Iterator[set[Op]]:
-        texts = map(self._tokens_of, samples)
-        values = [self._first_values() | self._by_position(t, range(len(t))) for t in texts]
-        for inputs, own in zip(values, given, strict=False):
-            inputs |= own
-        return record_together([self._body, self._tail], values, samples, ops, record, weights)
+    def _check_fits(self, count: int) -> None:
+        if not 0 < count <= self.length:
+            raise InputError(
+                f"{self.model.package.path.name} takes 1 to {self.length} tokens, not {count}."
+            )
 
 
-def decoder(model: Model, interface: StepInterface, tokens_of: TokensOf) -> SteppedDecoder:
-    """Batched if that gives what real steps give; else stepped, with a warning."""
-    if model.runs_whole:
-        return SteppedDecoder(model, interface, tokens_of)
-    try:
-        batched = BatchedDecoder(model, interface, tokens_of)
-        if model.precision == "fp32":
-            _check(batched, interface, tokens_of)
-        else:
-            # Rounding would amplify the last bits, in which the two may differ.
-            exact = Model(model.package, model.function, "fp32", model.device.type)
-            _check(BatchedDecoder(exact, interface, tokens_of), interface, tokens_of)
-    except UnbatchableError as error:
-        warn(
-            f"the positions of this model cannot be batched, as {error}. It is run one token at "
-            "a time, which is right but slow; a shorter `context` helps."
-        )
-        return SteppedDecoder(model, interface, tokens_of)
-    finally:
-        model.release_constants()
-    return batched
+def _first_rows(rows: Rows, count: int, part: slice) -> Tensor:
+    return rows[slice(*part.indices(count))]
 
 
-def _check(batched: BatchedDecoder, interface: StepInterface, tokens_of: TokensOf) -> None:
-    """A few steps from all over the window. The slots between them stay empty in both runs."""
-    last = interface.length - 1
-    positions = sorted({0, 1, min(2, last), last // 2, last})
-    model, generator = batched.model, np.random.default_rng(0)
-    tokens = generator.integers(interface.vocabulary, size=len(positions))
-    given = {
-        name: to_tensor(generator.standard_normal(input_shape(model, name), "f"), model.device)
-        for name in interface.given
-    }
-    with torch.no_grad():
-        try:
-            actual = batched.logits(tokens, positions, given=given)[:]
-        except UnbatchableError:
-            raise
-        except InputError as error:
-            raise UnbatchableError(str(error).rstrip(".")) from error
-        expected = SteppedDecoder(model, interface, tokens_of).logits(
-            tokens, positions, given=given
-        )[:]
-    # A model may rule a token out with a huge negative logit, which must not set the scale.
-    scale = (expected.amax(1) - expected.median(1).values).max().item()
-    if not torch.allclose(actual, expected, rtol=1e-5, atol=_TOLERANCE * scale):
-        raise UnbatchableError("batching gives other logits than real steps do")
+def _with_padding(sample: Sample, real: int, length: int) -> Sample:
+    return replace(sample, padding=Padding(real, length) if real < length else None)
+
+
+def _record_unpadded_frames(
+    record: Recorder, by_token: Collection[str], op: Op, sample: Sample, values: Mapping[str, Any]
+) -> None:
+    """The tokens' padding does not apply to what is computed from the encoder alone."""
+    record(op, sample if op.output in by_token else replace(sample, padding=None), values)

@@ -1,0 +1,136 @@
+"""Opening a decoder, with the checks that need its weights. Costly verdicts are cached."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantlab.runtime.cache_writes import UnbatchableError
+from quantlab.runtime.model import Model
+from quantlab.runtime.tensors import to_tensor
+from quantlab.support.cache import cached, fingerprint, reading
+from quantlab.support.errors import InputError
+from quantlab.tasks.decoding.decoder import Decoder
+from quantlab.tasks.decoding.feeds import Computed, Given
+from quantlab.tasks.decoding.interface import DoubtError, Interface, quoted
+from quantlab.tasks.names import Names
+
+_VERSION = 1
+"""Part of the cache key: raise it when the same model could get another verdict."""
+
+_TOLERANCE = 1e-3
+"""Of the logits' range. Sums taken in another order differ by a hundredth of this or less."""
+
+_FEW_TOKENS = 8
+
+_COSTLY_TOKENS, _COSTLY_WEIGHTS = 128, 2**26
+"""A smaller check takes less time than hashing the weights, or too little to matter."""
+
+
+def open_decoder(model: Model, interface: Interface) -> Decoder:
+    """It batches a window's calls if that gives what real calls give."""
+    decoder = Decoder(model, interface)
+    count = interface.count_for(interface.length)
+    if model.runs_whole or (count == interface.length and not any(p.takes_one for p in interface.parts)):
+        return decoder
+    try:
+        decoder.batch()
+        last = max(interface.kept // count - 1, 0)
+        calls = {0, min(1, last), last} | ({min(2, last), last // 2} if count == 1 else set())
+        starts = [count * call for call in sorted(calls)]
+        why = _verdict(decoder, 2 * count * len(starts), _why_unlike_real_calls, count, starts)
+    except UnbatchableError as error:
+        why = str(error)
+    if why:
+        decoder = Decoder(model, interface)
+        decoder.why_stepped = why
+    return decoder
+
+
+def check_causal(model: Model, interface: Interface, names: Names | None = None) -> None:
+    """Refuse a model in which a token changes earlier logits, or does not reach later ones.
+
+    A package that quantlab converted was compared with its source then.
+    """
+    if "quantlab.task" in model.package.metadata:
+        return
+    count = interface.count_for(min(_FEW_TOKENS, interface.length))
+    # The token that is changed ends a call, where there are several.
+    total = min(2 * count, interface.length) if interface.resumes else count
+    if why := _verdict(Decoder(model, interface), 2 * total, _why_not_causal, total):
+        inputs = [name for part in interface.parts for name in part.of_kind(Computed)]
+        problem = f"{model.package.path.name} cannot be scored as a language model: {why}."
+        if not inputs:
+            raise InputError(f"{problem} For any other model, use the tensors task.")
+        problem += f" The cause may be how {quoted(list(dict.fromkeys(inputs)))} is fed."
+        raise DoubtError(problem, {}, names or Names(), interface.parts)
+
+
+def _verdict(decoder: Decoder, tokens: int, find: Callable[..., str], *options: object) -> str:
+    """What `find` says of the model in fp32, as rounding would amplify the last bits."""
+    model = decoder.model
+
+    def found() -> str:
+        own = decoder
+        if model.precision != "fp32" or model.runs_whole:
+            exact = Model(model.package, model.function, "fp32", model.device.type, leading_programs=True)
+            own = Decoder(exact, decoder.interface)
+        with torch.no_grad():
+            return find(own, *options)
+
+    constants = (op for e in decoder.executors for op in e.function.ops if op.is_constant)
+    sizes = (math.prod(filter(None, op.outputs[op.output].shape or ())) for op in constants)
+    if tokens < _COSTLY_TOKENS or sum(sizes) < _COSTLY_WEIGHTS:
+        return found()
+    key = fingerprint(_VERSION, model.package.digest, repr(decoder.interface), find.__name__)
+    with reading(cached(f"checks/{key}.txt", lambda out: out.write_text(found()))) as entry:
+        return entry.read_text()
+
+
+def _why_unlike_real_calls(decoder: Decoder, count: int, starts: list[int]) -> str:
+    """A few calls from all over the window. The slots between them stay empty in both runs."""
+    tokens, given = _random_inputs(decoder, count * len(starts))
+    arguments = to_tensor(tokens.reshape(-1, count), decoder.model.device), starts, None, given
+    try:
+        decoder.batch()
+        actual = decoder.at_once(*arguments)[:]
+    except InputError as error:
+        return str(error).rstrip(".")
+    is_alike = _is_close(actual, decoder.in_turn(*arguments)[:])
+    decoder.release_constants()
+    return "" if is_alike else "batching gives other logits than real steps do"
+
+
+def _why_not_causal(decoder: Decoder, total: int) -> str:
+    tokens, given = _random_inputs(decoder, total)
+    changed, other = max(total // 2 - decoder.interface.resumes, 0), tokens.copy()
+    other[changed:] = (other[changed:] + 1) % decoder.vocabulary
+    other[changed + 1 : changed + 2] = tokens[changed + 1 : changed + 2]
+    first, second = (decoder.logits(own, None, given)[: changed + 2] for own in (tokens, other))
+    decoder.release_constants()
+    if not first.isfinite().any():
+        return ""  # Scoring reports this.
+    if changed and not _is_close(second[:changed], first[:changed]):
+        return "it is not causal, as later tokens change what it predicts for earlier ones"
+    is_fed = decoder.interface.resumes or any(p.of_kind(Computed) for p in decoder.interface.parts)
+    if is_fed and changed + 1 < total and torch.equal(first[-1], second[-1]):
+        return "a token does not reach the logits of the one after it"
+    return ""
+
+
+def _random_inputs(decoder: Decoder, count: int) -> tuple[np.ndarray, dict[str, Tensor]]:
+    generator, device = np.random.default_rng(0), decoder.model.device
+    given = {
+        name: to_tensor(generator.standard_normal(feed.shape, "f"), device)
+        for name, feed in decoder.interface.parts[0].feeds.items()
+        if isinstance(feed, Given)
+    }
+    return generator.integers(decoder.vocabulary, size=count, dtype=np.int32), given
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    # A model may rule a token out with a huge negative logit, which must not set the scale.
+    scale = (expected.amax(1) - expected.median(1).values).nan_to_num(0, 0, 0).max().item()
+    return torch.allclose(actual, expected, rtol=1e-5, atol=_TOLERANCE * scale, equal_nan=True)
