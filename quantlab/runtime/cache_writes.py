@@ -81,7 +81,9 @@ class Blends:
             self.unfinished.update(dict.fromkeys(op.outputs, terms))
             return None
         mask, update = (_untiled(self._function, a) for a in (terms.mask, terms.update))
-        select = Op("select", {"cond": (mask,), "a": (update,), "b": (terms.cache,)}, {}, op.outputs)
+        select = Op(
+            "select", {"cond": (mask,), "a": (update,), "b": (terms.cache,)}, {}, op.outputs
+        )
         if terms.product is None:
             return select, _write_where
         flips = (constant_value(self._function, terms.product.argument(p)) for p in _FLIPS)
@@ -147,11 +149,19 @@ def _write_where(window: int, cond: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if len(axes) != 1 or update.shape[axes[0] + 1] != 1:
         raise UnbatchableError("a cache is written through a mask that is not one row of slots")
     rows = mask.flatten(1).float()
-    return _write_marked(window, rows != rows.sort(1).values[:, [rows.shape[1] // 2]], update, b, *axes)
+    return _write_marked(
+        window, rows != rows.sort(1).values[:, [rows.shape[1] // 2]], update, b, *axes
+    )
 
 
 def _write_product(
-    is_mask_first: bool, flips_x: bool, flips_y: bool, window: int, cond: Tensor, a: Tensor, b: Tensor
+    is_mask_first: bool,
+    flips_x: bool,
+    flips_y: bool,
+    window: int,
+    cond: Tensor,
+    a: Tensor,
+    b: Tensor,
 ) -> Tensor:
     """The mask is a matrix of slots by tokens, whose product with the tokens spreads them out."""
     mask, update = (with_rank(tensor, b.ndim) for tensor in (cond, a))
@@ -160,7 +170,9 @@ def _write_product(
     if by_token.shape[1:-2].numel() != 1:
         raise UnbatchableError("a cache is written through a mask that is not one matrix")
     update = update.mT if flips_update else update
-    return _write_marked(window, by_token.flatten(0, -2) != 0, update, b, b.ndim - 1 - is_mask_first)
+    return _write_marked(
+        window, by_token.flatten(0, -2) != 0, update, b, b.ndim - 1 - is_mask_first
+    )
 
 
 def _write_marked(window: int, marks: Tensor, update: Tensor, cache: Tensor, axis: int) -> Tensor:

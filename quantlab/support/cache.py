@@ -38,6 +38,7 @@ KINDS = (
     "gradients",
     "sensitivity",
     "transcripts",
+    "checks",
     "texts",
     "progress",
 )

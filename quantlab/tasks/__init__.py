@@ -47,7 +47,8 @@ class TaskEntry:
         if model.parts and not self.takes_parts:
             raise InputError(
                 f"the model has several packages ({', '.join(model.parts)}), which only the speech "
-                "task runs together; give audio as the data, or one package as the model."
+                "and causal-lm tasks run together; give audio or text as the data, or one package "
+                "as the model."
             )
         given = {key: value for key, value in options.items() if value is not None}
         for key in given.keys() - self.options:
@@ -75,6 +76,7 @@ TASKS = {
             ),
         },
         converters=("causal-lm",),
+        takes_parts=True,
     ),
     "tensors": TaskEntry(
         "quantlab.tasks.tensors.tensors:Tensors",

@@ -53,6 +53,18 @@ def needed_inputs(model: Model) -> list[str]:
     return [name for name, feature in model.input_features.items() if feature.default is None]
 
 
+def is_same_graph(first: Model, second: Model) -> bool:
+    """Whether they differ at most in their constants, as a model and its quantized copy do."""
+
+    def outline(model: Model) -> list[object]:
+        ops = (op for function in model.package.functions for op in function.ops)
+        shapes = [feature.shapes for feature in model.input_features.values()]
+        steps = [(op.type, op.outputs) for op in ops if not op.is_constant]
+        return [list(model.parts), model.inputs, model.states, model.outputs, shapes, steps]
+
+    return outline(first) == outline(second)
+
+
 def signature(model: Model) -> str:
     """A clause for messages: what a model takes and gives."""
     inputs, outputs = (

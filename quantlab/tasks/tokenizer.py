@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from quantlab.mil.package import Package
-from quantlab.mil.provenance import TOKENIZER_KEY, source_of
+from quantlab.mil.part_files import folder_of
+from quantlab.mil.provenance import HUB_NAME, TOKENIZER_KEY, source_of
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.filenames import TOKENIZER
@@ -50,13 +51,24 @@ def locate(name: str) -> tuple[Path, str | None]:
 
 
 def tokenizer_name(package: Package, given: str | None) -> str:
-    """The one given; or else the one written beside the package, or that of its source."""
-    if name := given or own_folder(package) or pinned_source(package):
+    """The one given; or else the one written beside the package, that of its source, or the one
+    that its publisher gives."""
+    if name := given or own_folder(package) or pinned_source(package) or _published(package):
         return name
     raise InputError(
         f"{package.path.name} does not say which tokenizer it needs; set `tokenizer` or "
         "--tokenizer to a hub id or a folder."
     )
+
+
+def _published(package: Package) -> str | None:
+    """The one among a model's parts, or else that of the hub model which its metadata names."""
+    folder, name = folder_of(package), package.metadata.get(HUB_NAME, "")
+    if folder and any(
+        (folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json")
+    ):
+        return str(folder)
+    return name if HUB_ID.fullmatch(name) and "quantlab.task" not in package.metadata else None
 
 
 def load(loader: Callable[..., Any], what: str, name: str, file: str) -> Any:

@@ -15,11 +15,7 @@ from quantlab.models.convert.pretrained import Job, check_length
 from quantlab.models.convert.swift_layout import TOKENS, SwiftDecoder, called_logits
 from quantlab.runtime.model import Model
 from quantlab.support.quiet import silenced
-from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.decoding.decoder import decoder
-from quantlab.tasks.language.inputs import find_interface
-from quantlab.tasks.runner import whole
-from quantlab.tasks.step_interface import StepInterface
+from quantlab.tasks.language.model import LanguageModel
 
 _LAYOUTS: dict[str, Any] = {
     "prefill": Prefill,
@@ -59,8 +55,4 @@ def _logits(package: Package, precision: str, tokens: Tensor) -> Tensor:
     model = Model(package, precision=precision, device="cpu")
     if TOKENS in model.inputs:
         return called_logits(model, tokens.numpy())
-    interface = find_interface(model)
-    if not isinstance(interface, StepInterface):
-        return torch.from_numpy(model.predict({"input_ids": tokens.numpy()})["logits"])
-    runner = decoder(model, interface, lambda _: tokens[0].numpy())
-    return whole(runner.run(Sample("random tokens", "", dict))["logits"])[None]
+    return LanguageModel(model).logits(tokens[0].tolist())[:][None]

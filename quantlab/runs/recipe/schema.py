@@ -90,10 +90,25 @@ class InterfaceConfig(Section):
     caches: dict[Text, Text] = Field(
         default_factory=dict, description="The output that renews each cache input."
     )
+    split_logits: list[Text] | None = Field(
+        default=None, description="The outputs that hold pieces of the logits, in order."
+    )
+    rings: dict[Text, Count] | None = Field(
+        default=None, description="The inputs that take the position modulo a number of slots."
+    )
+    windows: dict[Text, Count] | None = Field(
+        default=None, description="How many tokens each sliding mask lets a token attend to."
+    )
+    constants: dict[Text, float] | None = Field(
+        default=None, description="The inputs that always take one number."
+    )
+    parts: list[Text] | None = Field(
+        default=None, description="A language model's packages, in the order that they run."
+    )
 
     @property
     def names(self) -> Names:
-        return Names(**self.model_dump())
+        return Names(**self.model_dump(exclude_none=True))
 
 
 class Target(Section):

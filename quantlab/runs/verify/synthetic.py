@@ -8,8 +8,7 @@ import numpy as np
 from quantlab.mil.program import Function, Op
 from quantlab.mil.values import check_size
 from quantlab.runtime.model import Model
-from quantlab.tasks.step_interface import table_rows
-from quantlab.tasks.step_masks import input_shape
+from quantlab.tasks.calls import input_shape, table_rows
 
 _DRAWN = 16381
 """A larger input repeats this many random values. Being prime, it lines up with no axis."""

@@ -82,7 +82,10 @@ def _cache(model: Model, name: str, output: str, names: Names) -> Cache:
             "quantlab cannot run; convert the model with caches of a fixed size."
         )
     axis = _slot_axis(model, name, output) if output in model.outputs else None
-    if axis is None and getattr(model.outputs.get(output), "shape", None) != model.inputs[name].shape:
+    if (
+        axis is None
+        and getattr(model.outputs.get(output), "shape", None) != model.inputs[name].shape
+    ):
         problem = f"quantlab cannot tell how the output '{output}' fits the cache '{name}'"
         where = f"{model.package.path.name} {signature(model)}"
         raise DoubtError(f"{problem}: {where}.", {"caches": [name]}, names)

@@ -59,7 +59,9 @@ def _masks(
     uses = {op.type for executor in model.executors for op, _ in executor.function.consumers(name)}
     kinds = [names.masks[name]] if name in names.masks else list(MASK_KINDS)
     is_float = model.inputs[name].dtype.is_float
-    kinds.sort(key=lambda kind: ((kind in WRITING) != is_writer, kind == "additive" and not is_float))
+    kinds.sort(
+        key=lambda kind: ((kind in WRITING) != is_writer, kind == "additive" and not is_float)
+    )
     if model.inputs[name].dtype.name == "bool":
         kinds = [kind for kind in kinds if kind != "additive"]
     for form in _forms(model, name, counts):

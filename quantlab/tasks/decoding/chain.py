@@ -66,11 +66,15 @@ def link(before: Member, after: Member, names: Names) -> Link:
     for output in outputs:
         shape = before.model.outputs[output].shape or ()
         # The one axis of either side that is not the width is the tokens'.
-        width = next((size for size in reversed(shape) if [size] in map(list, allowed) and size != 1), None)
+        width = next(
+            (size for size in reversed(shape) if [size] in map(list, allowed) and size != 1), None
+        )
         if width and before.model.outputs[output].dtype.is_float:
             features = max(axis for axis, own in enumerate(allowed) if list(own) == [width])
             wide = [axis for axis, own in enumerate(allowed) if own[-1] > 1 and axis != features]
-            found.append(Link(extent(after.model, after.hidden, wide[-1] if wide else None), output))
+            found.append(
+                Link(extent(after.model, after.hidden, wide[-1] if wide else None), output)
+            )
     if len(found) != 1:
         raise _doubt([before, after], f"which output fills '{after.hidden}' of {after.name}", names)
     return found[0]
@@ -123,8 +127,12 @@ def _passes_on(member: Member) -> bool:
 
 def _check_complete(numbered: Sequence[Member], names: Names) -> None:
     """A missing chunk of layers would give a wrong score, and no error."""
-    columns = [column for column in zip(*map(_numbers, numbered), strict=True) if len({*column}) > 1]
-    is_run = all(own in (range(len(own)), range(1, len(own) + 1)) for own in map(_as_range, columns))
+    columns = [
+        column for column in zip(*map(_numbers, numbered), strict=True) if len({*column}) > 1
+    ]
+    is_run = all(
+        own in (range(len(own)), range(1, len(own) + 1)) for own in map(_as_range, columns)
+    )
     if len(columns) > 1 or not is_run:
         raise _doubt(numbered, "in what order the parts run, as their numbers have gaps", names)
     stated = re.search(r"\d+_?of_?(\d+)", numbered[0].name)

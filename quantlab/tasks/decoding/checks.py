@@ -1,7 +1,7 @@
-"""Opening a decoder, with the checks that need its weights. Costly verdicts are cached."""
+"""The checks of a decoder that need its weights. Costly verdicts are cached."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import InputError
 from quantlab.tasks.decoding.decoder import Decoder
 from quantlab.tasks.decoding.feeds import Computed, Given
+from quantlab.tasks.decoding.find import find_interface
 from quantlab.tasks.decoding.interface import DoubtError, Interface, quoted
 from quantlab.tasks.names import Names
 
@@ -29,36 +30,40 @@ _COSTLY_TOKENS, _COSTLY_WEIGHTS = 128, 2**26
 """A smaller check takes less time than hashing the weights, or too little to matter."""
 
 
-def open_decoder(model: Model, interface: Interface) -> Decoder:
-    """It batches a window's calls if that gives what real calls give."""
-    decoder = Decoder(model, interface)
+def checked_interface(
+    model: Model, names: Names | None = None, given: Collection[str] = ()
+) -> Interface:
+    """A package that quantlab converted was compared with its source then, and needs no check."""
+    interface = find_interface(model, names, given)
+    if "quantlab.task" not in model.package.metadata:
+        _check_causal(model, interface, names)
+    return interface
+
+
+def batch_if_alike(decoder: Decoder) -> None:
+    """Have it batch a window's calls, if that gives what real calls give."""
+    interface = decoder.interface
     count = interface.count_for(interface.length)
-    if model.runs_whole or (count == interface.length and not any(p.takes_one for p in interface.parts)):
-        return decoder
+    is_whole = count == interface.length and not any(part.takes_one for part in interface.parts)
+    if is_whole or decoder.model.runs_whole:
+        return
+    last = max(interface.kept // count - 1, 0)
+    calls = {0, min(1, last), last} | ({min(2, last), last // 2} if count == 1 else set())
+    starts = [count * call for call in sorted(calls)]
     try:
         decoder.batch()
-        last = max(interface.kept // count - 1, 0)
-        calls = {0, min(1, last), last} | ({min(2, last), last // 2} if count == 1 else set())
-        starts = [count * call for call in sorted(calls)]
         why = _verdict(decoder, 2 * count * len(starts), _why_unlike_real_calls, count, starts)
     except UnbatchableError as error:
         why = str(error)
     if why:
-        decoder = Decoder(model, interface)
-        decoder.why_stepped = why
-    return decoder
+        decoder.step_as(why)
 
 
-def check_causal(model: Model, interface: Interface, names: Names | None = None) -> None:
-    """Refuse a model in which a token changes earlier logits, or does not reach later ones.
-
-    A package that quantlab converted was compared with its source then.
-    """
-    if "quantlab.task" in model.package.metadata:
-        return
-    count = interface.count_for(min(_FEW_TOKENS, interface.length))
+def _check_causal(model: Model, interface: Interface, names: Names | None) -> None:
+    """Refuse a model in which a token changes earlier logits, or does not reach later ones."""
+    count = interface.count_for(min(_FEW_TOKENS, interface.counts[-1]))
     # The token that is changed ends a call, where there are several.
-    total = min(2 * count, interface.length) if interface.resumes else count
+    total = min(max(2 * count, 4), interface.length) if interface.resumes else count
     if why := _verdict(Decoder(model, interface), 2 * total, _why_not_causal, total):
         inputs = [name for part in interface.parts for name in part.of_kind(Computed)]
         problem = f"{model.package.path.name} cannot be scored as a language model: {why}."
@@ -75,7 +80,9 @@ def _verdict(decoder: Decoder, tokens: int, find: Callable[..., str], *options: 
     def found() -> str:
         own = decoder
         if model.precision != "fp32" or model.runs_whole:
-            exact = Model(model.package, model.function, "fp32", model.device.type, leading_programs=True)
+            exact = Model(
+                model.package, model.function, "fp32", model.device.type, leading_programs=True
+            )
             own = Decoder(exact, decoder.interface)
         with torch.no_grad():
             return find(own, *options)

@@ -60,7 +60,9 @@ def slice_update(x: Tensor, update: Tensor, **options: Any) -> Tensor:
     shared = {
         axis: own
         for own, axis in enumerate(kept)
-        if update.shape[own] == x.shape[axis] and axis in _repeating(x) and own in _repeating(update)
+        if update.shape[own] == x.shape[axis]
+        and axis in _repeating(x)
+        and own in _repeating(update)
     }
     for name in ("begin_mask", "end_mask"):
         given = options.get(name) or [False] * x.ndim
@@ -71,4 +73,6 @@ def slice_update(x: Tensor, update: Tensor, **options: Any) -> Tensor:
 
 def _repeating(*tensors: Tensor) -> set[int]:
     axes = range(tensors[0].ndim)
-    return {axis for axis in axes if all(t.stride(axis) == 0 or t.shape[axis] == 1 for t in tensors)}
+    return {
+        axis for axis in axes if all(t.stride(axis) == 0 or t.shape[axis] == 1 for t in tensors)
+    }

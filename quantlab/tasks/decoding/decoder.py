@@ -34,7 +34,7 @@ Feeder = Callable[[Text], Tensor]
 
 class Decoder:
     """It makes a real call after another, as a device does, until `batch` lets it make them at
-    once. `why_stepped` is then a clause that says why it cannot, for a warning."""
+    once. `length` is the most tokens that a sequence may have."""
 
     def __init__(self, model: Model, interface: Interface) -> None:
         self.model, self.interface = model, interface
@@ -45,14 +45,20 @@ class Decoder:
         for part, results in zip(interface.parts, wanted, strict=True):
             own = model.parts[part.name] if part.name else model
             is_other = part.name and part.function != own.function
-            self._stages.append(Stage(own.with_function(str(part.function)) if is_other else own, part, results))
+            self._stages.append(
+                Stage(own.with_function(str(part.function)) if is_other else own, part, results)
+            )
         self.executors = [executor for stage in self._stages for executor in stage.model.executors]
         self._batched: list[BatchedStage] = []
-        self.why_stepped: str | None = None
+        self._why_stepped: str | None = None
 
     def batch(self) -> None:
         """Raises `UnbatchableError` if a graph uses its caches in an unknown way."""
         self._batched = self._batched or [s.batched(self.interface.kept) for s in self._stages]
+
+    def step_as(self, why: str) -> None:
+        """Go back to real calls, with a warning of this reason when a known text takes them."""
+        self._batched, self._why_stepped = [], why
 
     def logits(
         self, tokens: Text, weights: Weights | None = None, given: Given | None = None
@@ -66,7 +72,9 @@ class Decoder:
                 results = stage.once(values, weights)
             return self._joined([result[None] for result in results])[: len(tokens)]
         run = self.at_once if self._is_batched(padded.numel()) else self.in_turn
-        return Rows(len(tokens), partial(_first_rows, run(padded, starts, weights, given), len(tokens)))
+        return Rows(
+            len(tokens), partial(_first_rows, run(padded, starts, weights, given), len(tokens))
+        )
 
     def in_turn(
         self, tokens: Tensor, starts: Sequence[int], weights: Weights | None, given: Given | None
@@ -144,7 +152,10 @@ class Decoder:
         if not is_single and not self._is_batched(max(tokens.numel() for tokens, _ in cuts)):
             yield from self._record_in_turn(samples, texts, ops, record, weights, given)
             return
-        padded = [_with_padding(s, len(t), c[0].numel()) for s, t, c in zip(samples, texts, cuts, strict=True)]
+        padded = [
+            _with_padding(s, len(t), c[0].numel())
+            for s, t, c in zip(samples, texts, cuts, strict=True)
+        ]
         carried = [tokens for tokens, _ in cuts]
         for index, stage in enumerate(self._stages):
             values = []
@@ -157,7 +168,9 @@ class Decoder:
             executors = stage.executors if is_single else self._batched[index].executors
             goes_on = stage is not self._stages[-1]
             carried.clear()
-            yield from record_together(executors, values, padded, ops, record, weights, finish=goes_on)
+            yield from record_together(
+                executors, values, padded, ops, record, weights, finish=goes_on
+            )
             if goes_on:
                 carried = [kept(outputs[stage.results[0]]) for outputs in values]
                 stage.model.release_constants()
@@ -199,8 +212,13 @@ class Decoder:
             for stage, run, own in zip(self._stages, steps, caches, strict=True):
                 each = 1 if stage.part.takes_one else count
                 calls: list[Call] = [(start + first, each) for first in range(0, count, each)]
-                outputs = [run(x, call, own) for x, call in zip(results[0].reshape(len(calls), -1), calls, strict=True)]
-                results = [torch.stack(pieces) for pieces in zip(*(o[0] for o in outputs), strict=True)]
+                outputs = [
+                    run(x, call, own)
+                    for x, call in zip(results[0].reshape(len(calls), -1), calls, strict=True)
+                ]
+                results = [
+                    torch.stack(pieces) for pieces in zip(*(o[0] for o in outputs), strict=True)
+                ]
                 renewed.append(outputs[-1][1])
             return self._joined(results), renewed
 
@@ -209,7 +227,9 @@ class Decoder:
     def _joined(self, pieces: Sequence[Tensor]) -> Tensor:
         """[tokens, vocabulary], from each piece of the logits as [calls, *its own shape]."""
         rows = [
-            piece.flatten(1) if axis is None else piece.movedim(axis + 1, 1).flatten(0, 1).flatten(1)
+            piece.flatten(1)
+            if axis is None
+            else piece.movedim(axis + 1, 1).flatten(0, 1).flatten(1)
             for piece, axis in zip(pieces, self.interface.logits.pieces.values(), strict=True)
         ]
         logits = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
@@ -237,7 +257,7 @@ class Decoder:
 
     def _is_batched(self, total: int) -> bool:
         """Warns if it is not, unless real calls are what was asked for."""
-        most, why = self.interface.kept, self.why_stepped
+        most, why = self.interface.kept, self._why_stepped
         if self._batched and total <= most:
             return True
         if self._batched:

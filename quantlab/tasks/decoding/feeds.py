@@ -88,7 +88,9 @@ class Cache:
             return new
         start, count = call
         slots = torch.arange(start, start + count, device=old.device) % self.shape[self.axis]
-        return (write or Tensor.index_copy)(old, self.axis, slots, new.narrow(self.axis, -count, count))
+        return (write or Tensor.index_copy)(
+            old, self.axis, slots, new.narrow(self.axis, -count, count)
+        )
 
     def __str__(self) -> str:
         how = "replaced by" if self.axis is None else "given its new slots from"
@@ -123,7 +125,9 @@ class Counter:
         positions = _positions(starts, count)
         if self.extent.axis is None:
             positions = positions[:, -1:] if self.of_last else positions[:, :1]
-        return self.extent.spread(self.first + (positions % self.period if self.period else positions))
+        return self.extent.spread(
+            self.first + (positions % self.period if self.period else positions)
+        )
 
     def __str__(self) -> str:
         one = f"the call's {'last' if self.of_last else 'first'} token"
@@ -180,7 +184,9 @@ class Mask:
             return last - (slots.flip(0) if self.order == "shifted" else slots)
         stored = max(size - count, 1)
         own = slots if self.order == "appended" else (slots - count) % size
-        return torch.where(own < stored, start - 1 - (start - 1 - own) % stored, start + own - stored)
+        return torch.where(
+            own < stored, start - 1 - (start - 1 - own) % stored, start + own - stored
+        )
 
     def __str__(self) -> str:
         more = f", and {self.spare} more" if self.spare else ""

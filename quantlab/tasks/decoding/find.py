@@ -25,7 +25,9 @@ FLEXIBLE_WINDOW = 512
 """The default window of a third-party package that takes many lengths, as far as it allows."""
 
 
-def find_interface(model: Model, names: Names | None = None, given: Collection[str] = ()) -> Interface:
+def find_interface(
+    model: Model, names: Names | None = None, given: Collection[str] = ()
+) -> Interface:
     """`given` are inputs that the caller has values for. No weight is read."""
     names = names or Names()
     if model.parts:
@@ -38,7 +40,10 @@ def find_interface(model: Model, names: Names | None = None, given: Collection[s
     names.check(*(member.model for member in members))
     carriers, logits = _carriers(members, names, given)
     counts, takes_one = _counts(members, carriers, logits, names)
-    results = [*([feed.output] for _, feed in carriers[1:] if isinstance(feed, Link)), logits.pieces]
+    results = [
+        *([feed.output] for _, feed in carriers[1:] if isinstance(feed, Link)),
+        logits.pieces,
+    ]
     puzzles = [
         _puzzle(member, dict([carrier]), needed, counts, names, given)
         for member, carrier, needed in zip(members, carriers, results, strict=True)
@@ -111,8 +116,12 @@ def _counts(
             f"scoring needs logits for every token of a call, but {where}. If the package has a "
             "function that takes one token, choose that with `function` or --function."
         )
-    layers = [own for own, member in zip(allowed, members, strict=True) if member.attends] or allowed
-    counts = layers[0] if len(layers) == 1 else [n for n in layers[0] if all(n in o for o in layers)]
+    layers = [
+        own for own, member in zip(allowed, members, strict=True) if member.attends
+    ] or allowed
+    counts = (
+        layers[0] if len(layers) == 1 else [n for n in layers[0] if all(n in o for o in layers)]
+    )
     takes_one = [list(own[:2]) == [1] and bool(counts) and counts[-1] > 1 for own in allowed]
     rest = [own for own, is_one in zip(allowed, takes_one, strict=True) if not is_one]
     if len(members) > 1 and not (counts := [n for n in counts if all(n in own for own in rest)]):
@@ -143,14 +152,20 @@ def _puzzle(
         fresh = [n for n in inputs if n in carrier or n not in {*model.inputs, *pure.carried}]
         carried = {n: o for n, o in renewing.items() if n in inputs and o in pure.function.types}
         flows.insert(0, Flow(pure.function, fresh, {**carried, **pure.carried}, given))
-        used |= upstream(pure.function, [*used, *pure.carried.values(), *_state_reads(pure.function)])
+        used |= upstream(
+            pure.function, [*used, *pure.carried.values(), *_state_reads(pure.function)]
+        )
     for name in [name for name in model.inputs if name not in known]:
         allowed = sizes(model, name)
         axes = [axis for axis, own in enumerate(allowed) if len(own) > 1 and counts[-1] in own]
         if name in names.constants:
-            known[name] = Constant(extent(model, name, max(axes, default=None)), names.constants[name])
+            known[name] = Constant(
+                extent(model, name, max(axes, default=None)), names.constants[name]
+            )
         elif name not in used:
-            known[name] = Constant(Extent(input_shape(model, name)), 0, "as the logits do not use it")
+            known[name] = Constant(
+                Extent(input_shape(model, name)), 0, "as the logits do not use it"
+            )
     return Puzzle(model, flows, known, names)
 
 
@@ -186,5 +201,7 @@ def _unsolved(error: UnsolvedError, names: Names, parts: Sequence[Part]) -> Inpu
     if any(name not in wide or not model.inputs[name].dtype.is_float for name in inputs):
         blanks["positions"] = ()
     blanks |= {} if reason else {"constants": inputs}
-    settled = [replace(p, feeds={n: f for n, f in p.feeds.items() if n not in inputs}) for p in parts]
+    settled = [
+        replace(p, feeds={n: f for n, f in p.feeds.items() if n not in inputs}) for p in parts
+    ]
     return DoubtError(problem, blanks, names, settled)

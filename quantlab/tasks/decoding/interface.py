@@ -160,5 +160,7 @@ def _keys_of(feed: Feed) -> Iterator[tuple[str, object]]:
 
 def _plain(value: object) -> str:
     """As YAML, in quotes only where they are needed."""
-    is_word = re.fullmatch(r"\?|(?!(?i:true|false|null|yes|no|on|off)$)[A-Za-z_][\w.-]*", str(value))
+    is_word = re.fullmatch(
+        r"\?|(?!(?i:true|false|null|yes|no|on|off)$)[A-Za-z_][\w.-]*", str(value)
+    )
     return str(value) if is_word else json.dumps(value)

@@ -35,11 +35,16 @@ def fit(puzzles: Sequence[Puzzle], counts: Sequence[int]) -> Fit:
         return Fit(firsts, counts, counts[-1], False, counts[-1], {})
     slots = {t: n for first in firsts for t, n in first.slots.items() if not _grows(t, n, few)}
     # Attention spans more than a cache if the new tokens are joined to it.
-    held = {t: [n for n in (size, size - few) if n in cache_sizes(t)] or [size] for t, size in slots.items()}
+    held = {
+        t: [n for n in (size, size - few) if n in cache_sizes(t)] or [size]
+        for t, size in slots.items()
+    }
     lengths = _lengths(puzzles, firsts, held)
     failures = []
     for length in lengths:
-        short = sorted({own[0] for own in held.values() if own[0] < length and own[0] not in lengths})
+        short = sorted(
+            {own[0] for own in held.values() if own[0] < length and own[0] not in lengths}
+        )
         # A call of many tokens could overrun a short cache.
         usable = [1] if short and 1 in counts else [count for count in counts if count <= length]
         if not usable:
@@ -48,7 +53,9 @@ def fit(puzzles: Sequence[Puzzle], counts: Sequence[int]) -> Fit:
             length -= length % usable[-1]
         try:
             bursts = _bursts(usable, length, short)
-            solutions = [p.solve(usable, bursts, short, f) for p, f in zip(puzzles, firsts, strict=True)]
+            solutions = [
+                p.solve(usable, bursts, short, f) for p, f in zip(puzzles, firsts, strict=True)
+            ]
             for puzzle, solution in zip(puzzles, solutions, strict=True):
                 puzzle.check_all(solution, bursts[:1])
         except UnsolvedError as error:

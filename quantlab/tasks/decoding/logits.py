@@ -41,7 +41,9 @@ def find_tokens_and_logits(
     are `taken` have other uses. `count` is the last part's tokens per call, if it is a later one."""
     free = [name for name in first.inputs if name not in taken and not names.says_what_fills(name)]
     tables = {
-        name: [shape for executor in first.executors for shape in table_shapes(executor.function, name)]
+        name: [
+            shape for executor in first.executors for shape in table_shapes(executor.function, name)
+        ]
         for name in ([names.tokens] if names.tokens else free)
     }
     if not any(tables.values()):
@@ -69,7 +71,11 @@ def find_tokens_and_logits(
         raise _doubt(last, "which output holds the logits", "logits", names)
     best, *others = found
     for other in others:
-        if (other.gap, other.narrowness, other.smallness) == (best.gap, best.narrowness, best.smallness):
+        if (other.gap, other.narrowness, other.smallness) == (
+            best.gap,
+            best.narrowness,
+            best.smallness,
+        ):
             if other.tokens != best.tokens:
                 raise _doubt(first, "which input takes the tokens", "tokens", names)
             if "logits" not in (*best.pieces, *other.pieces):

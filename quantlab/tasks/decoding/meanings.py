@@ -27,7 +27,11 @@ class UnsolvedError(Exception):
     """No meaning of `inputs` passes. `feeds` holds what was known by then."""
 
     def __init__(
-        self, puzzle: "Puzzle", inputs: Sequence[str], fault: Fault | None, feeds: Mapping[str, Feed]
+        self,
+        puzzle: "Puzzle",
+        inputs: Sequence[str],
+        fault: Fault | None,
+        feeds: Mapping[str, Feed],
     ) -> None:
         self.puzzle, self.inputs, self.fault, self.feeds = puzzle, inputs, fault, feeds
 
@@ -49,7 +53,9 @@ class Puzzle:
         self.model, self.flows, self.known, self._names = model, flows, known, names
         self.open = [name for name in model.inputs if name not in known]
         has_caches = any(flow.carried for flow in flows)
-        alike = [group for flow in flows for group in _alike(flow)] if self.open or has_caches else []
+        alike = (
+            [group for flow in flows for group in _alike(flow)] if self.open or has_caches else []
+        )
         self.traces = [Trace(flow, attentions[:1]) for flow, attentions in alike]
         self.traces = [trace for trace in self.traces if trace.is_possible]
         self._groups = alike
@@ -92,7 +98,11 @@ class Puzzle:
     def check_all(self, solution: Solution, bursts: Bursts) -> None:
         """`solve` tries one of each group of attentions that look alike. This tries them all."""
         for flow, attentions in self._groups:
-            if flow.carried and attentions[1:] and any(t.attentions[0] is attentions[0] for t in solution.slots):
+            if (
+                flow.carried
+                and attentions[1:]
+                and any(t.attentions[0] is attentions[0] for t in solution.slots)
+            ):
                 trace = Trace(flow, attentions)
                 if fault := trace.is_possible and attention_fault(trace, solution.feeds, bursts):
                     raise UnsolvedError(self, trace.inputs, fault, self.known)

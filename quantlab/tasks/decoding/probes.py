@@ -49,7 +49,9 @@ def attention_fault(trace: Trace, feeds: Mapping[str, Feed], bursts: Bursts) -> 
         for calls in bursts:
             for call, attentions in trace.run(feeds, calls):
                 for stage, test in enumerate((_misplaced, _misread), 1):
-                    if text := next(filter(None, (test(a, calls[0][0], call) for a in attentions)), ""):
+                    if text := next(
+                        filter(None, (test(a, calls[0][0], call) for a in attentions)), ""
+                    ):
                         return Fault(passed, stage, f"at position {call[0]}, {text}")
                 passed += 1
     except InputError as error:
@@ -115,7 +117,9 @@ class Encodings:
                         return Fault(passed, 0, f"at position {start}, {text}")
                     rows.setdefault(name, []).extend([found.flatten()] * (found.numel() == count))
             # A negative index counts from the end, so it shows as a fall.
-            if not passed and any((torch.cat(own).diff() < 0).any() for own in rows.values() if own):
+            if not passed and any(
+                (torch.cat(own).diff() < 0).any() for own in rows.values() if own
+            ):
                 return Fault(passed, 0, "the rows that it looks up do not rise with the position")
         return None
 

@@ -66,7 +66,9 @@ def _windows(
         return DoubtError(problem, {"windows": doubted}, names, parts)
 
     if others := [name for name in names.windows if name not in masks]:
-        raise InputError(f"{quoted(others)} is no attention mask; remove it from `interface.windows`.")
+        raise InputError(
+            f"{quoted(others)} is no attention mask; remove it from `interface.windows`."
+        )
     stated = _stated(package)
     windows = dict(names.windows)
     short = [name for name in masks if masks[name].slots < length]
@@ -85,7 +87,9 @@ def _windows(
                 "tokens, one more than its cache holds; state the window under `interface.windows`."
             )
     if not windows.keys() & set(long):
-        apart = [a for a in long if any(masks[a].readers.isdisjoint(masks[b].readers) for b in long)]
+        apart = [
+            a for a in long if any(masks[a].readers.isdisjoint(masks[b].readers) for b in long)
+        ]
         if apart:
             raise doubt(apart, "different layers read them, so one may have a sliding window")
         if long and stated and stated < length and not short:

@@ -41,10 +41,16 @@ class Stage:
                 f"{model.package.path.name} returns no logits, only what it picks from them, so "
                 "only quantlab's own executor can score it, and only outside a pipeline."
             )
-        self._pure = Stateless(self._plain.function, {}) if self.is_opaque else stateless(self._plain.function)
+        self._pure = (
+            Stateless(self._plain.function, {})
+            if self.is_opaque
+            else stateless(self._plain.function)
+        )
         self._caches = {n: feed for n, feed in part.feeds.items() if isinstance(feed, Cache)}
         ((self._carrier, self._extent),) = (
-            (name, feed.extent) for name, feed in part.feeds.items() if isinstance(feed, Tokens | Link)
+            (name, feed.extent)
+            for name, feed in part.feeds.items()
+            if isinstance(feed, Tokens | Link)
         )
 
     def empty_caches(self) -> dict[str, Any]:
@@ -107,8 +113,13 @@ class Stage:
         )
 
         def inputs(carried: Tensor, starts: Sequence[int], count: int) -> dict[str, Any]:
-            at, own = torch.tensor(starts, device=self.model.device), 1 if self.part.takes_one else count
-            values = {n: feed.at(at[:1], own)[0] for n, feed in self._computed.items() if n not in moving}
+            at, own = (
+                torch.tensor(starts, device=self.model.device),
+                1 if self.part.takes_one else count,
+            )
+            values = {
+                n: feed.at(at[:1], own)[0] for n, feed in self._computed.items() if n not in moving
+            }
             values |= {name: feed.at(at, own) for name, feed in moving.items()}
             for name, mask in growing.items():
                 shapes = [mask.shape(start, own) for start in starts]
@@ -116,7 +127,9 @@ class Stage:
             values[self._carrier] = carried.reshape(-1, *self._extent.of(own))
             return values | self.empty_caches()
 
-        body, tail = (BatchedExecutor(f, batching, self._plain) for f in (batching.body, batching.tail))
+        body, tail = (
+            BatchedExecutor(f, batching, self._plain) for f in (batching.body, batching.tail)
+        )
         return BatchedStage(body, tail, batching.varying, inputs)
 
     @cached_property
@@ -125,7 +138,10 @@ class Stage:
 
     @cached_property
     def _repeated(self) -> Repeated:
-        renewing = [*self._pure.carried.values(), *(cache.output for cache in self._caches.values())]
+        renewing = [
+            *self._pure.carried.values(),
+            *(cache.output for cache in self._caches.values()),
+        ]
         executor = self._executor([*self.results, *renewing])
         return Repeated(executor, executor.function.inputs.keys() & self.part.of_kind(Given))
 

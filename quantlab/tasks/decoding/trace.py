@@ -171,8 +171,12 @@ class Trace:
             return feed.extent
         declared = self.flow.function.types[name].shape or ()
         features = self.flow.sources.get(name)
-        axes = [a for a in range(len(declared)) if features is None or a != features % len(declared)]
-        fitting = [a for a in axes if declared[a] is None] or [a for a in axes if declared[a] == count]
+        axes = [
+            a for a in range(len(declared)) if features is None or a != features % len(declared)
+        ]
+        fitting = [a for a in axes if declared[a] is None] or [
+            a for a in axes if declared[a] == count
+        ]
         return Extent(tuple(size or 1 for size in declared), fitting[-1] if fitting else None)
 
 
@@ -266,7 +270,9 @@ def _reduced(kernel: Callable[..., Tensor], x: Any, **options: Any) -> Tensor:
 
 
 def _scores(first: Tensor, second: Tensor, bias: Tensor | None = None) -> _Scores:
-    return _Scores(*torch.broadcast_tensors(first, second, torch.zeros(()) if bias is None else bias))
+    return _Scores(
+        *torch.broadcast_tensors(first, second, torch.zeros(()) if bias is None else bias)
+    )
 
 
 def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> _Scores:
@@ -276,7 +282,11 @@ def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool =
 
 def _einsum(values: Sequence[Tensor], equation: str) -> _Scores:
     x, y = (value.double() for value in values)
-    pairs = (x, torch.ones_like(y)), (torch.ones_like(x), y), (torch.ones_like(x), torch.ones_like(y))
+    pairs = (
+        (x, torch.ones_like(y)),
+        (torch.ones_like(x), y),
+        (torch.ones_like(x), torch.ones_like(y)),
+    )
     first, second, terms = (torch.einsum(equation, *pair) for pair in pairs)
     return _scores((first / terms).float(), (second / terms).float())
 
@@ -290,7 +300,9 @@ def _masked(kernel: Callable[..., Tensor], /, **arguments: Any) -> Any:
 def _moved(kernel: Callable[..., Any], /, **arguments: Any) -> Any:
     def field(value: Any, name: str) -> Any:
         if isinstance(value, tuple):
-            others = (lambda v: v) if name == "bias" else partial(torch.full_like, fill_value=NO_TOKEN)
+            others = (
+                (lambda v: v) if name == "bias" else partial(torch.full_like, fill_value=NO_TOKEN)
+            )
             return [getattr(v, name) if isinstance(v, _Scores) else others(v) for v in value]
         return getattr(value, name) if isinstance(value, _Scores) else value
 
@@ -311,7 +323,8 @@ def _fused_attention(query: Tensor, key: Tensor, attn_mask: Tensor | None = None
 def _attention(x: _Scores, axis: int = -1) -> Attended:
     fields = [field.movedim(axis, -1) for field in (x.first, x.second, x.bias)]
     first, second, bias = (
-        field.reshape(-1, field.shape[-1]) for field in compact.narrowed_together(fields, x.bias.ndim - 1)
+        field.reshape(-1, field.shape[-1])
+        for field in compact.narrowed_together(fields, x.bias.ndim - 1)
     )
     # A row of scores has one query.
     is_query = ((first == first.amax(1, keepdim=True)) | (first == NO_TOKEN)).all()

@@ -9,12 +9,11 @@ import torch
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, first_line, warn
-from quantlab.tasks.calls import fitting_shape, last_op, longest, needed_inputs, unfit
+from quantlab.tasks.calls import fitting_shape, last_op, longest, needed_inputs, table_rows, unfit
 from quantlab.tasks.data.samples import Padding, Sample
 from quantlab.tasks.embedding.pooling import Pooling
 from quantlab.tasks.names import MASK_KINDS, Names
 from quantlab.tasks.runner import OneCall, Outputs, whole
-from quantlab.tasks.step_interface import table_rows
 
 _WANTED = "tokens [1, length] and a mask to a vector, or to a vector for each token"
 _PURPOSES = {"mask": "mask", "type": "segments", "segment": "segments", "position": "positions"}

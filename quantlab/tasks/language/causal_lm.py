@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,23 +11,25 @@ import torch
 from torch import Tensor
 
 from quantlab.runtime.accelerators import at_once
-from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
-from quantlab.support.errors import InputError, warn
+from quantlab.support import progress
+from quantlab.support.errors import InputError
+from quantlab.tasks.calls import is_same_graph
 from quantlab.tasks.data.chats import warn_of_plain_form
 from quantlab.tasks.data.samples import Dataset, Padding, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.text import read_text
-from quantlab.tasks.decoding.decoder import TokensOf, decoder
+from quantlab.tasks.decoding.checks import checked_interface
+from quantlab.tasks.decoding.find import find_interface
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.language.excerpts import excerpts
-from quantlab.tasks.language.inputs import LanguageInputs, find_interface
+from quantlab.tasks.language.model import LanguageModel, WindowRunner
 from quantlab.tasks.language.templates import render
 from quantlab.tasks.language.tokens import Tokens
 from quantlab.tasks.language.windows import Beginning, Window, Windowing, all_windows, beginning_of
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
-from quantlab.tasks.runner import OneCall, Outputs, Rows, Runner, whole
+from quantlab.tasks.runner import Outputs, Rows, Runner
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
 
@@ -42,68 +43,44 @@ _SHARED_RUN = (8, 50)
 """Text overlaps where it shares half a window of tokens in a row, within these bounds."""
 
 
-class _WholeWindow(OneCall):
-    """Runs a whole window in one call. Its one output is named `logits`."""
-
-    def __init__(self, model: Model, interface: LanguageInputs, tokens_of: TokensOf) -> None:
-        super().__init__(model)
-        self._interface = interface
-        self._tokens_of = tokens_of
-
-    def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        output = whole(super().run(self.calls(sample)[0], weights)[self._interface.logits])
-        if self._interface.is_softmax:
-            output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
-        return {"logits": output}
-
-    def calls(self, sample: Sample) -> list[Sample]:
-        """Pad the tokens again, as the sample may have been cut for another layout."""
-        tokens, length = self._tokens_of(sample), self._interface.length
-        if len(tokens) > length:
-            raise InputError(
-                f"{self.model.package.path.name} takes {length} tokens, fewer than the "
-                f"{len(tokens)} of a window; compare models of one length."
-            )
-        return [replace(sample, load=partial(self._interface.inputs, _padded(tokens, length)))]
-
-
 class CausalLm(Task):
     name = "causal-lm"
     criterion = KlDivergence()
 
     def __init__(self, model: Model, tokenizer: str | None, names: Names | None = None) -> None:
         super().__init__(model, tokenizer, names)
-        self._interface = find_interface(model, names)
+        self._interface = checked_interface(model, names)
         self._tokenizer_name = tokenizer_name(model.package, tokenizer)
-        if (
-            isinstance(self._interface, LanguageInputs)
-            and "quantlab.task" not in model.package.metadata
-        ):
-            _warn_unless_causal(model, self._interface)
 
     @staticmethod
     def input_length(model: Model) -> int:
-        return find_interface(model).length
+        return find_interface(model).window
 
     def runner(self, model: Model) -> Runner:
-        is_own = model.package is self._model.package
-        interface = self._interface if is_own else find_interface(model, self._names)
-        if interface.vocabulary != self._interface.vocabulary:
+        return WindowRunner(self.language_model(model), self._tokens)
+
+    def language_model(self, model: Model) -> LanguageModel:
+        """For the task's own model, one made from it, or a reference."""
+        is_alike = model.package is self._model.package or is_same_graph(model, self._model)
+        found = LanguageModel(model, self._names_for(model), self._interface if is_alike else None)
+        if found.vocabulary != self._interface.vocabulary:
             raise InputError(
-                f"the reference's vocabulary, of {interface.vocabulary}, differs from the "
+                f"the reference's vocabulary, of {found.vocabulary}, differs from the "
                 f"model's, of {self._interface.vocabulary}; give the float model that the model "
                 "was made from."
             )
-        if isinstance(interface, LanguageInputs):
-            return _WholeWindow(model, interface, self._tokens)
-        return decoder(model, interface, self._tokens)
+        return found
 
     def read(self, source: DataSource, purpose: Purpose, context: int | None = None) -> Dataset:
-        length = context or self._interface.length
+        length = context or self._interface.window
         if length > self._interface.length:
             raise InputError(
                 f"a `context` of {length} is longer than the model's window; use "
                 f"{self._interface.length} or less."
+            )
+        if not context and length < self._interface.length:
+            progress.say(
+                f"Windows have {length} tokens; `context` allows {self._interface.length}."
             )
         tokenizer = self._tokenizer
         writes = partial(render, tokenizer=tokenizer) if tokenizer.chat_template else None
@@ -203,12 +180,13 @@ class CausalLm(Task):
         return self._logits(outputs)[: len(self._tokens(sample)) - 1]
 
     def _sample(self, beginning: Beginning, name: str, tokens: np.ndarray) -> Sample:
-        padding, length = None, self._interface.length
-        if isinstance(self._interface, LanguageInputs) and len(tokens) < length:
+        """It holds the tokens, padded to a window if the model takes that in one call."""
+        interface, padding = self._interface, None
+        if len(tokens) < (length := interface.window) <= interface.counts[-1]:
             padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
         feeding = f"{padding!r}{self._names or ''}{beginning or ''}"
         digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
-        load = partial(self._interface.inputs, tokens)
+        load = partial(dict, {interface.tokens: tokens[None]})
         return Window(name, digest, load, padding, beginning=beginning)
 
     def _tokens(self, sample: Sample) -> np.ndarray:
@@ -217,8 +195,7 @@ class CausalLm(Task):
 
     def _logits(self, outputs: Outputs) -> Tensor | Rows:
         """[positions, vocabulary]"""
-        logits = outputs.get(self._interface.logits, outputs.get("logits"))
-        assert logits is not None
+        logits = outputs["logits"]
         return (
             logits if isinstance(logits, Rows) else logits.reshape(-1, self._interface.vocabulary)
         )
@@ -235,24 +212,6 @@ class CausalLm(Task):
     @cached_property
     def _tokenizer(self) -> Any:
         return load_tokenizer(self._tokenizer_name)
-
-
-def _warn_unless_causal(model: Model, interface: LanguageInputs) -> None:
-    """A model that sees the token it is to predict gets a falsely good perplexity."""
-    tokens = np.random.default_rng(0).integers(interface.vocabulary, size=interface.length)
-    half = interface.length // 2
-    other = np.concatenate([tokens[:half], (tokens[half:] + 1) % interface.vocabulary])
-    outputs = (model.predict(interface.inputs(t), model.make_state()) for t in (tokens, other))
-    first, second = (
-        o[interface.logits].reshape(interface.length, -1)[:half].copy() for o in outputs
-    )
-    if not np.allclose(
-        first, second, rtol=1e-3, atol=1e-3 * np.median(np.abs(first)), equal_nan=True
-    ):
-        warn(
-            "the model is not causal: later tokens change what it predicts for earlier ones, so "
-            "its perplexity means nothing. Check its masks, or use the tensors task."
-        )
 
 
 def _padded(tokens: np.ndarray, length: int) -> np.ndarray:

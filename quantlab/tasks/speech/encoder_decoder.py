@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import permutations
 from typing import Any
@@ -14,14 +13,16 @@ from quantlab.mil.program import Op
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
-from quantlab.tasks.calls import signature
+from quantlab.tasks.calls import input_shape, signature
 from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.decoding.decoder import Given, SteppedDecoder, Stepper, decoder
-from quantlab.tasks.decoding.uncached import UncachedDecoder
+from quantlab.tasks.decoding.checks import batch_if_alike, checked_interface
+from quantlab.tasks.decoding.decoder import Decoder, Feeder, Given
+from quantlab.tasks.decoding.sizes import LONGEST
 from quantlab.tasks.names import Names
 from quantlab.tasks.runner import Recorder, record_together
-from quantlab.tasks.step_interface import find_step_interface
-from quantlab.tasks.step_masks import input_shape
+
+_WHISPER_LENGTH = 448
+"""The limit of a window whose range has none."""
 
 
 class EncoderDecoder:
@@ -39,16 +40,10 @@ class EncoderDecoder:
         shapes = [input_shape(part, *part.inputs) for part in self._hearing]
         self.shape, self.audio = shapes[-1], math.prod(shapes[0]) if shapes[1:] else None
         part = self._decoder_model
-        self._decoder: SteppedDecoder | UncachedDecoder
-        if len(part.inputs) == len(self._links) + 1 and not part.states:
-            self._decoder = UncachedDecoder(part, self._links, _tokens_of)
-            self.length, self.vocabulary = self._decoder.length, self._decoder.vocabulary
-        else:
-            names = names or Names()
-            names.check(part)
-            interface = find_step_interface(part, names, given=self._links)
-            self._decoder = decoder(part, interface, _tokens_of)
-            self.length, self.vocabulary = interface.length, interface.vocabulary
+        self._decoder = Decoder(part, checked_interface(part, names, self._links))
+        batch_if_alike(self._decoder)
+        self.length = _WHISPER_LENGTH if self._decoder.length == LONGEST else self._decoder.length
+        self.vocabulary = self._decoder.vocabulary
 
     def encode(self, heard: np.ndarray, weights: Weights | None = None) -> Given:
         """The encoder's outputs for one chunk, shaped as the decoder's inputs."""
@@ -59,10 +54,10 @@ class EncoderDecoder:
 
     def logits(self, tokens: np.ndarray, given: Given, weights: Weights | None = None) -> Tensor:
         """[positions, vocabulary], for tokens that are all known."""
-        return self._decoder.logits(tokens, range(len(tokens)), weights, given)[:]
+        return self._decoder.logits(tokens, weights, given)[:]
 
-    def stepper(self, given: Given, weights: Weights | None = None) -> Stepper:
-        return self._decoder.stepper(weights, given=given)
+    def stepper(self, given: Given, weights: Weights | None = None) -> Feeder:
+        return self._decoder.start(weights, given)
 
     def record_ops(
         self,
@@ -72,7 +67,7 @@ class EncoderDecoder:
         weights: Weights | None,
     ) -> Iterator[set[Op]]:
         """Like `Runner.record_ops`, for each chunk's sample, what is heard, and its tokens."""
-        samples = [replace(s, load=partial(dict, tokens=tokens)) for s, _, tokens in chunks]
+        samples = [sample for sample, _, _ in chunks]
         values = [self._prepared(heard) for _, heard, _ in chunks]
         later = {op for e in self._decoder_model.executors for op in e.function.ops} & set(ops)
         stages, finish = self._stages, bool(later)
@@ -81,7 +76,8 @@ class EncoderDecoder:
             part.release_constants()
         if later:
             given = [self._linked(outputs) for outputs in values]
-            yield from self._decoder.record_ops(samples, later, record, weights, given)
+            texts = [tokens for _, _, tokens in chunks]
+            yield from self._decoder.record_ops(samples, texts, later, record, weights, given)
 
     def _prepared(self, heard: np.ndarray) -> dict[str, Any]:
         first = self._hearing[0]
@@ -90,10 +86,6 @@ class EncoderDecoder:
     def _linked(self, outputs: Mapping[str, Tensor]) -> Given:
         shape = partial(input_shape, self._decoder_model)
         return {name: outputs[output].reshape(shape(name)) for name, output in self._links.items()}
-
-
-def _tokens_of(sample: Sample) -> np.ndarray:
-    return sample.load()["tokens"]
 
 
 def _find_parts(model: Model) -> tuple[list[Model], Model, dict[str, str]]:

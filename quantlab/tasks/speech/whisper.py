@@ -233,11 +233,9 @@ class UtteranceOutputs(Mapping[str, Tensor]):
         """Decode greedily until the end token or the decoder's last position."""
         prompt, network = self._whisper.prompt, self._listener.network
         step = network.stepper(self._encoded[chunk])
-        for position, token in enumerate(prompt.tokens[:-1]):
-            step(token, position)
-        token, tokens, rows = prompt.tokens[-1], list[int](), []
-        for position in range(len(prompt.tokens) - 1, network.length - 1):
-            rows.append(step(token, position))
+        tokens, rows = list[int](), []
+        for _ in range(len(prompt.tokens), network.length):
+            rows.append(step(tokens[-1:] or prompt.tokens))
             allowed = rows[-1].clone()
             allowed[[*prompt.suppressed, *(() if tokens else prompt.suppressed_first)]] = -math.inf
             token = int(allowed.argmax())
