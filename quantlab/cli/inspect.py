@@ -14,7 +14,7 @@ def inspect_command(
         str,
         typer.Argument(
             metavar="MODEL_OR_DUMP",
-            help="A .mlpackage, a .mlmodelc, MIL text, or a printed torch graph.",
+            help="A .mlpackage, a .mlmodelc, a folder of them, MIL text, or a torch graph.",
             callback=not_empty,
         ),
     ],

@@ -1,5 +1,6 @@
 """`--out`, for the commands that write a package."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -63,6 +64,37 @@ def runtime_files(package: "Package", out: Path) -> Iterator[dict[str, str]]:
 
     Only the files that were written with the package at `out` are replaced, even under --force.
     """
+    with _files_of_parts(package, out), _tokenizer(package, out) as metadata:
+        yield metadata
+
+
+@contextmanager
+def _files_of_parts(package: "Package", out: Path) -> Iterator[None]:
+    """Copy what lies beside the packages of a folder. A runtime's tokenizer is `_tokenizer`'s."""
+    from quantlab.mil.part_files import META, files_beside, holds
+    from quantlab.mil.parts import packages_in, read_model
+    from quantlab.mil.provenance import RUNTIME
+    from quantlab.support.filenames import TOKENIZER
+
+    skipped = TOKENIZER if RUNTIME in package.metadata else ()
+    files = {n: data for n, data in files_beside(package, package).items() if n not in skipped}
+    for name, data in files.items():
+        is_renewed = name == META and packages_in(out).keys() == package.parts.keys()
+        if os.path.lexists(out / name) and not (is_renewed or holds(out / name, data)):
+            raise InputError(
+                f"the model has a {name}, but {out / name} is another file; choose a folder "
+                "without it."
+            )
+    yield
+    if files:
+        with staged_together(out) as draft:
+            for name, data in files_beside(package, read_model(out)).items():
+                if name in files:
+                    (draft / name).write_bytes(data)
+
+
+@contextmanager
+def _tokenizer(package: "Package", out: Path) -> Iterator[dict[str, str]]:
     from quantlab.mil.provenance import RUNTIME
 
     if RUNTIME not in package.metadata:

@@ -47,11 +47,12 @@ def files_beside(source: Package, written: Package) -> dict[str, bytes]:
     for other forms of the model and a run's outputs."""
     if (folder := folder_of(source)) is None:
         return {}
-    outputs = (filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)
     files = {
         path.name: path.read_bytes()
         for path in sorted(folder.glob("[!.]*"))
-        if path.is_file() and path.name not in outputs and path.suffix not in _OTHER_MODELS
+        if path.is_file()
+        and path.name not in filenames.OF_A_RUN
+        and path.suffix not in _OTHER_MODELS
     }
     meta = _read_meta(source)
     if by_role := _by_role(source, said := _parameters_in(meta)):
@@ -61,6 +62,10 @@ def files_beside(source: Package, written: Package) -> dict[str, bytes]:
             said.pop(f"{_ROLES[role]}_per_channel", None)
         files[META] = yaml.safe_dump(meta, sort_keys=False, allow_unicode=True).encode()
     return files
+
+
+def holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == data
 
 
 def _read_meta(package: Package) -> Any:

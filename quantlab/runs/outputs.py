@@ -1,6 +1,7 @@
 """Write a run's packages, and the tables and cases that describe them."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from quantlab.mil import provenance
 from quantlab.mil.package import Package
+from quantlab.mil.part_files import files_beside, holds
 from quantlab.mil.write import write_package
 from quantlab.runs import folder
 from quantlab.runs.advice import why_plan_unsuited
@@ -40,14 +42,13 @@ def staged_outputs(out: Path) -> Iterator[Path]:
     with staged_together(out) as draft:
         yield draft
         record, new = read_record(out).as_found(out), {path.name for path in draft.iterdir()}
-        stale = {*filenames.ABOUT_THE_PACKAGE, *filenames.TOKENIZER}.intersection(
-            record.files
-        ) - new
+        stale = {*filenames.ABOUT_THE_PACKAGE, *record.copies}.intersection(record.files) - new
         for name in stale:
             (out / name).unlink()
         # The report comes next, and is made from the files that the record lists.
         files = sorted({*record.files, *new} - stale | {filenames.REPORT})
-        copies = {name: file_digest(draft / name) for name in new.intersection(filenames.TOKENIZER)}
+        others = (draft / name for name in new.difference(filenames.OF_A_RUN))
+        copies = {path.name: file_digest(path) for path in others if path.is_file()}
         replace(record, files=files, copies=copies).write(out)
 
 
@@ -61,6 +62,21 @@ def write_tokenizer(experiment: Experiment, out: Path, draft: Path) -> None:
         )
     else:
         files.write(draft, [n for n in files.contents if n not in own and (out / n).exists()])
+
+
+def write_files_beside(experiment: Experiment, written: Package, out: Path, draft: Path) -> None:
+    """Those of a model in parts, but for the tokenizer if the run has written its own."""
+    own, has_tokenizer = read_record(out).as_found(out).files, experiment.tokenizer.contents
+    for name, data in files_beside(experiment.model.source, written).items():
+        if has_tokenizer and name in filenames.TOKENIZER:
+            continue
+        if name in own or not os.path.lexists(out / name):
+            (draft / name).write_bytes(data)
+        elif not holds(out / name, data):
+            warn(
+                f"the model's {name} is not written, as the folder has another; move that, and "
+                "run again."
+            )
 
 
 def write_packages(

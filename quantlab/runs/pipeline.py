@@ -14,6 +14,7 @@ from quantlab.runs.outputs import (
     RunOutputs,
     staged_outputs,
     write_details,
+    write_files_beside,
     write_packages,
     write_results,
     write_tokenizer,
@@ -83,6 +84,7 @@ def run_recipe(file: RecipeFile, out: Path, force: bool, notes: Sequence[str] = 
         with staged_outputs(out) as draft, scratch_folder() as scratch:
             packages = write_packages(experiment, variants, draft, scratch)
             write_tokenizer(experiment, out, draft)
+            write_files_beside(experiment, packages["quantized"], out, draft)
             write_details(experiment, variants, packages["quantized"], draft)
             scores = score_packages(experiment, packages)
             rows = write_results(experiment, variants, packages, scores, warnings, draft)

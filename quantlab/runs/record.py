@@ -28,7 +28,8 @@ class RunRecord:
     """`made` holds the settings and digests that decide the package, and `files` the names of the
     outputs. `has_first_defaults` is true if the run took the defaults of format 1.
 
-    `copies` has the digests of the tokenizer's files, which nothing else tells from a user's own.
+    `copies` has the digests of the files that came with the model, such as its tokenizer's, which
+    nothing else tells from a user's own.
     """
 
     made: Mapping[str, Any] = field(default_factory=dict)
@@ -45,7 +46,7 @@ class RunRecord:
         return replace(self, files=[name for name in self.files if self._is_own(out / name)])
 
     def _is_own(self, path: Path) -> bool:
-        if path.name in filenames.TOKENIZER:
+        if path.name in (*filenames.TOKENIZER, *self.copies):
             return path.is_file() and file_digest(path) == self.copies.get(path.name)
         return is_output(path)
 
@@ -90,7 +91,8 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
     check_version(stored["version"], _VERSION, f"the run in {out}")
     made = dict(stored["made"])
     if stored["version"] == _VERSION:
-        files, copies = _plain_names(stored["files"]), dict(stored.get("copies", {}))
+        copies = {n: d for n, d in dict(stored.get("copies", {})).items() if n == Path(n).name}
+        files = _plain_names(stored["files"], copies)
         return RunRecord(made, files, bool(stored["has_first_defaults"]), copies)
     # Format 1 listed only the packages. Its recipe tells which other files it wrote.
     recipe = read_text_file(out / filenames.RECIPE) if is_output(out / filenames.RECIPE) else ""
@@ -108,8 +110,7 @@ def _parsed(stored: Mapping[str, Any], out: Path) -> RunRecord:
     return RunRecord(made, _plain_names(names), True).as_found(out)
 
 
-def _plain_names(names: Iterable[str]) -> list[str]:
+def _plain_names(names: Iterable[str], copies: Iterable[str] = ()) -> list[str]:
     """A record may come from anywhere, so it can name only what a run writes, in its folder."""
-    known = [filenames.RECIPE, *filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH]
-    known += filenames.TOKENIZER
+    known = (*filenames.OF_A_RUN, *filenames.TOKENIZER, *copies)
     return [n for n in names if n in known or n == f"{Path(n).stem}.mlpackage"]

@@ -189,6 +189,8 @@ def _write_slices(
     window: int, x: Tensor, update: Tensor, begin: Tensor, end: Tensor, **options: Any
 ) -> Tensor:
     end = end.expand_as(begin)
+    if len(begin) == 1:
+        return slice_update(x, update[0], begin[0].tolist(), end[0].tolist(), **options)
     axes = ((begin != begin[0]) | (end != end[0])).any(0).nonzero().flatten().tolist()
     if len(axes) != 1:
         raise UnbatchableError("a cache is written in a slice that does not move along one axis")
@@ -221,9 +223,10 @@ def _scatter_nd(
 ) -> Tensor:
     places = indices.reshape(len(indices), -1, indices.shape[-1])
     axes = (places != places[0]).flatten(0, 1).any(0).nonzero().flatten().tolist()
-    if len(axes) != 1:
+    if len(axes) != 1 and len(places) > 1:
         raise UnbatchableError("a cache is written at indices that do not move along one axis")
-    _check_slots(places[..., axes[0]], data.shape[axes[0]], window)
+    for axis in axes:
+        _check_slots(places[..., axis], data.shape[axis], window)
     return OPS["scatter_nd"](data, indices, updates, **options)
 
 

@@ -22,6 +22,8 @@ ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, GENERATIONS, LAYERS, STEPS
 
 ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)
 
+OF_A_RUN = (RECIPE, *ABOUT_THE_PACKAGE, *ABOUT_THE_SEARCH)
+
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model"),

@@ -20,6 +20,7 @@ from quantlab.models.inspect.report import Report, Signature, Weight, named
 from quantlab.models.inspect.weights import ZeroPoints, describe, inferred_tables
 from quantlab.support.amounts import counted
 from quantlab.weights.sites import MIN_ELEMENTS, survey_functions
+from quantlab.weights.sites.parts import in_part
 from quantlab.weights.sites.stored import chain, literal_bytes, weight_bytes
 
 _NO_FILE = (
@@ -55,6 +56,34 @@ def inspect_package(package: Package, format_name: str) -> Report:
     unknown += [_NO_FILE, _NO_VALUES, *_possible_ties(report.weights)]
     size = ALIGNMENT + literal_bytes(package.literals())
     return replace(report, weight_bytes=size, unknown=unknown)
+
+
+def inspect_parts(package: Package, source: str) -> Report:
+    """A folder's packages as one model. Functions and weights are named after their parts."""
+    reports = {name: inspect_package(part, "package") for name, part in package.parts.items()}
+    if len(reports) == 1:
+        return reports[""]
+
+    def notes(kind: str) -> list[str]:
+        return [f"{name}: {note}" for name, own in reports.items() for note in getattr(own, kind)]
+
+    def renamed(part: str, weight: Weight) -> Weight:
+        name = in_part(part, weight.name)
+        return replace(weight, name=name, site=weight.site and replace(weight.site, name=name))
+
+    return Report(
+        source,
+        "folder of packages",
+        {in_part(n, f): kind for n, own in reports.items() for f, kind in own.functions.items()},
+        dict(sum((Counter(own.ops) for own in reports.values()), Counter[str]()).most_common()),
+        [renamed(name, weight) for name, own in reports.items() for weight in own.weights],
+        os=package.os,
+        weight_bytes=sum(own.weight_bytes or 0 for own in reports.values()),
+        warnings=notes("warnings"),
+        inferred=notes("inferred"),
+        unknown=notes("unknown"),
+        unlisted=sum(own.unlisted for own in reports.values()),
+    )
 
 
 def inspect_text(text: str, name: str, format_name: str) -> Report:

@@ -57,6 +57,8 @@ class Report:
     """`inferred` lists what was worked out and not read; `unknown`, what cannot be known.
 
     `unlisted` counts the compressed constants that are too small, or too flat, to be sites.
+    For a language model, `feeding` says what fills each input. If that is in doubt, `interface` is
+    a recipe's section for the user to fill in.
     """
 
     source: str
@@ -73,6 +75,8 @@ class Report:
     custom_ops: Sequence[str] = ()
     buffers: Sequence[str] = ()
     unlisted: int = 0
+    feeding: Mapping[str, str] = field(default_factory=dict)
+    interface: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -83,6 +87,8 @@ class Report:
             "functions": list(self.functions),
             "inputs": {name: dict(f.inputs) for name, f in self.functions.items()},
             "outputs": {name: dict(f.outputs) for name, f in self.functions.items()},
+            "feeding": dict(self.feeding),
+            "interface": self.interface,
             "ops": dict(self.ops),
             "custom_ops": list(self.custom_ops),
             "weight_bytes": self.weight_bytes,

@@ -19,6 +19,8 @@ def summarize(report: Report) -> str:
         inputs = _wrapped("inputs: ", _variables(signature.inputs))
         outputs = _wrapped("outputs: ", _variables(signature.outputs))
         sections.append([f"Function {name}", *inputs, *outputs])
+    if report.feeding or report.interface:
+        sections.append(["Fed as a language model", *_feeding_lines(report)])
     counts = ", ".join(f"{name}\xa0{count:,}" for name, count in report.ops.items())
     sections.append([f"Ops: {sum(report.ops.values()):,}", *_wrapped("", counts or "none")])
     if report.custom_ops:
@@ -34,6 +36,18 @@ def summarize(report: Report) -> str:
         if items:
             sections.append([title, *(line for item in items for line in _wrapped("- ", item))])
     return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _feeding_lines(report: Report) -> Iterator[str]:
+    """A line for each input, but one for all the layers or parts in which it is fed alike."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, text in report.feeding.items():
+        groups.setdefault((_NUMBER.sub("*", name), _NUMBER.sub("*", text)), []).append(name)
+    for names in groups.values():
+        yield from _wrapped(f"{_merged(names)}: ", _merged([report.feeding[n] for n in names]))
+    if report.interface:
+        yield "  In doubt; to score it, fill in this section of a recipe:"
+        yield from (f"    {line}" for line in report.interface.splitlines())
 
 
 def _weight_lines(report: Report) -> Iterator[str]:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterable
 
 from quantlab.mil.program import Function, Op
-from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream
+from quantlab.runtime.graph import MIXERS, downstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.calls import input_shape, signature
 from quantlab.tasks.decoding.feeds import Cache
+from quantlab.tasks.decoding.flow import weighted_ops
 from quantlab.tasks.decoding.interface import DoubtError
 from quantlab.tasks.names import Names
 
@@ -28,23 +29,10 @@ def find_caches(model: Model, names: Names, given: Collection[str] = ()) -> dict
     return {name: _cache(model, name, output, names) for name, output in pairs.items()}
 
 
-def hidden_inputs(model: Model) -> list[str]:
-    """The float inputs that meet a weight before any attention, as hidden states do."""
-    function = model.executors[0].function
-    weighted = _weighted(function)
-    floats = (n for n, kind in model.inputs.items() if kind.dtype.is_float and n in function.inputs)
-    return [
-        name
-        for name in floats
-        for reached in [downstream(function, [name], stop=(*MIXERS, "gather"))]
-        if any(not reached.isdisjoint(op.reads()) for op in weighted)
-    ]
-
-
 def _renewing(model: Model, function: Function, name: str, taken: Collection[str]) -> str | None:
     holders = downstream(function, [name], stop=MIXERS)
     outputs = [o for o in model.outputs if o not in taken and o in function.block.outputs]
-    shape, weighted = model.inputs[name].shape, set(_weighted(function))
+    shape, weighted = model.inputs[name].shape, set(weighted_ops(function))
     found = [o for o in outputs if o in holders and model.outputs[o].shape == shape]
 
     def makers(names: Iterable[str]) -> set[Op]:
@@ -60,12 +48,6 @@ def _renewing(model: Model, function: Function, name: str, taken: Collection[str
         slots = [o for o in outputs if _slot_axis(model, name, o) is not None]
         found = [output for output in slots if makers([output]) == joined]
     return found[0] if len(found) == 1 else None
-
-
-def _weighted(function: Function) -> list[Op]:
-    computed = downstream(function, function.inputs)
-    products = (op for op in function.block.ops if op.type in PRODUCTS)
-    return [op for op in products if sum(name in computed for name in op.reads()) == 1]
 
 
 def _slot_axis(model: Model, cache: str, output: str) -> int | None:

@@ -8,7 +8,7 @@ from quantlab.runtime.model import Model
 from quantlab.tasks.calls import input_shape
 from quantlab.tasks.decoding.feeds import ORDERS, WRITING, Computed, Counter, Extent, Mask
 from quantlab.tasks.decoding.sizes import extent, sizes
-from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.names import Names
 
 
 def candidates(
@@ -17,17 +17,16 @@ def candidates(
     counts: Sequence[int],
     names: Names,
     periods: Collection[int],
-    is_writer: bool,
+    may_write: bool,
 ) -> list[Computed]:
-    """`periods` are the sizes of the rings that a counter might go round. An input `is_writer`
-    if it helps to decide what a cache holds."""
+    """`periods` are the sizes of the rings that a counter might go round. An input `may_write`
+    if its values help to decide what a cache holds."""
     is_counter = name in (*names.positions, *names.lengths, *names.rings)
-    found: list[Computed] = []
-    if name not in names.masks:
-        found += _counters(model, name, counts, names, periods)
-    if not is_counter:
-        found += _masks(model, name, counts, names, is_writer)
-    return found
+    counters = [] if name in names.masks else [*_counters(model, name, counts, names, periods)]
+    masks = [] if is_counter else [*_masks(model, name, counts, names, may_write)]
+    is_integer = not model.inputs[name].dtype.is_float
+    likely = [own for own in counters if is_integer and math.prod(own.extent.of(1)) == 1]
+    return [*likely, *masks, *(own for own in counters if own not in likely)]
 
 
 def _token_axes(allowed: Sequence[Sequence[int]], counts: Sequence[int]) -> list[int]:
@@ -45,7 +44,8 @@ def _counters(
     for axis in (*_token_axes(sizes(model, name), counts), None):
         own = extent(model, name, axis)
         # Indices may be repeated, as for each head. Floats of such a shape are something else.
-        if dtype.name == "bool" or (dtype.is_float and math.prod(own.of(1)) > 1):
+        others = (n[-1] for index, n in enumerate(sizes(model, name)) if index != axis)
+        if dtype.name == "bool" or (dtype.is_float and math.prod(others) > 1):
             continue
         ends = (False, True) if axis is None and counts[-1] > 1 else (False,)
         ways = [Counter(own, first, of_last) for first in firsts for of_last in ends]
@@ -54,16 +54,13 @@ def _counters(
 
 
 def _masks(
-    model: Model, name: str, counts: Sequence[int], names: Names, is_writer: bool
+    model: Model, name: str, counts: Sequence[int], names: Names, may_write: bool
 ) -> Iterator[Mask]:
     uses = {op.type for executor in model.executors for op, _ in executor.function.consumers(name)}
-    kinds = [names.masks[name]] if name in names.masks else list(MASK_KINDS)
-    is_float = model.inputs[name].dtype.is_float
-    kinds.sort(
-        key=lambda kind: ((kind in WRITING) != is_writer, kind == "additive" and not is_float)
-    )
-    if model.inputs[name].dtype.name == "bool":
-        kinds = [kind for kind in kinds if kind != "additive"]
+    dtype = model.inputs[name].dtype
+    kinds = [*WRITING] * may_write + ["additive"] * dtype.is_float + ["visible", "hidden"]
+    kinds += ["additive"] * dtype.name.startswith("int")
+    kinds = [names.masks[name]] if name in names.masks else kinds
     for form in _forms(model, name, counts):
         if uses == {"shape"}:
             yield form

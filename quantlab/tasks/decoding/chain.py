@@ -13,9 +13,9 @@ from quantlab.mil.part_files import listed_parts
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, unknown, warn
 from quantlab.tasks.calls import input_shape, signature
-from quantlab.tasks.decoding.caches import find_caches, hidden_inputs
+from quantlab.tasks.decoding.caches import find_caches
 from quantlab.tasks.decoding.feeds import Cache, Link
-from quantlab.tasks.decoding.flow import ATTENTION
+from quantlab.tasks.decoding.flow import ATTENTION, meets_weight
 from quantlab.tasks.decoding.interface import DoubtError, quoted
 from quantlab.tasks.decoding.sizes import extent, sizes
 from quantlab.tasks.names import Names
@@ -85,15 +85,17 @@ def _member(name: str, part: Model, names: Names) -> Member:
     functions = part.package.stages[0].functions
     default = part.package.stages[0].default_function
 
-    def size(function: str) -> tuple[int, bool]:
-        shapes = (kind.shape or () for kind in functions[function].inputs.values())
-        return sum(math.prod(n or 1 for n in shape) for shape in shapes), function != default
+    def size(own: str) -> tuple[int, bool]:
+        shapes = (kind.shape or () for kind in functions[own].inputs.values())
+        return sum(math.prod(n or 1 for n in shape) for shape in shapes), own != default
 
     if len(part.executors) == 1 and (chosen := min(functions, key=size)) != default:
         part = part.with_function(chosen)
-    hidden = hidden_inputs(part)
-    if not hidden and [kind.dtype.is_float for kind in part.inputs.values()] == [True]:
-        hidden = list(part.inputs)
+    floats = [name for name, kind in part.inputs.items() if kind.dtype.is_float]
+    function = part.executors[0].function
+    hidden = [
+        own for own in floats if len(part.inputs) == 1 or meets_weight(function, own, ["gather"])
+    ]
     # Any others, such as rotary values from the host, are refused when inputs are worked out.
     widest = max(hidden, key=lambda own: math.prod(input_shape(part, own)), default=None)
     return Member(name, part, find_caches(part, names, hidden), widest)

@@ -113,17 +113,16 @@ def _why_unlike_real_calls(decoder: Decoder, count: int, starts: list[int]) -> s
 def _why_not_causal(decoder: Decoder, total: int) -> str:
     tokens, given = _random_inputs(decoder, total)
     changed, other = max(total // 2 - decoder.interface.resumes, 0), tokens.copy()
-    other[changed:] = (other[changed:] + 1) % decoder.vocabulary
-    other[changed + 1 : changed + 2] = tokens[changed + 1 : changed + 2]
-    first, second = (decoder.logits(own, None, given)[: changed + 2] for own in (tokens, other))
+    other[changed] = (other[changed] + 1) % decoder.vocabulary
+    first, second = (decoder.logits(own, None, given)[:] for own in (tokens, other))
     decoder.release_constants()
     if not first.isfinite().any():
         return ""  # Scoring reports this.
     if changed and not _is_close(second[:changed], first[:changed]):
         return "it is not causal, as later tokens change what it predicts for earlier ones"
     is_fed = decoder.interface.resumes or any(p.of_kind(Computed) for p in decoder.interface.parts)
-    if is_fed and changed + 1 < total and torch.equal(first[-1], second[-1]):
-        return "a token does not reach the logits of the one after it"
+    if is_fed and changed + 1 < total and torch.equal(first[changed + 1 :], second[changed + 1 :]):
+        return "a token does not reach the logits of later ones"
     return ""
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from quantlab.mil.program import Function
 from quantlab.runtime.graph import reads, upstream
 from quantlab.runtime.model import Model
 from quantlab.runtime.stateless import stateless
-from quantlab.support.errors import InputError
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks.calls import input_shape, signature
 from quantlab.tasks.decoding.caches import find_caches
 from quantlab.tasks.decoding.chain import Member, find_chain, link
@@ -60,6 +61,13 @@ def find_interface(
     except UnsolvedError as error:
         known = [error.feeds if own is error.puzzle else own.known for own in puzzles]
         raise _unsolved(error, names, parts(known)) from None
+    for puzzle, solution in zip(puzzles, found.solutions, strict=True):
+        if untraced := puzzle.untraced(solution):
+            warn(
+                f"quantlab cannot follow the caches and masks that lead to the "
+                f"{untraced[0].attentions[0]} of {puzzle.model.package.path.name}, so how that "
+                "is fed is tested only on a few logits."
+            )
     plain = parts([solution.feeds for solution in found.solutions])
     return Interface(
         with_windows(model.package, plain, found, names),
@@ -77,7 +85,7 @@ def _carriers(
 ) -> tuple[list[tuple[str, Tokens | Link]], Logits]:
     """The input through which the tokens reach each part, and the logits."""
     first, last = members[0], members[-1]
-    links = [(str(b.hidden), link(a, b, names)) for a, b in zip(members, members[1:], strict=False)]
+    links = [(str(b.hidden), link(a, b, names)) for a, b in pairwise(members)]
     taken = [*given, *first.caches, *(cache.output for cache in last.caches.values())]
     count = _allowed(last.model, *links[-1])[-1] if links else None
     tokens, logits = find_tokens_and_logits(first.model, last.model, names, taken, count)
@@ -198,9 +206,9 @@ def _unsolved(error: UnsolvedError, names: Names, parts: Sequence[Part]) -> Inpu
         problem = f"quantlab cannot tell what {title} takes as {types}: {why}."
     wide = [name for name in inputs if token_axis(model, name) is not None]
     blanks: dict[str, Sequence[str]] = {"masks": wide} if wide else {}
-    if any(name not in wide or not model.inputs[name].dtype.is_float for name in inputs):
-        blanks["positions"] = ()
     blanks |= {} if reason else {"constants": inputs}
+    if not blanks or not all(model.inputs[name].dtype.is_float for name in inputs):
+        blanks["positions"] = ()
     settled = [
         replace(p, feeds={n: f for n, f in p.feeds.items() if n not in inputs}) for p in parts
     ]

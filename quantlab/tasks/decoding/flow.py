@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 
 from quantlab.mil.program import Function, Op
-from quantlab.runtime.graph import PRODUCTS, downstream, reads
+from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream, reads
 
 ATTENTION = "scaled_dot_product_attention"
 
@@ -93,3 +93,16 @@ class Flow:
         if op.type == "conv":
             return 1
         return -2 if op.type == "matmul" and op.argument("x") not in self.roles else -1
+
+
+def weighted_ops(function: Function) -> list[Op]:
+    """The products of a computed value and a weight."""
+    computed = downstream(function, function.inputs)
+    products = (op for op in function.block.ops if op.type in PRODUCTS)
+    return [op for op in products if sum(name in computed for name in op.reads()) == 1]
+
+
+def meets_weight(function: Function, name: str, stop: Collection[str] = ()) -> bool:
+    """Whether an input reaches a weight before any attention, as tokens and hidden states do."""
+    reached = downstream(function, [name], stop=(*MIXERS, *stop))
+    return any(not reached.isdisjoint(op.reads()) for op in weighted_ops(function))

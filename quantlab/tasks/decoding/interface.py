@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from quantlab.support.amounts import counted
 from quantlab.support.errors import InputError
 from quantlab.tasks.decoding.feeds import Cache, Counter, Feed, Mask, Tokens
 from quantlab.tasks.names import MASK_KINDS, Names
@@ -82,9 +83,17 @@ class Interface:
             return self.counts[index]
         return next(count for count in reversed(self.counts) if self.length % count == 0)
 
-    def feeding(self) -> dict[str, str]:
-        """How each input is fed, in words."""
-        return feeding(self.parts)
+    def describe(self) -> str:
+        least, most = self.counts[0], self.counts[-1]
+        counts = counted(most, "token") if least == most else f"{least:,} to {most:,} tokens"
+        kind = "probabilities" if self.logits.are_shares else "logits"
+        parts = [part.name for part in self.parts if part.name]
+        return (
+            f"A call takes {counts}, and a text at most {self.length:,}. The "
+            f"{self.vocabulary:,} {kind} are in {quoted(list(self.logits.pieces))}."
+            + f" The parts run in the order {quoted(parts)}."
+            * bool(parts)
+        )
 
 
 class DoubtError(InputError):
@@ -110,6 +119,7 @@ class DoubtError(InputError):
 
 
 def feeding(parts: Sequence[Part]) -> dict[str, str]:
+    """How each input is fed, in words."""
     return {
         in_part(part.name, name) if part.name else name: str(feed)
         for part in parts

@@ -1,10 +1,14 @@
 """Finding how many tokens a decoder holds, with the feeds that work up to the last of them."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
+
+from quantlab.mil.constexpr import constant_value
 from quantlab.tasks.decoding.feeds import Call, Mask
 from quantlab.tasks.decoding.meanings import Puzzle, Solution, UnsolvedError
 from quantlab.tasks.decoding.probes import Bursts
@@ -27,6 +31,7 @@ class Fit:
     slots: dict[Trace, int]
 
 
+@torch.no_grad()
 def fit(puzzles: Sequence[Puzzle], counts: Sequence[int]) -> Fit:
     """A first call shows the sizes of the caches. Calls around their ends then settle the rest."""
     few = _few(counts)
@@ -46,7 +51,7 @@ def fit(puzzles: Sequence[Puzzle], counts: Sequence[int]) -> Fit:
             {own[0] for own in held.values() if own[0] < length and own[0] not in lengths}
         )
         # A call of many tokens could overrun a short cache.
-        usable = [1] if short and 1 in counts else [count for count in counts if count <= length]
+        usable = [1] if short and 1 in counts else counts[: bisect_right(counts, length)]
         if not usable:
             continue
         if not any(length % count == 0 for count in usable):
@@ -79,9 +84,16 @@ def _few(counts: Sequence[int]) -> int:
 
 def _grows(trace: Trace, slots: int, count: int) -> bool:
     """Whether attention spans only the tokens so far."""
+    return not trace.caches or (slots <= count + 1 and not _declared_spans(trace))
+
+
+def _declared_spans(trace: Trace) -> list[int]:
+    """The keys that the graph declares for an attention, and one fewer; nothing if they vary."""
     function, (op,) = trace.flow.function, trace.attentions
-    shape = function.type_of(op.inputs["key" if "key" in op.inputs else "x"][0])
-    return not trace.caches or (slots <= count + 1 and not shape.is_fixed)
+    axis = -2 if "key" in op.inputs else constant_value(function, op.argument("axis"))
+    shape = function.type_of(op.inputs["key" if "key" in op.inputs else "x"][0]).shape
+    span = shape and shape[-1 if axis is None else int(axis)]
+    return [span, span - 1] if span else []
 
 
 def cache_sizes(trace: Trace) -> set[int]:
@@ -104,6 +116,8 @@ def _lengths(
         for name, feed in first.feeds.items()
         if isinstance(feed, Mask) and feed.spare is not None
     ]
+    unseen = [t for p, first in zip(puzzles, firsts, strict=True) for t in p.untraced(first)]
+    found = found.intersection(span for trace in unseen for span in _declared_spans(trace)) or found
     most = min(limits, default=max(found))
     return sorted({min(size, most) for size in found if size > 1}, reverse=True)
 

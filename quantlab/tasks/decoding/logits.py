@@ -9,10 +9,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from quantlab.mil.program import Function
+from quantlab.runtime.features import Shape
 from quantlab.runtime.graph import PRODUCTS, downstream, upstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.calls import last_op, signature, table_shapes
+from quantlab.tasks.decoding.flow import meets_weight
 from quantlab.tasks.decoding.interface import DoubtError, Logits, quoted
 from quantlab.tasks.decoding.sizes import token_axis
 from quantlab.tasks.names import Names
@@ -25,11 +27,9 @@ _PICKERS = ("reduce_argmax", "topk", "argsort")
 
 @dataclass(frozen=True, order=True)
 class _Match:
-    """The best sorts first."""
+    """The best sorts first: by the gap between a table and the logits, and then by their sizes."""
 
-    gap: float
-    narrowness: int
-    smallness: int
+    rank: tuple[float, int, bool, int]
     tokens: str
     pieces: tuple[str, ...]
 
@@ -38,54 +38,55 @@ def find_tokens_and_logits(
     first: Model, last: Model, names: Names, taken: Collection[str], count: int | None = None
 ) -> tuple[str, Logits]:
     """`first` and `last` are the model's parts, or the model twice. The inputs and outputs that
-    are `taken` have other uses. `count` is the last part's tokens per call, if it is a later one."""
-    free = [name for name in first.inputs if name not in taken and not names.says_what_fills(name)]
-    tables = {
-        name: [
-            shape for executor in first.executors for shape in table_shapes(executor.function, name)
-        ]
-        for name in ([names.tokens] if names.tokens else free)
-    }
-    if not any(tables.values()):
-        if len(tables) != 1:
-            raise _doubt(first, "which input takes the tokens", "tokens", names)
-        tables = {name: [(0,)] for name in tables}  # A table of another form fits any logits.
-    function, named = last.executors[-1].function, names.split_logits or names.logits
+    are `taken` have other uses. `count` is the tokens per call of a last part that is not first."""
+    tables, function = _tables(first, names, taken), last.executors[-1].function
     outputs = [n for n, kind in last.outputs.items() if kind.dtype.is_float and n not in taken]
-    choices = [(named,) if isinstance(named, str) else tuple(named)] if named else None
+    named = tuple(names.split_logits or filter(None, [names.logits]))
+    options = [named] if named else [*_groups(outputs), *_groups(_picked_from(function))]
 
     def axes(tokens: str, pieces: Sequence[str]) -> dict[str, int | None]:
         own = count or _declared_count(first, tokens)
         return {name: _token_axis(function, name, own) for name in pieces}
 
-    def match(tokens: str, table: Sequence[int], pieces: tuple[str, ...]) -> _Match:
-        width = sum(_width(function, *pair) for pair in axes(tokens, pieces).items())
-        gap = abs(table[0] - width) / table[0] if table[0] else float(width == 1)
-        return _Match(gap, -width, -math.prod(table), tokens, pieces)
+    def width(tokens: str, pieces: Sequence[str]) -> int:
+        return sum(_width(function, *pair) for pair in axes(tokens, pieces).items())
 
-    for options in [choices] if choices else (_groups(outputs), _groups(_picked_from(function))):
-        found = sorted({match(n, t, p) for p in options for n in tables for t in tables[n]})
-        if found and (named or found[0].gap <= _PADDING):
-            break
-    else:
+    def match(tokens: str, table: Sequence[int], pieces: tuple[str, ...]) -> _Match:
+        own = width(tokens, pieces)
+        gap = abs(table[0] - own) / table[0] if table[0] else float(own == 1)
+        return _Match((gap, -own, pieces[0] not in outputs, -math.prod(table)), tokens, pieces)
+
+    found = sorted({match(n, table, p) for p in options for n in tables for table in tables[n]})
+    if not found or not (named or found[0].rank[0] <= _PADDING or options == [("logits",)]):
         raise _doubt(last, "which output holds the logits", "logits", names)
-    best, *others = found
-    for other in others:
-        if (other.gap, other.narrowness, other.smallness) == (
-            best.gap,
-            best.narrowness,
-            best.smallness,
-        ):
-            if other.tokens != best.tokens:
-                raise _doubt(first, "which input takes the tokens", "tokens", names)
-            if "logits" not in (*best.pieces, *other.pieces):
-                raise _doubt(last, "which output holds the logits", "logits", names)
-            best = other if "logits" in other.pieces else best
-    pieces = best.pieces if named else _in_order(last, best.pieces, names)
-    kinds = {last_op(last, name) == "softmax" for name in pieces}
-    if True in kinds and len(pieces) > 1:
+    tied = [other for other in found if other.rank == found[0].rank]
+    if len({other.tokens for other in tied}) > 1:
+        raise _doubt(first, "which input takes the tokens", "tokens", names)
+    best, *others = [other for other in tied if other.pieces == ("logits",)] or tied
+    if others:
+        raise _doubt(last, "which output holds the logits", "logits", names)
+    pieces = named or _in_order(last, best.pieces, names)
+    are_shares = any(last_op(last, name) == "softmax" for name in pieces)
+    if are_shares and len(pieces) > 1:
         raise InputError(f"{quoted(pieces)} each hold probabilities, so they cannot be joined.")
-    return best.tokens, Logits(axes(best.tokens, pieces), -best.narrowness, True in kinds)
+    return best.tokens, Logits(axes(best.tokens, pieces), width(best.tokens, pieces), are_shares)
+
+
+def _tables(model: Model, names: Names, taken: Collection[str]) -> dict[str, list[Shape]]:
+    """The inputs that may take the tokens, each with the tables in which it is looked up."""
+    free = [name for name in model.inputs if name not in taken and not names.says_what_fills(name)]
+    functions = [executor.function for executor in model.executors]
+    tables = {
+        name: [shape for function in functions for shape in table_shapes(function, name)]
+        for name in ([names.tokens] if names.tokens else free)
+    }
+    if not any(tables.values()):
+        if len(tables) != 1:
+            raise _doubt(model, "which input takes the tokens", "tokens", names)
+        return {name: [(0,)] for name in tables}  # A table of another form fits any logits.
+    # Rotary tables reach no weight before attention, however many rows they have.
+    embedded = {name: own for name, own in tables.items() if meets_weight(functions[0], name)}
+    return embedded if any(embedded.values()) else tables
 
 
 def _groups(names: Sequence[str]) -> list[tuple[str, ...]]:

@@ -5,8 +5,9 @@ kept only if every attention then sees what a causal model must.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 
 from quantlab.mil.program import Op
@@ -51,17 +52,14 @@ class Puzzle:
         self, model: Model, flows: Sequence[Flow], known: Mapping[str, Feed], names: Names
     ) -> None:
         self.model, self.flows, self.known, self._names = model, flows, known, names
-        self.open = [name for name in model.inputs if name not in known]
-        has_caches = any(flow.carried for flow in flows)
-        alike = (
-            [group for flow in flows for group in _alike(flow)] if self.open or has_caches else []
-        )
-        self.traces = [Trace(flow, attentions[:1]) for flow, attentions in alike]
-        self.traces = [trace for trace in self.traces if trace.is_possible]
-        self._groups = alike
+        self._open = [name for name in model.inputs if name not in known]
+        is_fed = self._open or any(flow.carried for flow in flows)
+        groups = [(flow, ops) for flow in flows for ops in _alike(flow)] if is_fed else []
+        # One attention of each group is tried for all.
+        self._groups = {Trace(flow, ops[:1]): ops for flow, ops in groups}
         self._encodings = {
             name: [Encodings(flow, name) for flow in flows if name in flow.function.inputs]
-            for name in self.open
+            for name in self._open
         }
 
     def solve(
@@ -72,67 +70,80 @@ class Puzzle:
         hint: Solution | None = None,
     ) -> Solution:
         """The feeds of an earlier solution, `hint`, are tried first."""
-        solution = Solution(dict(self.known))
-        feeds, slots = solution.feeds, hint.slots if hint else {}
 
-        def options(name: str, is_writer: bool) -> list[Computed]:
-            found = candidates(self.model, name, counts, self._names, periods, is_writer)
+        @cache
+        def options(name: str, may_write: bool) -> list[Computed]:
+            found = candidates(self.model, name, counts, self._names, periods, may_write)
             found.sort(key=lambda feed: hint is not None and feed != hint.feeds.get(name))
             return [feed for feed in found if self._suits(name, feed, bursts)]
 
         # An input that long and short caches share is settled by the long ones.
-        for trace in sorted(self.traces, key=lambda own: -slots.get(own, 0)):
-            unknown = [name for name in trace.inputs if name not in feeds]
-            choices = {name: options(name, name in trace.writers) for name in unknown}
-            chosen = self._choose(trace, feeds, choices, bursts)
-            if chosen is not None:
-                feeds |= chosen
-                _, (attended,) = next(trace.run(feeds, bursts[0]))
-                solution.slots[trace] = attended.keys.shape[1]
-        for name in [name for name in self.open if name not in feeds]:
-            if (feed := self._unseen(name, options(name, False))) is None:
-                raise UnsolvedError(self, [name], None, feeds)
-            feeds[name] = feed
+        traces = [trace for trace in self._groups if trace.is_possible]
+        traces.sort(key=lambda trace: -hint.slots.get(trace, 0) if hint else 0)
+        solution = self._extended(Solution(dict(self.known)), traces, options, bursts)
+        read = {name for trace in solution.slots for name in trace.valued}
+        for name in self._open:
+            feed = solution.feeds.get(name)
+            is_length = isinstance(feed, Mask) and feed.kind is None
+            if not (name in read or is_length or (feed and self._names.says_what_fills(name))):
+                solution.feeds.pop(name, None)
+                if (feed := self._unseen(name, options(name, False))) is None:
+                    raise UnsolvedError(self, [name], None, solution.feeds)
+                solution.feeds[name] = feed
         return solution
 
     def check_all(self, solution: Solution, bursts: Bursts) -> None:
-        """`solve` tries one of each group of attentions that look alike. This tries them all."""
-        for flow, attentions in self._groups:
-            if (
-                flow.carried
-                and attentions[1:]
-                and any(t.attentions[0] is attentions[0] for t in solution.slots)
-            ):
-                trace = Trace(flow, attentions)
+        """Try the attentions that `solve` left out, as they look like the ones that it tried."""
+        for first, attentions in self._groups.items():
+            if first.caches and attentions[1:] and first in solution.slots:
+                trace = Trace(first.flow, attentions[1:])
                 if fault := trace.is_possible and attention_fault(trace, solution.feeds, bursts):
                     raise UnsolvedError(self, trace.inputs, fault, self.known)
 
-    def _choose(
+    def untraced(self, solution: Solution) -> list[Trace]:
+        return [trace for trace in self._groups if trace not in solution.slots]
+
+    def _extended(
         self,
-        trace: Trace,
-        feeds: Mapping[str, Feed],
-        choices: Mapping[str, Sequence[Computed]],
+        solution: Solution,
+        traces: Sequence[Trace],
+        options: Callable[[str, bool], Sequence[Computed]],
         bursts: Bursts,
-    ) -> dict[str, Computed] | None:
-        """None if the trace cannot be run, and the user has said what its inputs take."""
-        if lacking := [name for name, own in choices.items() if not own]:
-            raise UnsolvedError(self, lacking, None, feeds)
-        faults, miswritten = [], set()
-        for picked in product(*choices.values()):
-            chosen = dict(zip(choices, picked, strict=True))
-            writing = tuple(chosen.get(name) for name in trace.writers)
-            if writing not in miswritten:
-                if (fault := attention_fault(trace, {**feeds, **chosen}, bursts)) is None:
-                    return chosen
+    ) -> Solution:
+        """With feeds under which these traces pass too. A choice that suits one may have to be
+        taken back, as a trace that reads only a mask's length cannot tell its kind."""
+        if not traces:
+            return solution
+        trace, *others = traces
+        unknown = [name for name in trace.inputs if name not in solution.feeds]
+        choices = [options(name, name in trace.filling) for name in unknown]
+        if lacking := [name for name, own in zip(unknown, choices, strict=True) if not own]:
+            raise UnsolvedError(self, lacking, None, solution.feeds)
+        faults, later, miswritten = list[Fault](), list[UnsolvedError](), set[object]()
+        for picked in product(*choices):
+            feeds = solution.feeds | dict(zip(unknown, picked, strict=True))
+            if (writing := tuple(feeds[name] for name in trace.writers)) in miswritten:
+                continue
+            if fault := attention_fault(trace, feeds, bursts):
                 faults.append(fault)
                 miswritten |= {writing} if fault.is_in_writing else set()
-        is_said = all(map(self._names.says_what_fills, trace.inputs))
-        if is_said and all(fault.is_error and not fault.calls_passed for fault in faults):
-            return None
+                continue
+            _, (attended,) = next(trace.run(feeds, bursts[0]))
+            slots = solution.slots | {trace: attended.keys.shape[1]}
+            try:
+                return self._extended(Solution(feeds, slots), others, options, bursts)
+            except UnsolvedError as error:
+                later.append(error)
+        if later:
+            raise later[0]
         furthest = max(faults, key=lambda fault: (fault.calls_passed, fault.stage))
+        is_said = all(map(self._names.says_what_fills, trace.inputs))
+        if is_said and furthest.is_error and not furthest.calls_passed:
+            # The trace itself may be at fault. If the model is, a real call will say so.
+            return self._extended(solution, others, options, bursts)
         blamed = trace.writers if furthest.is_in_writing else trace.inputs
-        unsettled = [name for name in blamed if name in choices]
-        raise UnsolvedError(self, unsettled or blamed, furthest, feeds)
+        unsettled = [name for name in blamed if name in unknown]
+        raise UnsolvedError(self, unsettled or blamed, furthest, solution.feeds)
 
     def _suits(self, name: str, feed: Computed, bursts: Bursts) -> bool:
         calls = [call for burst in bursts for call in burst]
@@ -162,12 +173,18 @@ class Puzzle:
         return None
 
 
-def _alike(flow: Flow) -> Iterator[tuple[Flow, list[Op]]]:
+def _alike(flow: Flow) -> Iterable[list[Op]]:
     """The attentions, in groups that read the same inputs and caches of the same shapes."""
     groups: dict[object, list[Op]] = {}
     for op in flow.attentions:
         trace = Trace(flow, [op], renews=False)
         caches = frozenset(flow.function.types[name] for name in trace.caches)
-        key = *trace.inputs, caches, op.outputs[op.output], trace.is_possible
+        key = (
+            *trace.inputs,
+            frozenset(trace.valued),
+            caches,
+            op.outputs[op.output],
+            trace.is_possible,
+        )
         groups.setdefault(key, []).append(op)
-    return ((flow, ops) for ops in groups.values())
+    return groups.values()

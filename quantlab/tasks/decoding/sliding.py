@@ -24,8 +24,8 @@ _SLIDING = re.compile("slid|local|window|swa", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class _Reach:
-    """One attention mask: the `slots` that it covers, and its `readers`, the attentions that it
-    meets. It `is_exact` if each token sees just a cache's worth of tokens when all slots are open."""
+    """One attention mask: the `slots` that it covers, and the attentions that are its `readers`.
+    It `is_exact` if it covers just a cache, with no slot for a new token that is joined to it."""
 
     slots: int
     readers: set[Trace]
@@ -36,7 +36,7 @@ def with_windows(package: Package, parts: Sequence[Part], found: Fit, names: Nam
     masks: dict[str, _Reach] = {}
     for solution in found.solutions:
         for trace in solution.slots:
-            for name in trace.inputs:
+            for name in sorted(trace.valued):
                 feed = solution.feeds[name]
                 if isinstance(feed, Mask) and feed.kind not in (None, *WRITING):
                     slots = found.slots.get(trace, found.length)

@@ -77,7 +77,8 @@ class _Scores:
 
 class Trace:
     """Follows some of a graph's `attentions`. Of the graph's inputs, they depend on `caches` and
-    on `inputs`, which positions and masks fill. `writers` decide what the slots hold.
+    on `inputs`, which positions and masks fill. `writers` decide what the slots hold. Of some,
+    only the shape is read; `valued` and `filling` are the other inputs and writers.
 
     It `is_possible` unless a token's values pass through an op that labels cannot. Without
     `renews`, what only a later call would read is left out, and it cannot be run.
@@ -86,14 +87,18 @@ class Trace:
     def __init__(self, flow: Flow, attentions: Sequence[Op], renews: bool = True) -> None:
         self.flow, self.attentions, self.is_possible = flow, attentions, True
         self._renews = renews
-        self._ops: dict[Op, Op] = {op: _without_values(op) for op in attentions}
+        self._ops: dict[Op, Op] = {}
         self._stubs: set[str] = set()
         self._read: set[str] = set()
-        read = [name for op in self._ops.values() for name in op.reads()]
+        ends = {op: _without_values(op) for op in attentions}
+        read = [name for op in ends.values() for name in op.reads()]
         self._add(self._compared(read))
         self.writers = self._computed_inputs()
+        self.filling = self._by_value(self.writers)
+        self._ops |= ends
         self._add(read)
         self.inputs = self._computed_inputs()
+        self.valued = self._by_value(self.inputs)
         self.caches = [name for name in flow.carried if name in self._read]
 
     def run(
@@ -105,8 +110,9 @@ class Trace:
         for start, count in calls:
             values = dict(caches)
             for name in self.inputs:
-                assert isinstance(feed := feeds[name], Computed)
-                values[name] = feed.at(torch.tensor([start]), count)[0]
+                computed = feeds[name]
+                assert isinstance(computed, Computed)
+                values[name] = computed.at(torch.tensor([start]), count)[0]
             labels = FIRST_LABEL + start + torch.arange(count, dtype=torch.float32)[None]
             for name in self._stubs:
                 extent = self._extent(name, feeds.get(name), count)
@@ -130,6 +136,11 @@ class Trace:
     def _computed_inputs(self) -> list[str]:
         inputs = (name for name in self.flow.function.inputs if name in self._read)
         return [n for n in inputs if n not in self._stubs and n not in self.flow.carried]
+
+    def _by_value(self, names: Iterable[str]) -> set[str]:
+        """Those of which more than the shape is read, by the ops that are taken in so far."""
+        ops = (op for op in self._ops.values() if op.type not in SHAPE_READERS)
+        return {name for op in ops for name in reads(op)}.intersection(names)
 
     def _compared(self, names: Iterable[str]) -> Iterator[str]:
         """The queries and keys behind these operands of attention."""

@@ -6,7 +6,16 @@ import coremltools as ct
 import numpy as np
 import pytest
 from builders import build, mb, normal
+from coremltools.converters.mil.mil import get_new_symbol
 from language_models import LENGTH, VOCABULARY, windows_of
+
+import quantlab
+from quantlab.mil.provenance import HUB_NAME
+from quantlab.mil.read import read_package
+from quantlab.mil.write import write_package
+from quantlab.tasks.decoding import find
+from quantlab.tasks.language.model import LanguageModel
+from quantlab.tasks.tokenizer import tokenizer_name
 
 TABLE = normal(VOCABULARY, 16, scale=0.7, dtype=np.float32)
 PLACES = normal(LENGTH, 16, seed=1, scale=0.7, dtype=np.float32)
@@ -84,6 +93,27 @@ def test_every_style_gets_the_true_perplexity(style, score, texts, tmp_path):
     assert (row["kl"], row["warnings"]) == (pytest.approx(0, abs=1e-6), [])
 
 
-def test_a_model_that_sees_ahead_gets_a_warning(score, tmp_path):
+def test_a_model_that_sees_ahead_is_refused(tmp_path):
     path = build(tmp_path / "m.mlpackage", lambda ids: logits(ids, 0 * CAUSAL), [ROW])
-    assert "not causal" in score(path)["warnings"][0]
+    with pytest.raises(quantlab.InputError, match="not causal"):
+        LanguageModel(quantlab.load(path))
+
+
+def test_a_flexible_window_allows_a_context_up_to_its_limit(monkeypatch, score, texts, tmp_path):
+    def body(ids):
+        count = mb.gather(x=mb.shape(x=ids), indices=[1])
+        mask = mb.slice_by_index(x=CAUSAL, begin=[0, 0], end=mb.concat(values=[count] * 2, axis=0))
+        return logits(ids, mask, mb.range_1d(start=0, end=mb.squeeze(x=count), step=1))
+
+    path = build(tmp_path / "m.mlpackage", body, [((1, get_new_symbol()), "int32")])
+    package = read_package(path)
+    package.spec.description.input[0].type.multiArrayType.shapeRange.sizeRanges[
+        1
+    ].upperBound = LENGTH
+    package.spec.description.metadata.userDefined[HUB_NAME] = "owner/name"
+    path = write_package(package, tmp_path / "limited.mlpackage").path
+    monkeypatch.setattr(find, "FLEXIBLE_WINDOW", 8)
+    assert score(path)["context"] == 8
+    expected = true_perplexity((texts / "test.txt").read_text())
+    assert score(path, "--context", LENGTH)["perplexity"] == pytest.approx(expected, rel=1e-4)
+    assert tokenizer_name(read_package(path), None) == "owner/name"
