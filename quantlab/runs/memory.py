@@ -17,6 +17,7 @@ from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runtime import store
 from quantlab.runtime.recompute import LARGEST_BLOCK
+from quantlab.runtime.tensors import free_gpu_bytes
 from quantlab.support import memory
 from quantlab.support.heap import releasing_freed
 from quantlab.weights.schemes import parse_scheme
@@ -36,7 +37,7 @@ Shape = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Extents:
     """In elements: all `weights`, the `largest` matrix, the most `inputs` and `outputs` of any, the
     sum of all `channels` in and out, and the `positions` of one sample."""
 
@@ -48,7 +49,7 @@ class Sizes:
     positions: int
 
     @classmethod
-    def of(cls, matrices: Sequence[Shape], products: Sequence[Shape], positions: int) -> "Sizes":
+    def of(cls, matrices: Sequence[Shape], products: Sequence[Shape], positions: int) -> "Extents":
         """`products` are the matrices that get a Hessian, and whose outputs are computed whole."""
         sizes, (rows, columns) = list(map(math.prod, matrices)), zip((1, 1), *products, strict=True)
         inputs, outputs = max(n for n in columns if n <= MAX_INPUTS), min(max(rows), _MOST_OUTPUTS)
@@ -62,12 +63,13 @@ class Needs:
     """In bytes: what is `fixed`, the `least` store that works, the `most` that is of use, and
     what the run adds to the `disk`. `chains` are the steps of its methods."""
 
-    sizes: Sizes
+    sizes: Extents
     chains: Sequence[Sequence[Step]]
     fixed: float
     least: float
     most: float
     disk: float
+    device: str
 
     @property
     def room(self) -> float:
@@ -79,11 +81,14 @@ class Needs:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with store.bounded(self.room), releasing_freed(_RELEASE_FROM * self.peak):
+        """A GPU holds the working set and the store, so its free memory bounds the store too."""
+        on_gpu = (free_gpu_bytes(self.device) - self.fixed) / _STORE_OVERHEAD
+        room = min(self.room, max(on_gpu, self.least / _STORE_OVERHEAD))
+        with store.bounded(room), releasing_freed(_RELEASE_FROM * self.peak):
             yield
 
 
-def sizes_of(survey: Survey) -> Sizes:
+def sizes_of(survey: Survey) -> Extents:
     """A sample has as many positions as the largest result of a weight has rows. A decoder that
     takes one token a call runs a window of them at once, so there are at least the usual number."""
     shapes = {s: (s.layout.rows, s.layout.columns) for s in survey.sites if s.is_weight}
@@ -94,7 +99,7 @@ def sizes_of(survey: Survey) -> Sizes:
                 size or 1 for size in use.function.types[use.op.output].shape or ()
             )
             positions = max(positions, elements // widest.layout.rows)
-    return Sizes.of(list(shapes.values()), [shapes[site] for site in products], positions)
+    return Extents.of(list(shapes.values()), [shapes[site] for site in products], positions)
 
 
 def needs_before_converting(file: RecipeFile) -> Needs:
@@ -106,10 +111,10 @@ def needs_before_converting(file: RecipeFile) -> Needs:
     schemes = [parse_scheme("int4" if recipe.search else recipe.quantize.scheme)]
     chains = [resolve(method, schemes, file.methods) for method in recipe.methods]
     # A `length` may count audio samples, which are no positions, so the usual one is taken.
-    return checked_needs(recipe, Sizes.of(matrices, products, DEFAULT_LENGTH), chains)
+    return checked_needs(recipe, Extents.of(matrices, products, DEFAULT_LENGTH), chains)
 
 
-def checked_needs(recipe: Recipe, sizes: Sizes, chains: Iterable[Sequence[Step]]) -> Needs:
+def checked_needs(recipe: Recipe, sizes: Extents, chains: Iterable[Sequence[Step]]) -> Needs:
     """Refuses a run that cannot fit, and names a lighter method if one would."""
     needs, remedy = _needs(recipe, sizes, list(chains)), ""
     for method in ("rtn", "gptq"):
@@ -120,7 +125,7 @@ def checked_needs(recipe: Recipe, sizes: Sizes, chains: Iterable[Sequence[Step]]
     return needs
 
 
-def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Needs:
+def _needs(recipe: Recipe, sizes: Extents, chains: Sequence[Sequence[Step]]) -> Needs:
     methods = {method.name for steps in chains for step in steps for method in step.methods}
     has_gradients = bool(recipe.search or methods & {"fisher", "tied", "awq", "distill"})
     weights, largest, hessian = sizes.weights, sizes.largest, sizes.inputs**2
@@ -152,4 +157,4 @@ def _needs(recipe: Recipe, sizes: Sizes, chains: Sequence[Sequence[Step]]) -> Ne
     # Codes take a byte a weight: those of each step, of each candidate, and of each package.
     copies = sum(len(steps) + 1 for steps in chains if methods - {"rtn"}) + variants
     copies += (len(recipe.search.schemes or ()) or _USUAL_SCHEMES) if recipe.search else 0
-    return Needs(sizes, chains, _LIBRARIES + working, least, most, copies * weights)
+    return Needs(sizes, chains, _LIBRARIES + working, least, most, copies * weights, recipe.device)

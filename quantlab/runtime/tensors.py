@@ -4,6 +4,7 @@ Every float is a float32 tensor, every integer an int32 tensor, and every bool a
 Strings and class labels stay NumPy arrays.
 """
 
+import math
 import re
 import warnings
 from typing import Any
@@ -52,6 +53,13 @@ def _why_no_cuda() -> str | None:
     except (AssertionError, RuntimeError) as error:
         return first_line(error)
     return "No CUDA GPUs are available"
+
+
+def free_gpu_bytes(name: str) -> float:
+    """What torch can still use of the CUDA device that `name` picks. Infinite if it picks none."""
+    if name not in ("auto", "cuda") or _why_no_cuda() is not None:
+        return math.inf
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
 
 
 def describe_device(device: torch.device) -> str:

@@ -2,6 +2,8 @@
 
 import gc
 from collections import Counter
+from functools import reduce
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +122,50 @@ def test_a_cycle_of_weights_keeps_those_that_fit():
                 weights.get(key, lambda key=key: make(key))
             assert weights.bytes <= 4 * 2**20
     assert list(made.values()) == [1, 1, 1, 1, 5, 5, 2, 2, 2]
+
+
+def test_a_backward_pass_reads_weights_again_and_runs_no_block_twice(tmp_path, monkeypatch):
+    weights = [normal(256, 256, scale=0.06, seed=seed) for seed in range(12)]
+
+    def body(x):
+        for weight in weights:
+            x = mb.tanh(x=mb.linear(x=x, weight=weight))
+        return x
+
+    model = quantlab.load(build(tmp_path / "m.mlpackage", body, [((2, 256), "fp32")]), device="cpu")
+    x, plain = (torch.ones(2, 256, requires_grad=True) for _ in range(2))
+    reduce(lambda y, w: torch.tanh(y @ torch.tensor(w).float().T), weights, plain).sum().backward()
+    counting(monkeypatch, calls := Counter(), recompute, "_advance_keeping_inputs")
+    gc.collect()
+    with store.bounded(0), store.bounded(room := store._ledger.bytes + 6 * 2**18):
+        (y,) = model.executors[0].start(dict.fromkeys(model.input_features, x)).finish().values()
+        assert store._ledger.bytes <= room
+        y.sum().backward()
+    assert not calls
+    assert torch.allclose(x.grad, plain.grad, atol=1e-5)
+
+
+def test_a_resumed_step_counts_the_time_before_the_kill(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = clock.perf_counter = clock.process_time = lambda: clock.now
+    monkeypatch.setattr(saved_work, "time", clock)
+    killed, clock.now = saved_work.SavedWork("timed"), 500
+    killed.offer(lambda: "state")
+    clock.now = 9000
+    with saved_work.saved_work("timed") as resumed:
+        clock.now += 20
+        assert (resumed.state, resumed.seconds) == ("state", (520, 520))
+
+
+@pytest.mark.parametrize(
+    ("device", "free", "room"), [("auto", 3.3e9, 2e9), ("cuda", 80e9, 6e9), ("cpu", 3.3e9, 6e9)]
+)
+def test_the_store_fits_both_the_setting_and_the_gpu(device, free, room, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 80e9))
+    monkeypatch.setattr(memory.Needs, "room", 6e9)
+    with memory.Needs(None, [], 1e9, 1e8, 1e10, 0, device).applied():
+        assert store.room() == pytest.approx(room)
 
 
 def test_a_table_that_is_only_looked_up_makes_no_logits(tmp_path):

@@ -47,14 +47,15 @@ class Candidates:
         """Compute the codes that the cache lacks."""
         calibration = self._calibration
         stored = {site: [s for s in wanted[site] if self._is_stored(s)] for site in wanted}
-        missing = [s for s in stored if not all(is_cached(self._name(s, to)) for to in stored[s])]
+        lacking = {s: [to for to in stored[s] if not is_cached(self._name(s, to))] for s in stored}
+        missing = [site for site, schemes in lacking.items() if schemes]
         if work := sum(site.layout.size for site in missing):
             with (
                 progress.stage(f"Calibrating with {self.step.name}", len(missing), work) as advance,
                 repeatable(calibration.runner.model.device),
             ):
                 for site, statistics in layers.site_statistics(calibration, self.step, missing):
-                    for scheme in stored[site]:
+                    for scheme in lacking[site]:
                         write = partial(self._write, site, scheme, statistics)
                         cached(self._name(site, scheme), write)
                     advance(site.layout.size)

@@ -1,7 +1,6 @@
 """Gather the statistics of each site in one pass, and run the methods of a step on it."""
 
 import json
-import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,13 +78,11 @@ class Calibration:
     @cached_property
     def _profile_folder(self) -> Path:
         def write(out: Path) -> None:
-            wall, cpu = time.perf_counter(), time.process_time()
             out.mkdir()
             inputs = self.runner, self.task, self.data.samples, self.sites, self.seed
             with saved_work(name) as saved:
                 gradients.write_profile(out / "arrays.npz", *inputs, saved)
-            seconds = time.perf_counter() - wall, time.process_time() - cpu
-            (out / "seconds.json").write_text(json.dumps(seconds))
+            (out / "seconds.json").write_text(json.dumps(saved.seconds))
 
         name = f"gradients/{self.entry_key(self.profile_key)}"
         return cached(name, write)

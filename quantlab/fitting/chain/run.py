@@ -1,7 +1,6 @@
 """Take a plan through a chain of methods. Each step is validated, undone if it raises the loss, and
 cached, so a killed run resumes from its last finished step."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,7 +126,7 @@ def _take(
     records = before.records
     if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
         records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
-    wall, cpu = time.perf_counter(), time.process_time()
+        saved.begin()
     network = network_of(before.copy(), saved)
     if step.kind in ("rescales", "tunes"):
         step.methods[0](network)
@@ -140,7 +139,7 @@ def _take(
         earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
     kept = _is_kept(loss, before.loss)
-    record = Record(step.name, loss, kept, time.perf_counter() - wall, time.process_time() - cpu)
+    record = Record(step.name, loss, kept, *saved.seconds)
     if loss is not None:
         progress.say(f"After {step.name}: validation {calibration.task.objective} {loss:.4g}")
     return replace(network.state if kept else before, records=(*records, record))
