@@ -34,7 +34,7 @@ def factor(statistics: Statistics) -> Factors:
     sizes = diagonal.gather(1, reverse).sqrt()
     try:
         L = _cholesky(_unit_diagonal(H, reverse, sizes))
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+    except torch.linalg.LinAlgError:
         exact = in_float64(H)
         L = _cholesky(_unit_diagonal(exact, reverse.to(exact.device), in_float64(sizes)))
         L = L.float().to(H.device)
