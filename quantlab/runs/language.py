@@ -23,6 +23,7 @@ from quantlab.support.errors import InputError, warn
 from quantlab.support.trust import trusting
 from quantlab.tasks.language.generation import Answer, answer, first_difference
 from quantlab.tasks.language.harness import Harness, as_harness_model, require_harness
+from quantlab.tasks.language.model import LanguageModel
 from quantlab.tasks.language.text_model import TextModel, Words, check_language_model
 from quantlab.tasks.names import Names
 from quantlab.tasks.score import is_rebuilt
@@ -62,7 +63,7 @@ class Opening:
             model = Model(
                 package, self.function, self.precision, self.device, leading_programs=True
             )
-        ours = TextModel(model, words, _names(package), self.context)
+        ours = TextModel(LanguageModel(model, _names(package)), words, self.context)
         if self.reference is None:
             return ours, None
         other = other or _package(self.reference, max(3, ours.length))
@@ -70,7 +71,8 @@ class Opening:
         model = Model(other, function, "fp32", self.device, leading_programs=True)
         # The float model that a run started from has the inputs of the run's package.
         is_source = _names(package) and _made(package)["model_hash"] == other.digest
-        theirs = TextModel(model, words, _names(package if is_source else other), self.context)
+        names = _names(package if is_source else other)
+        theirs = TextModel(LanguageModel(model, names), words, self.context)
         if theirs.vocabulary != ours.vocabulary:
             raise InputError(
                 f"the reference's vocabulary, of {theirs.vocabulary}, differs from the model's, of "

@@ -1,7 +1,8 @@
 """What a run does with a language model beyond its windows: lm-eval, and a few texts to read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from quantlab.mil.package import Package
 from quantlab.runs.data import RunData, load_model
@@ -10,8 +11,10 @@ from quantlab.runs.reports.tables import Row
 from quantlab.runtime.model import Model
 from quantlab.support import progress
 from quantlab.support.errors import InputError, warn
+from quantlab.tasks.language.causal_lm import CausalLm
 from quantlab.tasks.language.generation import Answer, answer, first_difference, printable
 from quantlab.tasks.language.harness import Harness, load_harness
+from quantlab.tasks.language.model import LanguageModel
 from quantlab.tasks.language.text_model import TextModel, Words, check_language_model
 from quantlab.tasks.score import is_rebuilt
 from quantlab.tasks.task import Metrics
@@ -31,7 +34,10 @@ _OF_THE_SEARCH = ("winner", "allocation", "uniform")
 
 @dataclass(frozen=True)
 class TextWork:
-    recipe: Recipe
+    """`examples` is the number of pairs that the recipe asks for, if it does."""
+
+    examples: int | None
+    read: Callable[[Model], LanguageModel]
     words: Words
     harness: Harness | None
 
@@ -48,14 +54,14 @@ class TextWork:
         self, data: RunData, models: Mapping[str, Model], scored: Sequence[Row], weights: int
     ) -> list[Row]:
         """The rows of `generations.csv`. `scored` has one variant's metrics on each set."""
-        asked = self.recipe.evaluate.examples if self.recipe.evaluate else 0
         size = max(1, min(_TOKENS, *(row["context"] // 4 for row in scored)))
         share = _SHARE_OF_SCORING * sum(row["tokens"] for row in scored)
         allowed = max(share, _ALWAYS_ALLOWED / max(weights, 1))
         allowed *= not is_rebuilt(models["float"].package)
 
         def count(step_positions: int) -> int:
-            return min(_PAIRS, int(allowed / (size * step_positions))) if asked is None else asked
+            affordable = int(allowed / (size * step_positions))
+            return min(_PAIRS, affordable) if self.examples is None else self.examples
 
         if not count(_STEP_POSITIONS):
             return []
@@ -68,8 +74,7 @@ class TextWork:
             return []
 
     def text_model(self, model: Model) -> TextModel:
-        names = self.recipe.interface.names if self.recipe.interface else None
-        return TextModel(model, self.words, names)
+        return TextModel(self.read(model), self.words)
 
 
 def open_text_work(recipe: Recipe, package: Package, data: RunData | None) -> TextWork | None:
@@ -85,11 +90,14 @@ def open_text_work(recipe: Recipe, package: Package, data: RunData | None) -> Te
         if section.examples:
             raise InputError("`evaluate.examples` applies only to a language model; remove it.")
         return None
-    work = TextWork(recipe, Words(tokenizer_name(package, recipe.tokenizer)), harness)
-    if data is None:
-        # No task has found out yet whether the model can be fed.
-        work.text_model(load_model(package, recipe))
-    return work
+    read: Callable[[Model], LanguageModel]
+    if data and isinstance(data.task, CausalLm):
+        read = data.task.language_model
+    else:
+        read = partial(LanguageModel, names=recipe.interface.names if recipe.interface else None)
+        read(load_model(package, recipe))  # No task has found out yet whether it can be fed.
+    words = Words(tokenizer_name(package, recipe.tokenizer))
+    return TextWork(section.examples, read, words, harness)
 
 
 def _prompts(data: RunData, count: int) -> list[tuple[str, str]]:

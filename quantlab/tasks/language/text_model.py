@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantlab.runtime.model import Model
 from quantlab.runtime.short_windows import ShortExecutor
 from quantlab.support import progress
 from quantlab.support.errors import InputError, first_line
 from quantlab.support.quiet import without_logs
 from quantlab.tasks.language.model import LanguageModel
-from quantlab.tasks.names import Names
 from quantlab.tasks.preprocessors import load_generation_config
 from quantlab.tasks.runner import Rows
 from quantlab.tasks.tokenizer import load_tokenizer
@@ -80,10 +78,8 @@ class Words:
 class TextModel:
     """`length` is the most tokens that it reads: the package's window, or a shorter `context`."""
 
-    def __init__(
-        self, model: Model, words: Words, names: Names | None = None, context: int | None = None
-    ) -> None:
-        self.model, self.words, self._whole = model, words, LanguageModel(model, names)
+    def __init__(self, whole: LanguageModel, words: Words, context: int | None = None) -> None:
+        self.model, self.words, self._whole = whole.model, words, whole
         self.length, self.vocabulary = context or self._whole.length, self._whole.vocabulary
         if self.length > self._whole.length:
             raise InputError(

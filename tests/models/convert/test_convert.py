@@ -16,6 +16,7 @@ from quantlab.models.convert.source import find_source
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 from quantlab.support.trust import trusting
+from quantlab.tasks.language.model import LanguageModel
 from quantlab.tasks.language.text_model import TextModel, Words
 from quantlab.tasks.tokenizer import tokenizer_name
 from quantlab.weights.sites import survey
@@ -50,7 +51,10 @@ def test_a_conversion_matches_its_source(family, cli, tmp_path):
     assert all(np.isfinite(array).all() for array in floats)
 
     # A short text needs no padding.
-    text, whole = TextModel(model, Words(str(folder))), model.predict({"input_ids": TOKENS})
+    text, whole = (
+        TextModel(LanguageModel(model), Words(str(folder))),
+        model.predict({"input_ids": TOKENS}),
+    )
     assert text.fewest_positions == 1
     np.testing.assert_allclose(text.logits(TOKENS[0, :11]), whole["logits"][0, :11], atol=1e-4)
 

@@ -147,3 +147,9 @@ def test_quantize_keeps_meta_yaml_true(published, texts, cli, tmp_path):
     (out / "chat.py").write_text("mine")
     status, _, errors = cli("quantize", published, "--scheme", "int8", "--out", out, "--force")
     assert (status, "chat.py is another file" in errors) == (2, True)
+
+
+def test_generate_writes_through_all_the_parts(published, cli):
+    found = json.loads(cli("generate", published, "--prompt", "a cat", "--tokens", 5, "--json")[1])
+    tokens = [*byte_tokenizer()("a cat")["input_ids"], *found["token_ids"]]
+    assert found["token_ids"] == expected_logits(np.array(tokens))[4:-1].argmax(1).tolist()

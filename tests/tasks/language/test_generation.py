@@ -16,6 +16,7 @@ import quantlab
 from quantlab.runs import language
 from quantlab.support.errors import InputError
 from quantlab.tasks.language.generation import answer, printable
+from quantlab.tasks.language.model import LanguageModel
 from quantlab.tasks.language.text_model import TextModel, Words
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
@@ -134,7 +135,7 @@ def test_a_window_is_shortened_only_if_that_changes_nothing(needs_its_length, ll
 
     build(tmp_path / "m.mlpackage", body, [((1, 12), "int32")], os=18)
     model = quantlab.load(tmp_path / "m.mlpackage")
-    text, tokens = TextModel(model, Words(str(llama))), list(range(12))
+    text, tokens = TextModel(LanguageModel(model), Words(str(llama))), list(range(12))
     whole = model.predict({"x": [tokens]})["logits"][0]
     for count in (1, 5, 12):
         np.testing.assert_allclose(text.logits(tokens[:count])[:], whole[:count], atol=1e-4)
