@@ -32,7 +32,9 @@ def contest(
         return Verdict(None, "the allocation, as no trial scored better")
     if any(trial.plan == names and trial.error for trial in search.trials):
         return Verdict(field[0].number, f"trial {field[0].number}, as the allocation failed")
-    key = fingerprint(_VERSION, names, [(trial.number, trial.losses) for trial in field])
+    # A resumed run may hold out samples that an earlier race was decided on.
+    held = [recipe.held_out.samples] if recipe.held_out else []
+    key = fingerprint(_VERSION, names, [(trial.number, trial.losses) for trial in field], *held)
     if (stored := study.user_attrs.get(_ATTRIBUTE, {})).get("key") == key:
         return Verdict(stored["winner"], stored["reason"])
     spare = search.problem.spare(race.samples_wanted(field))

@@ -82,7 +82,7 @@ def open_data(recipe: Recipe, package: Package, writes: bool) -> RunData | None:
     data = RunData(
         task, reference, division, {n: _evaluation(task, s, division) for n, s in sets.items()}
     )
-    _check(data)
+    _check(data, recipe.generates)
     return data
 
 
@@ -103,9 +103,13 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
 
 def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:
     if recipe.calibration and (recipe.search or recipe.calibrated_method):
-        sets = recipe.evaluate.each.values() if recipe.evaluate else ()
-        held = [own.samples or task.search_samples for own in sets if own.data == HELD_OUT]
-        return divide(task, recipe.calibration, recipe.search, written, max(held, default=0))
+        own, held = recipe.calibration, recipe.held_out
+        if held and (held.context not in (None, own.context) or held.bos < own.bos):
+            warn(
+                f"`{HELD_OUT}` is read with the `context` and `bos` of `calibration`, not its own."
+            )
+        count = (held.samples or task.search_samples) if held else 0
+        return divide(task, own, recipe.search, written, count)
     if recipe.calibration:
         warn("`calibration` is not used by the method rtn; gptq and best use it.")
     return None
@@ -119,12 +123,13 @@ def _evaluation(task: Task, data: Data, division: Division | None) -> Dataset:
     return task.read(source, "evaluation", data.context).take(data.samples)
 
 
-def _check(data: RunData) -> None:
+def _check(data: RunData, generates: bool) -> None:
+    """Generated passages share their prompts by design, and those that repeat are dropped."""
     for dataset in data.sets.values():
         data.task.check(dataset)
     seen = [sample for dataset in data.fitted_on.values() for sample in dataset.samples]
     for name, evaluation in data.evaluations.items() if seen else ():
-        if data.division and evaluation is data.division.held_out:
+        if generates and data.division and evaluation is data.division.held_out:
             continue
         share = data.task.overlap(seen, evaluation.samples)
         if share > data.task.tolerated_overlap:

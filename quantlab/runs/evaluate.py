@@ -85,7 +85,7 @@ def evaluate(
     progress.say(first_sample(chosen, data))
     survey, alike = (
         survey_parts(scored.package),
-        Recipe(model=model, device=device, evaluate=Evaluate(data=source.data)),
+        Recipe(model=model, device=device, evaluate=Evaluate(data="any")),
     )
     sizes = size_columns(scored.package, survey.weight_count)
     with checked_needs(alike, sizes_of(survey), []).applied():

@@ -50,11 +50,14 @@ def results():
 def test_a_language_model_needs_nothing_else(quantize, llama_package, monkeypatch):
     monkeypatch.setattr(source_model, "_ROWS", 8)
     monkeypatch.setenv("QUANTLAB_CACHE", str(Path("cache").absolute()))
+    for name in ("generated", "held-out"):  # Only a user's own words are paths.
+        Path(name).mkdir()
+        Path(name, "notes.txt").write_text("Something else altogether. " * 99)
     status, output, errors = quantize(llama_package, "--bits", 6, "--effort", "quick")
     assert status == 0, errors
     row = results()
     assert 5.9 < float(row["bits_per_weight"]) <= 6
-    assert row["calibration"].startswith("generated")
+    assert row["calibration"] == "generated (83%) + python-calibration (17%)"
     assert row["data"].startswith("held-out generated")
     assert "overlap" not in row["warnings"]
     for text in (f"{float(row['kl']):.3g}"[:5], "small.run/report.html", "small.run/recipe.yaml"):
@@ -100,6 +103,13 @@ def test_without_data_the_worse_weight_gets_the_bits_and_the_user_is_told(quanti
     sizes = {n: int(r["bytes"]) for n, r in read_csv(Path("small.run/layers.csv"), "name").items()}
     assert sizes["spiky"] > sizes["even"]
     assert len(load_recipe("small.run/recipe.yaml").recipe.quantize.rules) == 2
+
+
+def test_the_run_lies_beside_the_output():
+    assert oneshot.run_folder(Path("a/b.1.mlpackage")) == Path("a/b.1.run")
+    assert oneshot.run_folder(Path()) == Path(f"{Path.cwd()}.run")
+    with pytest.raises(quantlab.InputError, match="give another --out"):
+        oneshot.run_folder(Path("/"))
 
 
 @pytest.mark.parametrize("effort", oneshot.EFFORTS)

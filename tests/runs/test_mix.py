@@ -10,11 +10,13 @@ from run_files import write_recipe
 
 import quantlab
 from quantlab.fitting.chain.run import split_off
+from quantlab.runs.experiment import set_up
 from quantlab.runs.recipe import load_recipe
 from quantlab.runs.recipe.data import Calibration
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.runs.samples import divide
+from quantlab.support.errors import recorded_warnings
 from quantlab.tasks.data.mix import turns
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.task import Task
@@ -125,3 +127,25 @@ def test_held_out_samples_are_used_for_nothing_else():
     assert counts(division.held_out.samples) == {"a": 3, "b": 3}
     with pytest.raises(quantlab.InputError, match="`held-out` scores a run on samples that"):
         divide(Letters(), Calibration(data="a20", samples=20), None, None, held=6)
+
+
+@pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
+@pytest.mark.parametrize(
+    ("copies", "own", "message"),
+    [(1, {}, ""), (2, {}, "data overlap"), (1, {"context": 8}, "not its own")],
+)
+def test_held_out_samples_that_mislead_are_warned_of(copies, own, message, llama_package, tmp_path):
+    """The second copy of the text is cut into other windows than the first."""
+    (tmp_path / "a.txt").write_text(random_text(0, 8)[:197] * copies)
+    keys = {"calibration": {"data": "a.txt", "samples": 4}, "quantize": {"method": "gptq"}}
+    keys["evaluate"] = {"data": "held-out", "samples": 2} | own
+    with recorded_warnings() as warnings:
+        set_up(load_recipe(write_recipe(tmp_path / "r.yaml", model=llama_package, **keys)))
+    assert [message in warning for warning in warnings] == [True] * bool(message)
+
+
+def test_eval_reads_a_file_named_held_out(llama_package, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "held-out").write_text(random_text(0, 2))
+    status, _, errors = cli("eval", llama_package, "--data", "held-out")
+    assert status == 0, errors

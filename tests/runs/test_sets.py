@@ -108,6 +108,7 @@ def test_runs_are_compared_set_by_set(cli, tmp_path):
         ({"sets": {"a": {"samples": 1}}}, "evaluate.sets.a.data=VALUE"),
         ({"sets": {"a": "gone.txt"}}, r"sets\.a\.data.*gone.txt does not exist"),
         ({"sets": {" ": "pydoc-test"}}, "a space"),
+        ({"sets": {"a": "held-out", "b": {"data": "held-out", "samples": 1}}}, "keep one"),
     ],
 )
 def test_bad_sets_are_refused(evaluate, message, tmp_path):

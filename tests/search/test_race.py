@@ -111,6 +111,13 @@ def test_a_better_trial_is_written_once_it_is_tested(recipe, misled, tmp_path, m
     quantlab.run(recipe, tmp_path / "run", overrides=overrides)
     assert weight_file(result.folder).read_bytes() == written
 
+    monkeypatch.setattr(contest, "plan_scorer", watched)
+    seen.clear()
+    held = {"evaluate": {"data": "held-out", "samples": 4, "examples": 0}}
+    scored = quantlab.run(recipe, tmp_path / "run", overrides=overrides | held).samples
+    assert len(seen) == 3 + 12
+    assert not {sample.name for sample in seen} & {row["sample"] for row in scored}
+
 
 @pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 def test_a_trial_that_cannot_be_tested_is_not_written(recipe, misled, tmp_path):

@@ -1,5 +1,6 @@
 """Build and run the recipe for the best package of a size, from a model and a few options."""
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -84,6 +85,8 @@ def outline(request: Request) -> RecipeFile:
 def run_folder(out: Path) -> Path:
     """Beside the output."""
     out = out.resolve() if out.name in ("", "..") else out
+    if not out.name:
+        raise InputError(f"the run's folder cannot lie beside {out}; give another --out.")
     return out.with_name(out.name.removesuffix(".mlpackage") + ".run")
 
 
@@ -133,10 +136,13 @@ def _given(request: Request) -> Keys:
 
 
 def _checked(keys: Mapping[str, Any]) -> RecipeFile:
-    """Paths are relative to the working folder, as those of overrides are."""
+    """The user's paths are relative to the working folder, as those of overrides are. The sections
+    that name none go in the file, where no folder called `generated` or `held-out` lies."""
+    names = ("calibration", "evaluate") if "mix" in keys.get("calibration", {}) else ("evaluate",)
     with scratch_folder() as scratch:
-        (path := scratch / "quantize.yaml").write_text("{}")
-        return load_recipe(path, keys)
+        path = scratch / "quantize.yaml"
+        path.write_text(json.dumps({name: keys[name] for name in names if name in keys}))
+        return load_recipe(path, {key: value for key, value in keys.items() if key not in names})
 
 
 def _open(request: Request, keys: Keys) -> FloatModel:

@@ -181,6 +181,8 @@ class Evaluate(Data):
             self._check_one_of("sets")
         elif unused := self.model_dump(exclude_defaults=True).keys() - {"harness", "samples"}:
             raise ValueError(f"`{min(unused)}` applies to data, and there is none; remove it")
+        if sum(own.data == HELD_OUT for own in self.each.values()) > 1:
+            raise ValueError(f"all sets of `{HELD_OUT}` would share their samples; keep one")
         if blank := [name for name in self.sets or () if name != name.strip()]:
             raise ValueError(f"the set's name {blank[0]!r} starts or ends with a space; remove it")
         return self

@@ -9,7 +9,7 @@ from quantlab.fitting.chain.steps import label, resolve
 from quantlab.fitting.methods import BEST, METHODS
 from quantlab.mil.versions import OPSET_NAMES, parse_os
 from quantlab.models.convert import EVERY_LAYOUT, is_hugging_face
-from quantlab.runs.recipe.data import Calibration, Evaluate
+from quantlab.runs.recipe.data import Calibration, Data, Evaluate
 from quantlab.runs.recipe.fields import (
     Count,
     SchemeName,
@@ -290,6 +290,12 @@ class Recipe(Section):
         return any(source.data == GENERATED for source in self.sources)
 
     @property
+    def held_out(self) -> Data | None:
+        """The set that is scored on samples of the calibration's source."""
+        sets = self.evaluate.each.values() if self.evaluate else ()
+        return next((own for own in sets if own.data == HELD_OUT), None)
+
+    @property
     def model_paths(self) -> list[str]:
         return [self.model] if isinstance(self.model, str) else list(self.model.values())
 
@@ -298,7 +304,7 @@ class Recipe(Section):
         if self.calibration is None and self.search is not None:
             raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
         is_divided = self.calibration and (self.search or self.calibrated_method)
-        if not is_divided and any(source.data == HELD_OUT for source in self.sources):
+        if self.held_out and not is_divided:
             raise ValueError(
                 f"`{HELD_OUT}` needs `calibration`, and a method or search that uses it"
             )
