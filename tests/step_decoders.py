@@ -124,6 +124,10 @@ def _body(style, given):
                 full.append(_through_state(held, update, slot, layer, hot))
                 continue
             old = _layer(held, layer) if is_stacked else held
+            if write == "apart":
+                full.append((old, update))
+                results.setdefault(index, []).append(update)
+                continue
             full.append(
                 _write(write, old, update, slot, _one_hot(old, slot, given.get("d"), style))
             )
@@ -265,6 +269,12 @@ def _attend(q, keys, values, positions, given, style):
         slots = np.arange(keys.shape[2], dtype=np.int32)
         seen = mb.less_equal(x=slots, y=mb.reshape(x=positions, shape=[-1, 1]))
         mask = mb.select(cond=seen, a=np.zeros(seen.shape, np.float32), b=-1e4)
+    if style.write == "apart":
+        old, new = (mb.matmul(x=mb.mul(x=q, y=SIZE**-0.5), y=k, transpose_y=True) for k in keys)
+        shares = mb.softmax(x=mb.concat(values=[mb.add(x=old, y=mask), new], axis=3))
+        pairs = zip(mb.split(x=shares, split_sizes=[SLOTS, 1], axis=3), values, strict=True)
+        old, new = (mb.matmul(x=own, y=value) for own, value in pairs)
+        return mb.add(x=old, y=new)
     if style.attention == "fused":
         return mb.scaled_dot_product_attention(query=q, key=keys, value=values, attn_mask=mask)
     if style.attention == "transposed":

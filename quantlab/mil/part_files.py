@@ -1,12 +1,13 @@
 """The files that lie beside the packages of a model in parts, such as ANEMLL's `meta.yaml`."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from quantlab.mil.package import Package
 from quantlab.mil.parts import packages_in
@@ -60,7 +61,8 @@ def files_beside(source: Package, written: Package) -> dict[str, bytes]:
             said[role] = f"{_without_chunk(names[0])}.mlpackage"
             said[_ROLES[role]] = _palette_bits(written.parts[name] for name in names) or "none"
             said.pop(f"{_ROLES[role]}_per_channel", None)
-        files[META] = yaml.safe_dump(meta, sort_keys=False, allow_unicode=True).encode()
+        YAML().dump(meta, text := io.BytesIO())
+        files[META] = text.getvalue()
     return files
 
 
@@ -73,8 +75,8 @@ def _read_meta(package: Package) -> Any:
     if folder is None or not (folder / META).is_file():
         return None
     try:
-        return yaml.safe_load(read_text_file(folder / META))
-    except (yaml.YAMLError, RecursionError) as error:
+        return YAML().load(read_text_file(folder / META))
+    except (YAMLError, RecursionError) as error:
         raise InputError(f"{folder / META} is not YAML ({first_line(error)}); mend it.") from error
 
 

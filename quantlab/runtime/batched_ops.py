@@ -83,7 +83,9 @@ def _is_pointwise(step: Instruction, weight: Sequence[int | None] | None) -> boo
 
 def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
     """As a convolution, many images of one pixel are several times slower."""
-    return linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+    pixels = x.movedim(1, -1)
+    rows = linear(pixels.flatten(0, -2), weight.flatten(1), bias)
+    return rows.unflatten(0, pixels.shape[:-1]).movedim(-1, 1)
 
 
 def _softmax(x: Tensor, axis: int = -1) -> Tensor:

@@ -86,9 +86,9 @@ class Blends:
         )
         if terms.product is None:
             return select, _write_where
-        flips = (constant_value(self._function, terms.product.argument(p)) for p in _FLIPS)
+        x, y = (constant_value(self._function, terms.product.argument(p)) for p in _FLIPS)
         is_first = terms.product.argument("x") == terms.mask
-        return select, partial(_write_product, is_first, *map(bool, flips))
+        return select, partial(_write_product, is_first, bool(x), bool(y))
 
     def _terms(self, name: str) -> _Terms:
         if name in self.unfinished:

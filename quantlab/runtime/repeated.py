@@ -13,6 +13,7 @@ class Repeated:
     """Ops that read only the inputs `fixed` run once for all calls."""
 
     def __init__(self, executor: Executor, fixed: Collection[str]) -> None:
+        self._once: Executor | None
         self._once, self._each = _split(executor, fixed) if fixed else (None, executor)
 
     def start(

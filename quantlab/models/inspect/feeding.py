@@ -1,5 +1,6 @@
-"""How each input of a language model will be fed, when it is scored."""
+"""How each input of a decoder will be fed, when it is scored."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from quantlab.mil.package import Package
@@ -20,9 +21,13 @@ def with_feeding(report: Report, package: Package) -> Report:
     from quantlab.runtime.model import Model
     from quantlab.tasks.decoding.find import find_interface
     from quantlab.tasks.decoding.interface import DoubtError, feeding
+    from quantlab.tasks.speech.encoder_decoder import find_parts
 
     try:
-        interface = find_interface(Model(package, device="cpu"))
+        model, given = Model(package, device="cpu"), dict[str, str]()
+        with suppress(InputError):  # Only a speech model has an encoder.
+            _, model, given = find_parts(model)
+        interface = find_interface(model, given=given)
     except DoubtError as error:
         unknown = [*report.unknown, f"How it is fed: {error.problem}"]
         return replace(
@@ -36,8 +41,10 @@ def with_feeding(report: Report, package: Package) -> Report:
 
 def _is_language_model(report: Report, package: Package) -> bool:
     """Whether it attends, and its embedding has about as many rows as some head, or all heads."""
-    if (task := package.metadata.get("quantlab.task")) or not _ATTENTIONS & report.ops.keys():
-        return task == "causal-lm"
+    if task := package.metadata.get("quantlab.task"):
+        return task == "causal-lm" or len(package.parts) > 1
+    if _ATTENTIONS.isdisjoint(report.ops):
+        return False
 
     def rows(role: str) -> list[int]:
         return [w.site.layout.rows for w in report.weights if w.site and role in w.roles]

@@ -20,7 +20,7 @@ from quantlab.models.inspect.report import Report, Signature, Weight, named
 from quantlab.models.inspect.weights import ZeroPoints, describe, inferred_tables
 from quantlab.support.amounts import counted
 from quantlab.weights.sites import MIN_ELEMENTS, survey_functions
-from quantlab.weights.sites.parts import in_part
+from quantlab.weights.sites.parts import in_part, survey_parts
 from quantlab.weights.sites.stored import chain, literal_bytes, weight_bytes
 
 _NO_FILE = (
@@ -67,9 +67,11 @@ def inspect_parts(package: Package, source: str) -> Report:
     def notes(kind: str) -> list[str]:
         return [f"{name}: {note}" for name, own in reports.items() for note in getattr(own, kind)]
 
+    sites = {site.name: site for site in survey_parts(package).sites}
+
     def renamed(part: str, weight: Weight) -> Weight:
-        name = in_part(part, weight.name)
-        return replace(weight, name=name, site=weight.site and replace(weight.site, name=name))
+        site = sites[in_part(part, weight.name)]
+        return replace(weight, name=site.name, roles=site.roles, site=site)
 
     return Report(
         source,

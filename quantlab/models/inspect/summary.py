@@ -20,7 +20,7 @@ def summarize(report: Report) -> str:
         outputs = _wrapped("outputs: ", _variables(signature.outputs))
         sections.append([f"Function {name}", *inputs, *outputs])
     if report.feeding or report.interface:
-        sections.append(["Fed as a language model", *_feeding_lines(report)])
+        sections.append(["Inputs of the decoder", *_feeding_lines(report)])
     counts = ", ".join(f"{name}\xa0{count:,}" for name, count in report.ops.items())
     sections.append([f"Ops: {sum(report.ops.values()):,}", *_wrapped("", counts or "none")])
     if report.custom_ops:

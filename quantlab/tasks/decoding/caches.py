@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from quantlab.mil.program import Function, Op
-from quantlab.runtime.graph import MIXERS, downstream
+from quantlab.runtime.graph import MIXERS, PRODUCTS, downstream
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 from quantlab.tasks.calls import input_shape, signature
@@ -44,7 +44,16 @@ def _renewing(model: Model, function: Function, name: str, taken: Collection[str
                 reached.update(() if op in weighted else op.reads())
         return nearest
 
-    if not found and (joined := makers(holders)):
+    def attended_beside() -> set[Op]:
+        """For a cache that is attended to alone: what its results are first joined with."""
+        readers = [op for op in function.block.ops if not holders.isdisjoint(op.reads())]
+        op = next((op for op in readers if op.type in PRODUCTS), None)
+        own = makers(op.outputs if op else ())
+        while op and op not in weighted and makers(op.outputs) == own:
+            op = next((reader for reader, _ in function.consumers(op.output)), None)
+        return makers(op.outputs) - own if op and op.type in ("add", "concat") else set()
+
+    if not found and (joined := makers(holders) or attended_beside()):
         slots = [o for o in outputs if _slot_axis(model, name, o) is not None]
         found = [output for output in slots if makers([output]) == joined]
     return found[0] if len(found) == 1 else None

@@ -47,7 +47,9 @@ def find_chain(model: Model, names: Names) -> list[Member]:
     for name in names.parts:
         if name not in model.parts:
             raise unknown("part in `interface`", name, model.parts)
-    listed = names.parts or listed_parts(model.package)
+    # A list that does not fit the folder is refused now, as it could not be written back.
+    in_meta = listed_parts(model.package)
+    listed = names.parts or in_meta
     members = [_member(name, model.parts[name], names) for name in listed or model.parts]
     if others := [name for name in model.parts if listed and name not in listed]:
         warn(f"the scores say nothing of {', '.join(others)}, as only {', '.join(listed)} are run.")
@@ -61,20 +63,16 @@ def link(before: Member, after: Member, names: Names) -> Link:
     """By name, or else the only output that is as wide as the input."""
     assert after.hidden
     allowed = sizes(after.model, after.hidden)
-    outputs = [after.hidden] if after.hidden in before.results else before.results
+    fixed = {own[0]: axis for axis, own in enumerate(allowed) if len(own) == 1 and own[0] > 1}
     found = []
-    for output in outputs:
-        shape = before.model.outputs[output].shape or ()
-        # The one axis of either side that is not the width is the tokens'.
-        width = next(
-            (size for size in reversed(shape) if [size] in map(list, allowed) and size != 1), None
-        )
-        if width and before.model.outputs[output].dtype.is_float:
-            features = max(axis for axis, own in enumerate(allowed) if list(own) == [width])
-            wide = [axis for axis, own in enumerate(allowed) if own[-1] > 1 and axis != features]
-            found.append(
-                Link(extent(after.model, after.hidden, wide[-1] if wide else None), output)
-            )
+    for output in [after.hidden] if after.hidden in before.results else before.results:
+        kind = before.model.outputs[output]
+        # Of the sizes that both have, one is the width and any other is the count of tokens.
+        widths = [size for size in kind.shape or () if size and size in fixed]
+        if widths and kind.dtype.is_float:
+            wide = (axis for axis, own in enumerate(allowed) if own[-1] > 1)
+            tokens = next((axis for axis in wide if axis != fixed[max(widths)]), None)
+            found.append(Link(extent(after.model, after.hidden, tokens), output))
     if len(found) != 1:
         raise _doubt([before, after], f"which output fills '{after.hidden}' of {after.name}", names)
     return found[0]
@@ -129,13 +127,10 @@ def _passes_on(member: Member) -> bool:
 
 def _check_complete(numbered: Sequence[Member], names: Names) -> None:
     """A missing chunk of layers would give a wrong score, and no error."""
-    columns = [
-        column for column in zip(*map(_numbers, numbered), strict=True) if len({*column}) > 1
-    ]
-    is_run = all(
-        own in (range(len(own)), range(1, len(own) + 1)) for own in map(_as_range, columns)
-    )
-    if len(columns) > 1 or not is_run:
+    columns = (list(column) for column in zip(*map(_numbers, numbered), strict=True))
+    counting = [column for column in columns if len({*column}) > 1]
+    runs = [list(range(first, first + len(numbered))) for first in (0, 1)]
+    if len(numbered) > 1 and not (counting and all(column in runs for column in counting)):
         raise _doubt(numbered, "in what order the parts run, as their numbers have gaps", names)
     stated = re.search(r"\d+_?of_?(\d+)", numbered[0].name)
     if stated and int(stated[1]) != len(numbered):
@@ -143,11 +138,6 @@ def _check_complete(numbered: Sequence[Member], names: Names) -> None:
             f"the model has {quoted([member.name for member in numbered])}, but by their names "
             f"there are {int(stated[1])} such parts; copy the model again."
         )
-
-
-def _as_range(numbers: Sequence[int]) -> range | None:
-    run = range(numbers[0], numbers[0] + len(numbers))
-    return run if list(run) == list(numbers) else None
 
 
 def _stems(members: Sequence[Member]) -> int:

@@ -194,7 +194,6 @@ class Decoder:
         for sample, text, known in zip(samples, texts, given, strict=True):
             with torch.no_grad():
                 step, caches = self._stepper(weights, known, watchers), self._empty_caches()
-                current[:] = [sample]
                 for tokens, start in zip(*self._cut(text), strict=True):
                     current[:] = [_with_padding(sample, len(text) - start, len(tokens))]
                     _, caches = step(tokens, start, caches)

@@ -13,7 +13,7 @@ from quantlab.tasks.names import MASK_KINDS
 Call = tuple[int, int]
 """The position of a call's first token, and the count of its tokens."""
 
-Order = Literal["slots", "shifted", "appended", "prepended", "reversed"]
+Order = Literal["slots", "shifted", "appended", "prepended", "reversed", "earlier"]
 
 ORDERS: dict[Order, str] = {
     "slots": "each token in its own slot",
@@ -21,6 +21,7 @@ ORDERS: dict[Order, str] = {
     "appended": "the cache's slots, and then the new tokens",
     "prepended": "the new tokens, and then the cache's slots",
     "reversed": "the newest token first",
+    "earlier": "the tokens of earlier calls in their slots",
 }
 """Where attention finds the tokens. Slots that run out are used again, as a ring."""
 
@@ -178,7 +179,8 @@ class Mask:
     def _held(self, start: Tensor, count: int, slots: Tensor) -> Tensor:
         """The position of the token in each slot during a call; negative if there is none."""
         size, last = len(slots), start + count - 1
-        if self.order == "slots":
+        if self.order in ("slots", "earlier"):
+            last = last if self.order == "slots" else start - 1
             return last - (last - slots) % size
         if self.order in ("shifted", "reversed"):
             return last - (slots.flip(0) if self.order == "shifted" else slots)

@@ -115,7 +115,7 @@ def _counts(
     if None in logits.pieces.values():
         allowed[-1] = [1] * (1 in allowed[-1])
     has_caches = any(member.caches or member.model.states for member in members)
-    if not allowed[-1] or (not has_caches and len(members) == 1 and allowed[0][-1] == 1):
+    if not allowed[-1] or (not has_caches and all(own[-1] == 1 for own in allowed)):
         if _allowed(last, *carriers[-1])[-1] == 1:
             problem = f"quantlab cannot tell which of its inputs are caches: {where}."
             floats = [name for name, kind in last.inputs.items() if kind.dtype.is_float]
@@ -202,7 +202,11 @@ def _unsolved(error: UnsolvedError, names: Names, parts: Sequence[Part]) -> Inpu
         problem = f"what `interface` says of {quoted(inputs)} does not fit {title}: {why}."
     else:
         types = ", ".join(f"'{name}' ({model.inputs[name]})" for name in inputs)
-        why = f"however it is fed, {reason}" if reason else "it is no position, mask or cache"
+        unknown = (
+            "it is no position, mask or cache, and quantlab cannot supply values that an app "
+            "computes, such as embeddings or rotary angles"
+        )
+        why = f"however it is fed, {reason}" if reason else unknown
         problem = f"quantlab cannot tell what {title} takes as {types}: {why}."
     wide = [name for name in inputs if token_axis(model, name) is not None]
     blanks: dict[str, Sequence[str]] = {"masks": wide} if wide else {}

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import UnionType
 
 from quantlab.support.amounts import counted
 from quantlab.support.errors import InputError
@@ -37,8 +38,8 @@ class Part:
     feeds: Mapping[str, Feed]
     takes_one: bool = False
 
-    def of_kind(self, *kinds: type) -> list[str]:
-        return [name for name, feed in self.feeds.items() if isinstance(feed, kinds)]
+    def of_kind(self, kind: type | UnionType) -> list[str]:
+        return [name for name, feed in self.feeds.items() if isinstance(feed, kind)]
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,12 @@ def _lengths(
     """Those that the decoder might have, longest first."""
     traces = [trace for first in firsts for trace in first.slots]
     if traces and all(trace in held for trace in traces):
-        return max(held.values())
+        # A cache that shifts may hold a call's tokens fewer than the context, which is rounder.
+        longest = max(held, key=held.__getitem__)
+        span = next(first.slots[longest] for first in firsts if longest in first.slots)
+        return sorted(
+            {span, *held[longest]}, key=lambda n: (n & -n, n in held[longest]), reverse=True
+        )
     # Any axis of a cache may be its slots, and a mask that grows may stop short of them.
     types = [p.model.inputs.get(n) or p.model.states[n] for p in puzzles for n in _stores(p)]
     found = {size for kind in types for size in kind.fixed_shape}

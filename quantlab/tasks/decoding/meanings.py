@@ -82,14 +82,18 @@ class Puzzle:
         traces.sort(key=lambda trace: -hint.slots.get(trace, 0) if hint else 0)
         solution = self._extended(Solution(dict(self.known)), traces, options, bursts)
         read = {name for trace in solution.slots for name in trace.valued}
+        lacking = []
         for name in self._open:
             feed = solution.feeds.get(name)
             is_length = isinstance(feed, Mask) and feed.kind is None
             if not (name in read or is_length or (feed and self._names.says_what_fills(name))):
                 solution.feeds.pop(name, None)
-                if (feed := self._unseen(name, options(name, False))) is None:
-                    raise UnsolvedError(self, [name], None, solution.feeds)
-                solution.feeds[name] = feed
+                if feed := self._unseen(name, options(name, False)):
+                    solution.feeds[name] = feed
+                else:
+                    lacking.append(name)
+        if lacking:
+            raise UnsolvedError(self, lacking, None, solution.feeds)
         return solution
 
     def check_all(self, solution: Solution, bursts: Bursts) -> None:

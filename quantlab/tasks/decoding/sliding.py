@@ -41,7 +41,7 @@ def with_windows(package: Package, parts: Sequence[Part], found: Fit, names: Nam
                 if isinstance(feed, Mask) and feed.kind not in (None, *WRITING):
                     slots = found.slots.get(trace, found.length)
                     readers = {trace, *(masks[name].readers if name in masks else ())}
-                    is_exact = slots in cache_sizes(trace)
+                    is_exact = slots in cache_sizes(trace) and feed.order != "earlier"
                     masks[name] = _Reach(slots, readers, is_exact)
     windows = _windows(package, masks, found.length, found.counts[-1], names, parts)
 

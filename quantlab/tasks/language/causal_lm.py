@@ -186,8 +186,9 @@ class CausalLm(Task):
             padding, tokens = Padding(len(tokens), length), _padded(tokens, length)
         feeding = f"{padding!r}{self._names or ''}{beginning or ''}"
         digest = hashlib.sha256(tokens.tobytes() + feeding.encode()).hexdigest()
-        load = partial(dict, {interface.tokens: tokens[None]})
-        return Window(name, digest, load, padding, beginning=beginning)
+        return Window(
+            name, digest, {interface.tokens: tokens[None]}.copy, padding, beginning=beginning
+        )
 
     def _tokens(self, sample: Sample) -> np.ndarray:
         tokens = sample.load()[self._interface.tokens].reshape(-1)

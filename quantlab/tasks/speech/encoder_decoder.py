@@ -34,7 +34,7 @@ class EncoderDecoder:
     """
 
     def __init__(self, model: Model, names: Names | None = None) -> None:
-        self._hearing, self._decoder_model, self._links = _find_parts(model)
+        self._hearing, self._decoder_model, self._links = find_parts(model)
         self._stages = [executor for part in self._hearing for executor in part.executors]
         self.executors = [*self._stages, *self._decoder_model.executors]
         shapes = [input_shape(part, *part.inputs) for part in self._hearing]
@@ -88,7 +88,7 @@ class EncoderDecoder:
         return {name: outputs[output].reshape(shape(name)) for name, output in self._links.items()}
 
 
-def _find_parts(model: Model) -> tuple[list[Model], Model, dict[str, str]]:
+def find_parts(model: Model) -> tuple[list[Model], Model, dict[str, str]]:
     """The parts that run before the decoder, the decoder, and the encoder's output for each of its
     inputs that takes one."""
     found = [

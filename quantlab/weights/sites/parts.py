@@ -1,6 +1,6 @@
 """The sites of a model that may have several packages, each named after its part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from quantlab.mil.package import Package
@@ -17,14 +17,18 @@ def survey_parts(package: Package, protect: bool = True) -> Survey:
     if len(package.parts) == 1:
         return survey(package, protect)
     sites, count = [], 0
+    surveys = {name: survey(part, protect) for name, part in package.parts.items()}
+    every = (site for found in surveys.values() for site in found.sites)
+    tables = {site.layout.rows for site in every if "embedding" in site.roles}
     for name, part in package.parts.items():
-        found = survey(part, protect)
+        found = surveys[name]
         others = [function for function in package.functions if function not in part.functions]
         # Seen alone, the products that make a decoder's cross-attention keys have no such role.
         keys = {op for function in part.functions for op in _key_makers(function, others)}
+        is_head = protect and _is_head(found.sites, tables)
         for site in found.sites:
             makes_keys = site.is_weight and keys.issuperset(use.op for use in site.uses)
-            roles = ("attention",) if makes_keys else site.roles
+            roles = ("attention",) if makes_keys else ("head",) * is_head + site.roles
             sites.append(replace(site, name=in_part(name, site.name), roles=roles))
         count += found.weight_count
     return Survey(tuple(sites), count)
@@ -39,6 +43,12 @@ def part_name(site: Site) -> str:
     """Empty for a model of one package."""
     part, separator, _ = site.name.partition(_SEPARATOR)
     return part if separator else ""
+
+
+def _is_head(sites: Sequence[Site], tables: Collection[int]) -> bool:
+    """Seen alone, a head of 1x1 convolutions is no more than that. It has an embedding's rows."""
+    is_convolved = all(site.roles == ("conv",) for site in sites)
+    return is_convolved and sum(site.layout.rows for site in sites) in tables
 
 
 def _key_makers(function: Function, others: Sequence[Function]) -> Iterator[Op]:

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-import yaml
 from builders import DTYPES, build, mb
 from coremltools.converters.mil.mil import get_new_symbol
 from language_models import LENGTH, byte_tokenizer
+from ruamel.yaml import YAML
 from run_files import read_csv, write_recipe
 from step_decoders import (
     EMBEDDING,
@@ -66,6 +66,7 @@ BATCHED = [
 ]
 STEPPED = [
     {"write": "shift", **MASKED},
+    {"write": "apart", "store": "each", **MASKED},
     {"write": "unshift", "mask": "hidden"},
     {"write": "append", "store": "by caller", **MASKED},
     {"count": 3, "write": "prepend", "store": "by caller", **MASKED},
@@ -85,7 +86,7 @@ def check_logits(decoder, *windows):
 
 def filled_in(error, value):
     """The names that a user gets by following the error."""
-    section = yaml.safe_load(str(error).partition("\n")[2].replace("?", str(value)))
+    section = YAML(typ="safe").load(str(error).partition("\n")[2].replace("?", str(value)))
     return InterfaceConfig(**section["interface"]).names
 
 

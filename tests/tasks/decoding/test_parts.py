@@ -6,17 +6,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import yaml
+from builders import build, mb
 from language_models import byte_tokenizer
+from ruamel.yaml import YAML
 from run_files import read_csv, write_recipe
-from step_decoders import SLOTS, VOCABULARY, expected_logits, step_decoder
+from step_decoders import EMBEDDING, SLOTS, VOCABULARY, WIDTH, expected_logits, step_decoder
 
 import quantlab
+from quantlab.fitting.statistics.hessians import input_statistics
 from quantlab.mil.parts import packages_in, read_model
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, recorded_warnings
-from quantlab.tasks.language.model import LanguageModel
+from quantlab.tasks.data.samples import Sample
+from quantlab.tasks.language.model import LanguageModel, WindowRunner
 from quantlab.tasks.names import Names
+from quantlab.weights.sites.parts import survey_parts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
@@ -51,7 +55,7 @@ def published(tmp_path_factory):
     for name, style in zip(NAMES, styles, strict=True):
         step_decoder(folder / f"{name}.mlpackage", **style)
     byte_tokenizer().save_pretrained(folder)
-    (folder / "meta.yaml").write_text(yaml.safe_dump({"model_info": {"parameters": PARAMETERS}}))
+    (folder / "meta.yaml").write_text(json.dumps({"model_info": {"parameters": PARAMETERS}}))
     (folder / "chat.py").write_text("print()")
     return folder
 
@@ -74,12 +78,35 @@ def check_logits(folder, names=None):
 
 
 def parameters_in(folder):
-    return yaml.safe_load((folder / "meta.yaml").read_text())["model_info"]["parameters"]
+    return YAML(typ="safe").load((folder / "meta.yaml").read_text())["model_info"]["parameters"]
 
 
 def test_the_parts_are_ordered_by_their_list_or_their_numbers(published, tmp_path):
     check_logits(published)
     check_logits(copied(published, tmp_path, "z", "block0", "block1", "a"))
+
+
+def test_the_parts_give_the_hessians_of_the_model_in_one_piece(published, tmp_path):
+    found = []
+    for package in (read_model(published), read_model(step_decoder(tmp_path / "m.mlpackage"))):
+        runner = WindowRunner(LanguageModel(Model(package)), lambda _: TOKENS[:-1])
+        passed = input_statistics(runner, [Sample("", "", dict)], survey_parts(package).sites)
+        found.append([statistics.hessian for _, statistics in passed if statistics])
+    assert len(found[0]) == 5
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def test_a_head_of_convolutions_is_known_by_the_embedding(published, tmp_path):
+    def body(x):
+        return mb.conv(x=x, weight=EMBEDDING[..., None, None])
+
+    build(
+        copied(published, tmp_path, "a", None, None, None) / "b.mlpackage",
+        body,
+        [((1, WIDTH, 1, 1), "fp32")],
+    )
+    roles = [site.roles for site in survey_parts(read_model(tmp_path)).sites]
+    assert roles == [("embedding",), ("head", "conv")]
 
 
 def test_an_order_in_doubt_must_be_given(published, tmp_path):
