@@ -50,6 +50,8 @@ class Candidates:
         lacking = {s: [to for to in stored[s] if not is_cached(self._name(s, to))] for s in stored}
         missing = [site for site, schemes in lacking.items() if schemes]
         if work := sum(site.layout.size for site in missing):
+            if calibration.needs_profile(self.step):
+                _ = calibration.profile  # Taken first, or it would count towards the time left.
             with (
                 progress.stage(f"Calibrating with {self.step.name}", len(missing), work) as advance,
                 repeatable(calibration.runner.model.device),
