@@ -31,7 +31,8 @@ from quantlab.tasks.tokenizer import own_folder, pinned_source, tokenizer_name
 from quantlab.weights.sites.parts import survey_parts
 
 _LENGTH = 1024
-"""The window of a Hugging Face model that is converted here, if it has so many positions."""
+"""The window of a Hugging Face model that is converted here, if it has so many positions and no
+longer `context` is asked for."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Opening:
 
     def models(self) -> tuple[TextModel, TextModel | None]:
         check_backend(self.backend, self.compute, self.precision)
-        package, other = _package(self.model, _LENGTH), None
+        package, other = _package(self.model, max(_LENGTH, self.context or 0)), None
         if self.reference is not None and not is_hugging_face(self.reference):
             other = _package(self.reference, _LENGTH)
         named = self.tokenizer or own_folder(package)

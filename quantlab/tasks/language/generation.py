@@ -34,7 +34,8 @@ def answer(
     until: Sequence[str] = (),
     advance: Callable[[], None] = lambda: None,
 ) -> Answer:
-    """At most `count` tokens, which are the likeliest unless there is a `temperature`."""
+    """At most `count` tokens, which are the likeliest unless there is a `temperature`. The texts
+    of `until` are sought in the new tokens alone, special ones included."""
     if not 0 < len(prompt) <= model.length:
         raise InputError(
             f"the prompt has {len(prompt)} tokens, but the model takes 1 to {model.length}; change "
@@ -48,7 +49,7 @@ def answer(
             advance()
             if tokens[-1] in words.ends:
                 stop = "end"
-            elif until and any(text in words.continuation(prompt, tokens) for text in until):
+            elif until and any(map(words.tokenizer.decode(tokens).__contains__, until)):
                 stop = "text"
             elif len(tokens) >= count:
                 stop = "tokens"

@@ -3,11 +3,13 @@
 import math
 import os
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -54,7 +56,8 @@ class Harness:
         for name, task in self.loaded["tasks"].items():
             settings = task.dump_config() | {"metadata": None, "dataset_kwargs": None}
             documents = [repr(doc) for _, doc in task.doc_iterator(limit=self.samples)]
-            found.append((name, repr(settings), documents))
+            # A function within a setting, such as a filter, prints with its address.
+            found.append((name, re.sub(" at 0x[0-9a-f]+>", ">", repr(settings)), documents))
         return fingerprint(version("lm_eval"), found)
 
     def score(self, model: TextModel, title: str) -> dict[str, Any]:
@@ -76,7 +79,7 @@ class Harness:
         for name, scores in found["results"].items():
             for key, value in scores.items():
                 metric, _, choice = key.partition(",")
-                if choice and isinstance(value, int | float) and math.isfinite(value):
+                if choice and isinstance(value, Real) and math.isfinite(value):
                     stem, error, _ = metric.partition("_stderr")
                     stem += "" if choice == "none" else f"_{choice}"
                     columns[f"harness.{name}.{stem}{error}"] = float(value)
@@ -95,6 +98,8 @@ def load_harness(
     with progress.stage("Loading lm-eval's tasks"), _calling(f"load {', '.join(tasks)}"):
         from lm_eval.tasks import TaskManager
 
+        from quantlab.tasks.language.harness_model import generation_options
+
         # Listing lm-eval's own tasks takes seconds. A file may be a group of them.
         files = (user_path(s) for s in specs if isinstance(s, str) and s not in names)
         lists_all = bool(names) or any(b"group:" in file.read_bytes() for file in files)
@@ -105,6 +110,9 @@ def load_harness(
                 f"'{nearest(lacking[0], manager.all_tasks)}'? `lm-eval ls tasks` lists them."
             )
         loaded = manager.load(specs)
+        for task in loaded["tasks"].values():
+            if task.get_config("output_type") == "generate_until":
+                generation_options(task.get_config("generation_kwargs"))
     for name, task in loaded["tasks"].items():
         own = task.get_config("num_fewshot")
         if own == 0 and fewshot:
@@ -127,7 +135,7 @@ def _spec(name: str, fewshot: int | None) -> Any:
     if _is_file(name):
         if not user_path(name).is_file():
             raise InputError(f"the task file {name} does not exist; check the path.")
-        return name
+        return str(user_path(name))
     if not fewshot and (file := shipped("evals/harness").get(name)):
         definition = YAML(typ="safe").load(file)
         if path := local_copy(definition):

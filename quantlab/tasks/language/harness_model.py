@@ -66,6 +66,11 @@ class HarnessModel(TemplateLM):
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
         pairs = [(request[1] or [self.prefix_token_id], request[2]) for request in requests]
+        if empty := [request[0] for request in requests if not request[2]]:
+            raise InputError(
+                f"lm-eval asks for the likelihood of {empty[0][1]!r}, which adds no token to its "
+                "context, and so would count as certain; check the task's choices and delimiter."
+            )
         self._warn_if_cut([len(a) + len(b) - 1 > self.max_length for a, b in pairs])
         found = self._scores(pairs)
         for request, score in zip(requests, found, strict=True):
@@ -82,8 +87,8 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         texts, are_cut = [], []
         for request in progress.track(requests, f"lm-eval: writing with {self._title}"):
-            context, options = request.args[0], dict(normalize_gen_kwargs(request.args[1]))
-            until, count = [text for text in options.pop("until") if text], options["max_gen_toks"]
+            context, options = request.args[0], generation_options(request.args[1])
+            until, count = [text for text in options["until"] if text], options["max_gen_toks"]
             prompt = self.tok_encode(context) or [self.prefix_token_id]
             # A short window is shared, where lm-eval's own model would refuse.
             room = self.max_length - count if count < self.max_length else self.max_length // 2
@@ -92,12 +97,14 @@ class HarnessModel(TemplateLM):
                 self._model,
                 prompt[-room:],
                 count,
-                temperature=_temperature(options),
+                temperature=options["temperature"],
                 seed=self._seed,
                 until=until,
             )
             are_cut.append(len(prompt) > room or found.stop == "window")
-            texts.append(postprocess_generated_text(found.text, until, None))
+            # Read alone, they lose a first space with many tokenizers, which exact matches notice.
+            text = self.tokenizer.decode(found.token_ids, skip_special_tokens=True)
+            texts.append(postprocess_generated_text(text, until, None))
             self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         self._warn_if_cut(are_cut)
         return texts
@@ -116,9 +123,8 @@ class HarnessModel(TemplateLM):
                     f"lm-eval asks for the likelihood of {len(rest)} tokens, but the model takes "
                     f"{self.max_length}; convert it with a longer --length."
                 )
-            if rest:
-                fed = (*context, *rest)[-self.max_length - 1 : -1]
-                calls.setdefault((fed, len(rest)), []).append(index)
+            fed = (*context, *rest)[-self.max_length - 1 : -1]
+            calls.setdefault((fed, len(rest)), []).append(index)
         scores = [(0.0, True)] * len(pairs)
         with torch.no_grad():
             for (fed, count), indices in progress.track(calls.items(), f"lm-eval: {self._title}"):
@@ -151,12 +157,16 @@ class HarnessModel(TemplateLM):
             )
 
 
-def _temperature(options: dict[str, Any]) -> float:
-    is_sampled = options["do_sample"]
-    neutral = {"num_beams": 1, "repetition_penalty": 1}
-    neutral |= {"top_p": 1, "top_k": 0, "min_p": 0} if is_sampled else {}
-    if asked := [key for key, value in neutral.items() if options.get(key) not in (None, value)]:
-        raise InputError(
-            f"the task generates with `{asked[0]}`, which quantlab lacks; remove it from the task."
-        )
-    return float(options.get("temperature", 1)) if is_sampled else 0
+def generation_options(given: dict[str, Any]) -> dict[str, Any]:
+    """A task's `until`, `max_gen_toks` and `temperature`. Any other option must have no effect."""
+    options = dict(normalize_gen_kwargs(given))
+    is_sampled, temperature = options.pop("do_sample"), options.pop("temperature", 1)
+    own = {key: options.pop(key) for key in ("until", "max_gen_toks")}
+    cutoffs = {"top_p": 1, "top_k": 0, "min_p": 0}
+    neutral = {"num_beams": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0} | cutoffs
+    for key, value in options.items():
+        if value not in (None, neutral.get(key)) and (is_sampled or key not in cutoffs):
+            raise InputError(
+                f"the task generates with `{key}`, which quantlab lacks; remove it from the task."
+            )
+    return own | {"temperature": float(temperature) if is_sampled else 0}

@@ -2,19 +2,25 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import lm_eval
+import numpy as np
 import pytest
 import torch
+import transformers
 from language_models import LENGTH, byte_tokenizer, load_source, random_text, save_beginning
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from run_files import read_csv, write_recipe
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import quantlab
+from quantlab.runs import language
 from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.support.errors import InputError, QuantlabWarning
 from quantlab.tasks.language import harness
+from quantlab.tasks.language.text_model import Words
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
 
@@ -107,6 +113,55 @@ def test_generation_stops_at_the_first_text_that_is_waited_for(llama, llama_pack
         ask(model, "generate_until", ("a", {"num_beams": 4}))
 
 
+@pytest.fixture
+def reciter(tmp_path):
+    """It writes `b <stop> a b` after any prompt. Its tokenizer drops a text's first space."""
+    backend = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "?": 2}, "?"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    backend.add_special_tokens(["<stop>"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+
+    def start():
+        rows = iter(torch.eye(4)[[1, 3, 0, 1]])
+        return lambda _: next(rows)
+
+    model = SimpleNamespace(words=Words(str(tmp_path)), length=9, start=start)
+    return harness.as_harness_model(model, "reciter")
+
+
+def test_answers_are_read_alone_and_may_end_at_a_special_token(reciter):
+    requests = [("a", {"until": until, "max_gen_toks": 4}) for until in ([], " ", "<stop>")]
+    assert ask(reciter, "generate_until", *requests) == ["b a b", "b", "b"]
+
+
+def test_no_option_of_generation_is_ignored(reciter, quiz, tmp_path):
+    idle = {"max_gen_toks": 1, "do_sample": False, "top_p": 0.9, "num_beams": 1}
+    assert ask(reciter, "generate_until", ("a", idle)) == ["b"]
+    for asked in ({"min_new_tokens": 3}, {"max_length": 5}, {"top_p": 0.9, "temperature": 1}):
+        keys = {"output_type": "generate_until", "generation_kwargs": asked}
+        task = write_recipe(tmp_path / "writes.yaml", include=quiz, **keys)
+        with pytest.raises(InputError, match=f"generates with `{next(iter(asked))}`"):
+            harness.load_harness([str(task)])
+
+
+def test_a_choice_that_adds_no_token_is_refused(reciter):
+    with pytest.raises(InputError, match="'y', which adds no token"):
+        ask(reciter, "loglikelihood", ("a x", "y"))
+
+
+def test_a_score_may_be_any_kind_of_number(monkeypatch):
+    found = {"results": {"t": {"f1,none": np.float32(0.5)}}, "n-samples": {}}
+    monkeypatch.setattr("lm_eval.evaluator.evaluate", lambda *_, **__: found)
+    monkeypatch.setattr(harness, "as_harness_model", lambda *_: None)
+    columns = harness.Harness({"tasks": {}}, None).score(SimpleNamespace(length=9), "")
+    assert columns["harness.t.f1"] == 0.5
+
+
+def test_a_source_is_converted_for_the_context_that_is_asked_for(llama, monkeypatch):
+    monkeypatch.setattr(language, "_LENGTH", 8)
+    assert language.Opening(str(llama), context=LENGTH).models()[0].length == LENGTH
+
+
 def test_the_model_goes_into_lm_evals_own_function(llama_package, quiz, likelihood, monkeypatch):
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # It takes seconds.
     manager = lm_eval.tasks.TaskManager(include_path=quiz.parent, include_defaults=False)
@@ -178,6 +233,17 @@ def test_a_changed_task_has_another_digest(quiz):
     settings = [{}, {}, {"samples": 2}, {"fewshot": 1}]
     digests = [harness.load_harness([str(quiz)], **own).digest for own in settings]
     assert (digests[0], len(set(digests))) == (digests[1], 3)
+
+
+def test_a_task_with_functions_keeps_its_digest(quiz, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    first, second = (tmp_path / name for name in "ab")
+    for folder in (first, second):
+        folder.mkdir()
+        (folder / "own.py").write_text("def same(docs):\n    return docs\n")
+        (folder / "t.yaml").write_text(f"include: {quiz}\nprocess_docs: !function own.same\n")
+    loaded = [harness.load_harness([name]) for name in ("~/a/t.yaml", str(second / "t.yaml"))]
+    assert loaded[0].digest == loaded[1].digest
 
 
 @pytest.mark.parametrize(
