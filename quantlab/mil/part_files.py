@@ -74,9 +74,10 @@ def _read_meta(package: Package) -> Any:
     folder = folder_of(package)
     if folder is None or not (folder / META).is_file():
         return None
+    text = read_text_file(folder / META)
     try:
-        return YAML().load(read_text_file(folder / META))
-    except (YAMLError, RecursionError) as error:
+        return YAML().load(text)
+    except (YAMLError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{folder / META} is not YAML ({first_line(error)}); mend it.") from error
 
 
@@ -98,7 +99,8 @@ def _by_role(package: Package, said: Mapping[str, Any]) -> dict[str, list[str]]:
         found[role] = sorted(
             (own for own in package.parts if _without_chunk(own) == stem), key=_chunk
         )
-        count = str(said.get("num_chunks", len(found[role]) or 1)) if role == "ffn" else "1"
+        totals = (int(n) for own in found[role] for n in re.findall(r"_chunk_\d+of(\d+)$", own))
+        count = str(said.get("num_chunks", max(totals, default=1))) if role == "ffn" else "1"
         chunks = [_chunk(own) for own in found[role]]
         if count != str(len(chunks)) or chunks != list(range(1, len(chunks) + 1)):
             raise InputError(

@@ -25,7 +25,14 @@ def candidates(
     counters = [] if name in names.masks else [*_counters(model, name, counts, names, periods)]
     masks = [] if is_counter else [*_masks(model, name, counts, names, may_write)]
     is_integer = not model.inputs[name].dtype.is_float
-    likely = [own for own in counters if is_integer and math.prod(own.extent.of(1)) == 1]
+    is_single = all(own[-1] == 1 for own in sizes(model, name))
+
+    def is_likely(own: Counter) -> bool:
+        """A mask of ones hides nothing if it is fed any counts above 0, so it is tried first."""
+        is_from_zero = own.extent.axis is not None and not own.first
+        return is_integer and math.prod(own.extent.of(1)) == 1 and (is_single or is_from_zero)
+
+    likely = [*filter(is_likely, counters)]
     return [*likely, *masks, *(own for own in counters if own not in likely)]
 
 

@@ -18,7 +18,7 @@ from quantlab.tasks.decoding.find import find_interface
 from quantlab.tasks.decoding.interface import DoubtError, Interface, quoted
 from quantlab.tasks.names import Names
 
-_VERSION = 1
+_VERSION = 2
 """Part of the cache key: raise it when the same model could get another verdict."""
 
 _TOLERANCE = 1e-3
@@ -67,6 +67,8 @@ def _check_causal(model: Model, interface: Interface, names: Names | None) -> No
     if why := _verdict(Decoder(model, interface), 2 * total, _why_not_causal, total):
         inputs = [name for part in interface.parts for name in part.of_kind(Computed)]
         problem = f"{model.package.path.name} cannot be scored as a language model: {why}."
+        if not inputs and interface.parts[1:]:
+            raise InputError(f"{problem} Check that the folder has all the parts.")
         if not inputs:
             raise InputError(f"{problem} For any other model, use the tensors task.")
         problem += f" The cause may be how {quoted(list(dict.fromkeys(inputs)))} is fed."
@@ -113,14 +115,15 @@ def _why_unlike_real_calls(decoder: Decoder, count: int, starts: list[int]) -> s
 def _why_not_causal(decoder: Decoder, total: int) -> str:
     tokens, given = _random_inputs(decoder, total)
     changed, other = max(total // 2 - decoder.interface.resumes, 0), tokens.copy()
-    other[changed] = (other[changed] + 1) % decoder.vocabulary
+    other[changed] += 1
     first, second = (decoder.logits(own, None, given)[:] for own in (tokens, other))
     decoder.release_constants()
     if not first.isfinite().any():
         return ""  # Scoring reports this.
     if changed and not _is_close(second[:changed], first[:changed]):
         return "it is not causal, as later tokens change what it predicts for earlier ones"
-    is_fed = decoder.interface.resumes or any(p.of_kind(Computed) for p in decoder.interface.parts)
+    first_part, *others = decoder.interface.parts
+    is_fed = decoder.interface.resumes or others or first_part.of_kind(Computed)
     if is_fed and changed + 1 < total and torch.equal(first[changed + 1 :], second[changed + 1 :]):
         return "a token does not reach the logits of later ones"
     return ""
@@ -133,7 +136,8 @@ def _random_inputs(decoder: Decoder, count: int) -> tuple[np.ndarray, dict[str, 
         for name, feed in decoder.interface.parts[0].feeds.items()
         if isinstance(feed, Given)
     }
-    return generator.integers(decoder.vocabulary, size=count, dtype=np.int32), given
+    # The last logits may be padding, with no row in the embedding.
+    return generator.integers(max(decoder.vocabulary // 2, 1), size=count, dtype=np.int32), given
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:

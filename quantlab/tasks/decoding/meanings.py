@@ -170,7 +170,8 @@ class Puzzle:
             return next(iter(options), None)
         counters = (own for own in options if isinstance(own, Counter))
         plain = (own for own in counters if math.prod(own.extent.of(1)) <= _MOST_COPIES)
-        if any(self._encodings[name]) and (counter := next(plain, None)):
+        is_encoded = any(own and not own.is_summed for own in self._encodings[name])
+        if is_encoded and (counter := next(plain, None)):
             return counter
         if feature.default is not None:
             return Constant(Extent(input_shape(self.model, name)), feature.default, "its default")

@@ -23,6 +23,8 @@ _REACH = 2
 
 _LOOKUPS = ("gather", "gather_along_axis", "gather_nd", "slice_by_index", "slice_by_size")
 
+_COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
+
 
 @dataclass(frozen=True, order=True)
 class Fault:
@@ -88,13 +90,18 @@ def _misread(attended: Attended, first: int, call: Call) -> str | None:
 
 
 class Encodings:
-    """How one input is turned into position encodings: by `lookups` in tables, or as angles."""
+    """How one input is turned into position encodings: by `lookups` in tables, or as angles.
+
+    One that `is_summed` along the text is no position itself, but a mask that gives them.
+    """
 
     def __init__(self, flow: Flow, name: str) -> None:
         self._function, self._name = flow.function, name
         reached = list(flow.reached([name], stop=SHAPE_READERS))
         self.lookups = [op for op in reached if op.type in _LOOKUPS and self._is_table(flow, op)]
         self._has_angles = any(op.type in ("sin", "cos") for op in reached)
+        plain = flow.reached([name], stop=(*SHAPE_READERS, *_COMPARISONS))
+        self.is_summed = any(op.type == "cumsum" for op in plain)
 
     def __bool__(self) -> bool:
         return self._has_angles or bool(self.lookups)

@@ -91,15 +91,19 @@ class CausalLm(Task):
         tokens = Tokens(text, tokenizer, adds_special=not (text.has_chats and writes))
         beginning = beginning_of(tokenizer) if source.bos else ()
         windowing = Windowing(length, beginning, partial(self._sample, beginning), self._tokens)
+        identify = self._identify if self._feeding else None
         if few := excerpts(tokens, windowing, source.needed):
-            return Dataset(text.name, few, text.column)
+            return Dataset(text.name, few, text.column, identify)
         windows = all_windows(tokens.whole(), windowing)
         if windows.width < (length if purpose == "evaluation" else 2):
             raise InputError(
                 f"{text.name} has {windows.width} token(s), less than one window of {length}; give "
                 "more text, set a shorter `context`, or convert the model with a shorter length."
             )
-        return Dataset(text.name, windows, text.column)
+        return Dataset(text.name, windows, text.column, identify)
+
+    def used(self, sample: Sample) -> object:
+        return self._feeding
 
     def preview(self, sample: Sample) -> str:
         return self._tokenizer.decode(self._tokens(sample).tolist())[:PREVIEW_LENGTH]
@@ -209,6 +213,14 @@ class CausalLm(Task):
         block = step * (_LOGITS_MADE_AT_ONCE // values)
         for start in range(0, count, block):
             yield from logits[start : min(start + block, count)].split(step)
+
+    @cached_property
+    def _feeding(self) -> str | None:
+        """How a third-party model's inputs were worked out, if it takes more than the tokens."""
+        parts = self._interface.parts
+        if "quantlab.task" in self._model.package.metadata or sum(len(p.feeds) for p in parts) == 1:
+            return None
+        return repr(parts)
 
     @cached_property
     def _tokenizer(self) -> Any:

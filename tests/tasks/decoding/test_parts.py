@@ -123,6 +123,22 @@ def test_a_missing_chunk_is_refused(published, tmp_path):
     shutil.copy(published / "meta.yaml", tmp_path)
     with pytest.raises(InputError, match=r"meta\.yaml lists 2 package"):
         check_logits(tmp_path)
+    (tmp_path / "meta.yaml").write_text("model_info: {parameters: {model_prefix: m}}")
+    with pytest.raises(InputError, match=r"meta\.yaml lists 2 package"):
+        check_logits(tmp_path)
+
+
+def test_a_model_with_none_of_its_chunks_is_refused(published, tmp_path):
+    step_decoder(tmp_path / "head.mlpackage", count=4, layers=(), embeds=False)
+    with pytest.raises(InputError, match="has all the parts"):
+        check_logits(copied(published, tmp_path, NAMES[0], None, None, None))
+
+
+@pytest.mark.parametrize("text", ["a: [", "made: 2025-13-45", "? [{a: [b]}]\n: c"])
+def test_a_broken_meta_yaml_is_refused(text, published, tmp_path):
+    (copied(published, tmp_path, *NAMES) / "meta.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"meta\.yaml is not YAML"):
+        check_logits(tmp_path)
 
 
 def test_a_search_has_one_budget_and_writes_the_same_form(published, texts, tmp_path):

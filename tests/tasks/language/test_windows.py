@@ -5,6 +5,7 @@ import json
 import coremltools as ct
 import numpy as np
 import pytest
+import torch
 from builders import build, mb, normal
 from coremltools.converters.mil.mil import get_new_symbol
 from language_models import LENGTH, VOCABULARY, windows_of
@@ -13,8 +14,11 @@ import quantlab
 from quantlab.mil.provenance import HUB_NAME
 from quantlab.mil.read import read_package
 from quantlab.mil.write import write_package
+from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.decoding import find
+from quantlab.tasks.language.causal_lm import CausalLm
 from quantlab.tasks.language.model import LanguageModel
+from quantlab.tasks.names import Names
 from quantlab.tasks.tokenizer import tokenizer_name
 
 TABLE = normal(VOCABULARY, 16, scale=0.7, dtype=np.float32)
@@ -34,6 +38,15 @@ def hiding(flags):
     return mb.add(x=mb.mul(x=hidden, y=-3e4), y=CAUSAL)
 
 
+def ruling_out(kept):
+    """As transformers did it. No bias can open a later token."""
+    return mb.add(x=hiding(mb.sub(x=1, y=kept)), y=np.where(CAUSAL, -np.inf, 0).astype(np.float32))
+
+
+def counted(kept):
+    return mb.sub(x=mb.cumsum(x=kept, axis=1), y=1)
+
+
 ROW = ((1, LENGTH), "int32")
 STYLES = {
     "probabilities": (lambda ids: mb.softmax(x=logits(ids)), []),
@@ -42,6 +55,7 @@ STYLES = {
         lambda ids, mask: logits(ids, hiding(mb.sub(x=1, y=mask))),
         [((1, 1, 1, LENGTH), "int32")],
     ),
+    "ones mean text, in a row": (lambda ids, kept: logits(ids, ruling_out(kept)), [ROW]),
     "square mask": (
         lambda ids, causal_mask: logits(ids, causal_mask),
         [((1, LENGTH, LENGTH), "fp32")],
@@ -97,6 +111,39 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path):
     path = build(tmp_path / "m.mlpackage", lambda ids: logits(ids, 0 * CAUSAL), [ROW])
     with pytest.raises(quantlab.InputError, match="not causal"):
         LanguageModel(quantlab.load(path))
+
+
+def test_a_mask_that_is_summed_is_not_fed_as_positions(tmp_path):
+    def body(ids, kept):
+        angles = mb.expand_dims(x=mb.cast(x=counted(kept), dtype="fp32"), axes=[2])
+        x = mb.mul(x=mb.gather(x=TABLE, indices=ids), y=mb.cos(x=angles))
+        shares = mb.softmax(x=mb.add(x=mb.matmul(x=x, y=x, transpose_y=True), y=CAUSAL))
+        return mb.linear(x=mb.matmul(x=shares, y=x), weight=TABLE)
+
+    model = quantlab.load(build(tmp_path / "m.mlpackage", body, [ROW, ROW]))
+    with pytest.raises(quantlab.InputError, match=r"masks: {kept: \?}"):
+        LanguageModel(model)
+    feeds = LanguageModel(model, Names(masks={"kept": "visible"})).interface.parts[0].feeds
+    assert feeds["kept"].at(torch.tensor([0]), LENGTH).eq(1).all()
+
+
+def test_the_checks_use_no_token_that_only_pads_the_logits(tmp_path):
+    def body(ids):
+        return mb.pad(x=logits(ids), pad=[0, VOCABULARY // 10], constant_val=-1e4)
+
+    decoder = LanguageModel(quantlab.load(build(tmp_path / "m.mlpackage", body, [ROW])))
+    assert decoder.vocabulary == VOCABULARY + VOCABULARY // 10
+
+
+def test_stored_work_is_keyed_on_how_the_other_inputs_are_fed(llama, texts, tmp_path):
+    """Earlier versions guessed that. What identified their studies and runs stays."""
+    found = []
+    for name, (body, inputs) in {"a": STYLES["probabilities"], "b": STYLES["square mask"]}.items():
+        model = quantlab.load(build(tmp_path / f"{name}.mlpackage", body, [ROW, *inputs]))
+        source = DataSource(str(texts / "test.txt"))
+        found.append(CausalLm(model, str(llama)).read(source, "calibration").take(2))
+    plain, masked = found
+    assert plain.digest == plain.released_digest == masked.released_digest != masked.digest
 
 
 def test_a_flexible_window_allows_a_context_up_to_its_limit(monkeypatch, score, texts, tmp_path):
