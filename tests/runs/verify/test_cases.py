@@ -68,7 +68,9 @@ def test_stored_outputs_are_those_of_the_stored_inputs(tmp_path):
 
 
 def test_a_state_carries_over_from_call_to_call(tmp_path, monkeypatch):
-    path = step_decoders.step_decoder(tmp_path / "m.mlpackage", "slice", "stacked state")
+    path = step_decoders.step_decoder(
+        tmp_path / "m.mlpackage", write="slice", store="stacked state"
+    )
     (case,) = stored(path, tmp_path)
     expected = step_decoders.expected_logits([0, 1, 2])
     for call, logits in zip(case.calls, expected, strict=True):
