@@ -26,7 +26,8 @@ class Metric:
 
     Reports show it under `label` in the format `style`, or leave it out if it has no label. They
     list rank 0 (a task's own score) first, then 1 (distance from the float model), then 2.
-    The terminal uses `terminal_style`, or else `style`.
+    The terminal uses `terminal_style`, or else `style`. `is_loss` says that lower is better, and is
+    None where nobody has said which is.
 
     `change` is the column that holds the paired difference from the float model. Reports multiply
     that by `scale` and show it in `steps`.
@@ -34,7 +35,7 @@ class Metric:
 
     label: str
     style: str
-    is_loss: bool = True
+    is_loss: bool | None = True
     change: str | None = None
     unit: str = ""
     steps: str = ""
@@ -59,6 +60,16 @@ class LimitKind:
     above: float = 0
     is_paired: bool = True
     needs_transcripts: bool = False
+
+
+SCORE, CHANGE, BETTER = "score.", "score_change.", "score_better."
+"""How the columns of a pipeline's own scores begin. The user's name for the score follows."""
+
+
+def own_metric(column: str, better: object) -> Metric:
+    """The metric of a column `score.NAME`. `better` is what `score_better.NAME` holds."""
+    name, is_loss = column.removeprefix(SCORE), {"lower": True, "higher": False}.get(str(better))
+    return Metric(name, "#.4g", is_loss, CHANGE + name)
 
 
 KL = Metric("KL", "#.3g", unit="nats", rank=1, terminal_style=".4f")

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantlab.runs.reports.metrics import (
-    METRICS,
     PROTOCOL,
     Cells,
     bounds,
@@ -14,6 +13,7 @@ from quantlab.runs.reports.metrics import (
     differences,
     figure,
     grouped,
+    metric_of,
     plain,
     present,
     span,
@@ -186,7 +186,7 @@ def _mixed_scores(row: Cells) -> dict[str, Cell]:
     """Runs with different metrics share one column, and each cell names its metric."""
     cells = score_cells(row, most=0)
     for name in present([row])[:1]:
-        metric, (shift, interval) = METRICS[name], change_text(name, row)
+        metric, (shift, interval) = metric_of(name), change_text(name, row)
         if not shift:
             shift, interval = figure(row[name], metric.style), span(bounds(row, name), metric.style)
         cells["Quality"] = numeric(f"{metric.label} {shift}", interval)

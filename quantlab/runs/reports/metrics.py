@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from quantlab.support.amounts import size_text
 from quantlab.tasks import FromTasks
+from quantlab.tasks.metrics import BETTER, SCORE, Metric, own_metric
 
 Cells = Mapping[str, Any]
 _Row = TypeVar("_Row", bound=Cells)
@@ -16,7 +17,7 @@ OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error"
 
 PROTOCOL = (
     *("task", "data_hash", "samples", "unit", "context", "stride", "bos", "tokens", "words"),
-    *("neighbours", "normalizer", "decoding", "prompt", "precision", "backend"),
+    *("neighbours", "normalizer", "decoding", "prompt", "pipeline_hash", "precision", "backend"),
 )
 """Scores are comparable when these agree. Data is compared by its hash, not its name."""
 
@@ -27,10 +28,18 @@ _COUNT = re.compile(
 )
 
 
+def metric_of(name: str, *rows: Cells) -> Metric:
+    """A task's metric, or a score of the user's pipeline, which only its rows describe."""
+    if not name.startswith(SCORE):
+        return METRICS[name]
+    said = (row.get(BETTER + name.removeprefix(SCORE)) for row in rows)
+    return own_metric(name, next(filter(None, said), None))
+
+
 def is_score(column: str) -> bool:
     changes = (metric.change for metric in METRICS.values() if metric.change)
     scores = {*METRICS, *OBJECTIVES, *changes, "agreement", "worse_share", "better_share"}
-    scores.add("harness")
+    scores |= {"harness", "score", "score_change"}
     return _SUFFIXES.sub("", column, count=1) in scores
 
 
@@ -54,11 +63,11 @@ def bounds(row: Cells, column: str) -> tuple[float, float] | None:
 
 def change(name: str, row: Cells) -> tuple[float, tuple[float, float] | None] | None:
     """A metric's paired change from the float model, and its interval. Zero is no change."""
-    column, scale = METRICS[name].change, METRICS[name].scale
+    column, scale = metric_of(name).change, metric_of(name).scale
     value = number(row, column) if column else None
     if column is None or value is None:
         return None
-    ends, zero = bounds(row, column), int(column.endswith("_ratio"))
+    ends, zero = bounds(row, column), int(name in METRICS and column.endswith("_ratio"))
     return scale * (value - zero), ends and (scale * (ends[0] - zero), scale * (ends[1] - zero))
 
 
@@ -66,15 +75,17 @@ def change_text(name: str, row: Cells) -> tuple[str, str]:
     """The change and its interval as text; both are empty if there is no change column."""
     if (found := change(name, row)) is None:
         return "", ""
-    steps = METRICS[name].steps
-    style, gap = "+.2f" if steps else "+.4f", "\N{NO-BREAK SPACE}" if steps.isalpha() else ""
+    steps = metric_of(name).steps
+    style = "+.2f" if steps else "+.4f" if name in METRICS else "+.3g"
+    gap = "\N{NO-BREAK SPACE}" if steps.isalpha() else ""
     return figure(found[0], style) + gap + steps, span(found[1], style)
 
 
 def present(rows: Sequence[Cells]) -> list[str]:
     """The metrics that these rows have, the most important first."""
-    names = [name for name in METRICS if any(number(row, name) is not None for row in rows)]
-    return sorted(names, key=lambda name: METRICS[name].rank)
+    own = dict.fromkeys(column for row in rows for column in row if column.startswith(SCORE))
+    names = [n for n in (*own, *METRICS) if any(number(row, n) is not None for row in rows)]
+    return sorted(names, key=lambda name: metric_of(name).rank)
 
 
 def grouped(rows: Sequence[_Row], column: str) -> dict[str, list[_Row]]:

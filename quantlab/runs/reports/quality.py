@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from quantlab.runs.reports.charts import Chart, Point, Series
 from quantlab.runs.reports.metrics import (
-    METRICS,
     Cells,
     bounds,
     capital,
@@ -14,6 +13,7 @@ from quantlab.runs.reports.metrics import (
     change_text,
     differences,
     figure,
+    metric_of,
     number,
     plain,
     present,
@@ -26,6 +26,7 @@ from quantlab.runs.reports.reading import Run, package_row
 BITS = "Bits per weight"
 INTERVALS = "Bars on the charts and the ranges under figures are 95% intervals."
 
+_DIRECTIONS = {True: "Lower is better", False: "Higher is better", None: "Zero is no change"}
 _CHARTS = 2
 _PITCH, _FAN = 11, 70
 """The gap between marks of equal size, and their largest total spread, in pixels."""
@@ -55,7 +56,7 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
     rows = [row for labelled in series.values() for _, row in labelled]
     charts = []
     for name in present(rows)[:_CHARTS]:
-        metric = METRICS[name]
+        metric = metric_of(name, *rows)
         # Samples differ far more than models do, so only a paired change has a useful interval.
         is_paired = all(change(name, row) for row in rows)
         marks, locate = [], _change_point if is_paired else point
@@ -65,7 +66,7 @@ def quality_charts(series: Mapping[str, Sequence[tuple[str, Cells]]]) -> list[Ch
         if not any(one.points for one in marks):
             continue
         marks, shared = _apart(marks)
-        note = "Lower is better" if metric.is_loss else "Higher is better"
+        note = _DIRECTIONS[metric.is_loss]
         if shared:
             where = f"at {shared[0]:.2f} bits" if len(shared) == 1 else "of equal size"
             note += f"; marks {where} are spread out"
@@ -115,7 +116,7 @@ def score_cells(row: Cells, most: int = 3) -> dict[str, Cell]:
         "Bits": numeric(figure(number(row, "bits_per_weight"), ".2f")),
     }
     for name in present([row])[:most]:
-        metric = METRICS[name]
+        metric = metric_of(name)
         value = figure(row[name], metric.style)
         cells[metric.title] = numeric(value, span(bounds(row, name), metric.style))
         shift = ("", "") if row["variant"] == "float" else change_text(name, row)

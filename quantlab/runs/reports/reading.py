@@ -34,7 +34,7 @@ TABLES = {
 _TEXT = re.compile(
     r"run|variant|set|sample|name|part|shape|reference|transcript|text|label|predicted|data|model"
     r"|recipe|prompt|calibration|revision|note|error|warnings|op|function|stage|float|quantized"
-    r"|.*_hash|(?!format).*_version"
+    r"|pipeline|text\..*|.*_hash|(?!format).*_version"
 )
 """Columns that stay text even where they look like numbers."""
 _COUNT = re.compile(

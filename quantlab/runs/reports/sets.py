@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from quantlab.runs.reports.metrics import METRICS, Cells, bounds, figure, number, present, span
+from quantlab.runs.reports.metrics import Cells, bounds, figure, metric_of, number, present, span
 from quantlab.runs.reports.page import Block, Cell, Note, Table, numeric
 
 
@@ -11,12 +11,13 @@ def common_metric(rows: Sequence[Cells]) -> str | None:
     """A metric that every row has. One that is taken against the float model is preferred, as the
     others say more about the sets than about the package."""
     names = [name for name in present(rows) if all(number(row, name) is not None for row in rows)]
-    return min(names, key=lambda name: bool(METRICS[name].change), default=None)
+    ranked = (name for name in names if metric_of(name, *rows).is_loss is not None)
+    return min(ranked, key=lambda name: bool(metric_of(name).change), default=None)
 
 
 def mean_and_worst(rows: Sequence[Cells], name: str) -> tuple[float, Cells]:
     """Every set counts equally, however many samples it has."""
-    worst = (max if METRICS[name].is_loss else min)(rows, key=lambda row: row[name])
+    worst = (max if metric_of(name, *rows).is_loss else min)(rows, key=lambda row: row[name])
     return fmean(row[name] for row in rows), worst
 
 
@@ -25,7 +26,7 @@ def across_sets(groups: Mapping[str, Sequence[Cells]], heading: str) -> list[Blo
     name = common_metric([row for rows in groups.values() for row in rows])
     if name is None:
         return []
-    metric, lines = METRICS[name], []
+    metric, lines = metric_of(name), []
     for label, rows in groups.items():
         mean, worst = mean_and_worst(rows, name)
         line = {

@@ -6,10 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from quantlab.runs.reports.metrics import METRICS, Cells, figure, grouped, number, present
+from quantlab.runs.reports.metrics import Cells, figure, grouped, metric_of, number, present
 from quantlab.runs.reports.sets import common_metric, mean_and_worst
 from quantlab.runs.reports.texts import harness_scores, with_error
 from quantlab.tasks import TASKS, FromTasks
+from quantlab.tasks.metrics import CHANGE, SCORE
 
 _WORST = 3
 _QUOTED = 160
@@ -27,7 +28,7 @@ def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
             label = f"{set_name}: {label}" if set_name else label
             table.add_row(label, *(_figure(row, name, style) for row in own))
     if len(sets) > 1 and (common := common_metric(rows)):
-        style = METRICS[common].terminal_style or METRICS[common].style
+        style = metric_of(common).terminal_style or metric_of(common).style
         means = (mean_and_worst(own, common)[0] for own in variants.values())
         table.add_row(f"mean {common}", *(f"{mean:{style}}" for mean in means))
     for column, (task, metric) in harness_scores(sizes).items():
@@ -51,6 +52,11 @@ def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
 
 def _figures(rows: Sequence[Cells]) -> Iterator[tuple[str, str, str]]:
     """The label, column and style of each figure that the rows of one set have."""
+    for column in (column for column in present(rows) if column.startswith(SCORE)):
+        name = metric_of(column).label
+        yield name, column, metric_of(column).style
+        if CHANGE + name in rows[0]:
+            yield f"{name} - float's", CHANGE + name, "+.3g"
     task = TASKS.get(rows[0].get("task", ""))
     for name, metric in (task.metrics if task else FromTasks(lambda e: e.metrics)).items():
         if any(name in row for row in rows):
@@ -64,7 +70,7 @@ def _figures(rows: Sequence[Cells]) -> Iterator[tuple[str, str, str]]:
 def print_sweep(rows: Sequence[Cells]) -> None:
     """A line for each cell's package. Intervals and the other variants are in `results.csv`."""
     written = [row for row in rows if row["variant"] == "quantized"]
-    metrics = {name: METRICS[name].style for name in present(written)[:2]}
+    metrics = {name: metric_of(name).style for name in present(written)[:2]}
     table = Table("", "megabytes", "bits/weight", *metrics, box=box.SIMPLE_HEAD)
     table.columns[0].overflow = "fold"
     styles = {"bits_per_weight": ".3f"} | metrics
@@ -101,7 +107,8 @@ def _worst(samples: Sequence[Cells]) -> list[str]:
 
 
 def _figure(row: Cells, name: str, style: str) -> str:
-    value, low, high = (row.get(name + suffix) for suffix in ("", "_low", "_high"))
+    stem, dot, output = name.partition(".")
+    value, low, high = (row.get(stem + end + dot + output) for end in ("", "_low", "_high"))
     if value is None:
         return ""
     return f"{value:{style}}" + (f"\n[{low:{style}}, {high:{style}}]" if low != high else "")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from quantlab.runs.reports.metrics import (
-    METRICS,
     OBJECTIVES,
     Cells,
     bounds,
@@ -12,6 +11,7 @@ from quantlab.runs.reports.metrics import (
     counted,
     figure,
     grouped,
+    metric_of,
     number,
     objective_of,
     plain,
@@ -65,7 +65,7 @@ def _qualities(ours: Cells, source: Cells) -> list[Card]:
 
 def _over_sets(rows: Sequence[Cells]) -> Iterator[Card]:
     if name := common_metric(rows):
-        metric, (mean, worst) = METRICS[name], mean_and_worst(rows, name)
+        metric, (mean, worst) = metric_of(name), mean_and_worst(rows, name)
         over = f"Over {counted(len(rows), 'set')}"
         yield f"Mean {metric.label}", figure(mean, metric.style), [over]
         yield f"Worst {metric.label}", figure(worst[name], metric.style), [f"On {worst['set']}"]
@@ -81,7 +81,7 @@ def _sizes(ours: Cells, source: Cells) -> Iterator[Card]:
 
 
 def _quality(name: str, ours: Cells, source: Cells) -> Card:
-    metric = METRICS[name]
+    metric = metric_of(name)
     value, before = (figure(number(row, name), metric.style) for row in (ours, source))
     shift, interval = change_text(name, ours)
     if shift:
@@ -95,14 +95,16 @@ def _quality(name: str, ours: Cells, source: Cells) -> Card:
 
 def _judgement(name: str, ours: Cells) -> str:
     value, ends = change(name, ours) or (None, None)
-    label = METRICS[name].label
+    label, is_loss = metric_of(name).label, metric_of(name, ours).is_loss
     if value == 0 and ends is None:
         return f"{label} is the same as the float model's on these samples."
     if ends is None:
         return ""
     if ends[0] <= 0 <= ends[1]:
         return f"{label} is not measurably different from float: the interval includes zero."
-    direction = "worse" if (ends[0] > 0) == METRICS[name].is_loss else "better"
+    direction = "worse" if (ends[0] > 0) == is_loss else "better"
+    if is_loss is None:
+        direction = "higher" if ends[0] > 0 else "lower"
     return f"{label} is measurably {direction} than float: the interval excludes zero."
 
 
@@ -185,9 +187,9 @@ def _unpaired(run: Run, variant: str, noun: str) -> str:
     ours, theirs = run.row("quantized"), run.row(variant)
     if not (shared := [name for name in present([ours]) if name in present([theirs])]):
         return ""
-    name = next((name for name in shared if not METRICS[name].change), shared[0])
-    a, b = (figure(row[name], METRICS[name].style) for row in (ours, theirs))
-    return f"{METRICS[name].label} is {a} against {b} for {noun}{_size_gap(ours, theirs)}."
+    name = next((name for name in shared if not metric_of(name).change), shared[0])
+    a, b = (figure(row[name], metric_of(name).style) for row in (ours, theirs))
+    return f"{metric_of(name).label} is {a} against {b} for {noun}{_size_gap(ours, theirs)}."
 
 
 def _size_gap(ours: Cells, theirs: Cells) -> str:
