@@ -9,8 +9,8 @@ from quantlab.support.pages import prefer_huge_pages
 if TYPE_CHECKING:
     from quantlab.fitting.methods.interface import Layer
     from quantlab.models.convert.torch_model import convert_module
+    from quantlab.runs.api import run
     from quantlab.runs.language import harness_model
-    from quantlab.runs.sweep import run
     from quantlab.runtime.model import load
 
 __all__ = [
@@ -29,7 +29,7 @@ _LAZY = {
     "convert_module": "quantlab.models.convert.torch_model",
     "harness_model": "quantlab.runs.language",
     "load": "quantlab.runtime.model",
-    "run": "quantlab.runs.sweep",
+    "run": "quantlab.runs.api",
 }
 
 prefer_huge_pages()

@@ -35,8 +35,9 @@ def run_command(
     """Run a recipe: calibrate, search, write a package and score it."""
     from quantlab.runs.dry_run import preview
     from quantlab.runs.recipe.document import parse_setting
+    from quantlab.runs.recipe.sweeps import load_sweep
     from quantlab.runs.reports.summary import print_summary, print_sweep
-    from quantlab.runs.sweep import run
+    from quantlab.runs.sweep import run_sweep
 
     overrides = dict(map(parse_setting, settings or []))
     if trust_remote_code:
@@ -47,7 +48,7 @@ def run_command(
         for text in preview(recipe, out, overrides, force):
             print(text, flush=True)
         return
-    result = run(recipe, out, overrides=overrides, force=force)
+    result = run_sweep(load_sweep(recipe, overrides), out, force)
     rows = list(result.rows.values())
     if "run" in rows[0]:
         print_sweep(rows)

@@ -23,6 +23,7 @@ from quantlab.support.errors import DiskFullError, InputError, warn, writing
 from quantlab.support.filenames import RECIPE, RESULTS, STUDY
 from quantlab.support.files import check_apart, is_same, lies_in, staged
 from quantlab.support.scratch import clear_abandoned, discard, try_lock
+from quantlab.tasks.data.in_memory import InMemory
 
 _HEADER = "# Resolved by quantlab, in format 2. Running this file repeats the run.\n"
 
@@ -135,10 +136,18 @@ def claimed(
                 raise _taken(out)
             if is_worker:
                 fcntl.flock(lock, fcntl.LOCK_SH)
+            keep_samples(out, [recipe])
             # Earlier results keep their own recipe until they are replaced.
             if not (out / RESULTS).exists():
                 write_recipe(out, recipe)
         yield
+
+
+def keep_samples(out: Path, recipes: Sequence[Recipe]) -> None:
+    """Put the samples that were given in Python where `recipe.yaml` says that they are."""
+    for data in {source.data for recipe in recipes for source in recipe.sources}:
+        if isinstance(data, InMemory):
+            data.keep_in(out)
 
 
 def write_recipe(out: Path, recipe: Recipe) -> None:

@@ -17,6 +17,7 @@ from quantlab.runs.recipe.schema import Recipe
 from quantlab.support.errors import InputError, nearest, unknown
 from quantlab.support.files import user_path
 from quantlab.support.shipped import shipped
+from quantlab.tasks.data.in_memory import InMemory
 from quantlab.tasks.data.source import GENERATED, HELD_OUT
 from quantlab.weights import plan
 from quantlab.weights.schemes import parse_scheme
@@ -97,11 +98,21 @@ def dump_recipe(recipe: Recipe) -> str:
 def to_yaml(data: Mapping[str, Any]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
-    yaml.dump(data, text)
+    yaml.dump(_with_names(data), text)
     return text.getvalue()
 
 
-def open_recipe(name: str | Path) -> Document:
+def _with_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_names(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_names, value))
+    return str(value) if isinstance(value, InMemory) else value
+
+
+def open_recipe(name: str | Path | Mapping[str, Any]) -> Document:
+    if isinstance(name, Mapping):
+        return Document(name)
     path, recipes = user_path(name), shipped("recipes")
     if path.is_file():
         return Document(path)
@@ -141,7 +152,7 @@ def _task_files(document: Document) -> list[Key]:
 def _resolve_path(document: Document, key: Key, names: Collection[str] = ()) -> None:
     """Make a value absolute if it is a path, and not a hub id or one of `names`."""
     parent, value = value_at(document.data, key[:-1]), value_at(document.data, key)
-    if not isinstance(value, str) or not value or value in names:
+    if not isinstance(value, str) or isinstance(value, InMemory) or not value or value in names:
         return
     base = Path.cwd() if document.is_overridden(key) else document.path.parent
     try:

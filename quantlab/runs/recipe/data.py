@@ -4,15 +4,19 @@ from dataclasses import replace
 from os.path import isfile
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from quantlab.runs.recipe.document import Key
 from quantlab.runs.recipe.fields import Amount, Count, Section, Text, not_a_flag
+from quantlab.tasks.data.in_memory import InMemory
 from quantlab.tasks.data.source import GENERATED, HELD_OUT, DataSource
 
 Column = Text | Annotated[int, Field(ge=0)]
 Number = Annotated[int, Field(ge=0), BeforeValidator(not_a_flag)]
 Context = Annotated[Count, Field(ge=2)]
+Source = Annotated[
+    Text, WrapValidator(lambda data, check: data if isinstance(data, InMemory) else check(data))
+]
 
 _DATA = "A path, a named set, or a Hugging Face data set; also `generated`, or `held-out`."
 
@@ -20,7 +24,7 @@ _DATA = "A path, a named set, or a Hugging Face data set; also `generated`, or `
 class _Reading(Section):
     """How one source is read."""
 
-    data: Text | None = Field(default=None, description=_DATA)
+    data: Source | None = Field(default=None, description=_DATA)
     split: Text | None = Field(default=None, description="A Hugging Face data set's split.")
     config: Text | None = Field(
         default=None, description="A Hugging Face data set's configuration."
@@ -67,7 +71,7 @@ class Data(_Reading):
 
 
 class Share(_Reading):
-    data: Text = Field(description=_DATA)
+    data: Source = Field(description=_DATA)
     share: Amount = Field(default=1, description="Its weight among the sources of the mix.")
 
 
@@ -105,7 +109,7 @@ class Calibration(Data):
 
 
 class EvaluationSet(_Reading):
-    data: Text = Field(description=_DATA)
+    data: Source = Field(description=_DATA)
     samples: Count | None = Field(default=None, description="In place of `evaluate.samples`.")
     context: Context | None = Field(default=None, description="In place of `evaluate.context`.")
     bos: bool | None = Field(default=None, description="In place of `evaluate.bos`.")

@@ -1,9 +1,13 @@
 """Read a recipe's YAML as plain values, apply overrides, and track where each key was written."""
 
+import copy
 import re
+from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -23,10 +27,24 @@ _NOT_YAML = (YAMLError, RecursionError, ValueError, TypeError, LookupError, Asse
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """A dictionary has no `text`, and counts as a file named `recipe` in the working folder."""
+
+    def __init__(self, source: Path | Mapping[str, Any]) -> None:
         self._overridden: list[Key] = []
-        text = read_text_file(path)
+        self._lines: dict[Key, int] = {}
+        self.path = source if isinstance(source, Path) else Path("recipe")
+        self.text = read_text_file(source) if isinstance(source, Path) else ""
+        given = self._parsed() if isinstance(source, Path) else source
+        self.data: dict[Any, Any] = _unshared(given)
+
+    def copy(self) -> Self:
+        """One to change. It shares the user's own objects, such as functions."""
+        other = copy.copy(self)
+        other.data, other._overridden = _unshared(self.data), list(self._overridden)
+        return other
+
+    def _parsed(self) -> dict[Any, Any]:
+        path, text = self.path, self.text
         # The library's own errors quote the line, which may hold a password.
         try:
             data, self._lines = _parse(text, str(path))
@@ -39,7 +57,7 @@ class Document:
             raise fault(str(path), f"this is not valid YAML: {first_line(error)}.") from None
         if not isinstance(data, dict):
             raise InputError(f"{path} is not a recipe: it must hold keys, such as `model: ...`.")
-        self.data: dict[Any, Any] = _unshared(data)
+        return data
 
     def override(self, key: Key, value: Any) -> None:
         self._set(key, value, f"--set {show(key)}")
@@ -186,8 +204,10 @@ def _explain(error: MarkedYAMLError, text: str) -> str:
 
 def _unshared(value: Any) -> Any:
     """A copy in which no two keys hold one object, so that setting one leaves the other."""
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _unshared(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
         return [_unshared(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, PathLike) else value

@@ -66,7 +66,9 @@ class _Axis:
 
 
 def load_sweep(
-    name: str | Path, overrides: Mapping[str, Any] | None = None, methods: OwnMethods | None = None
+    name: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    methods: OwnMethods | None = None,
 ) -> Sweep:
     """Read a recipe that may be a sweep. An override of a swept key pins it."""
     document, settings = open_recipe(name), {}
@@ -185,7 +187,7 @@ def _document_of(
     whole: Document, axes: Mapping[Key, _Axis], chosen: Mapping[Key, int], settings: Mapping
 ) -> Document:
     """Sections go in before the keys within them, and overrides after what the file says."""
-    document, ordered = copy.deepcopy(whole), sorted(axes, key=len)
+    document, ordered = whole.copy(), sorted(axes, key=len)
     for key in ordered:
         if (written := axes[key].written) is not None:
             document.place(key, axes[key].values[chosen[key]], (*written, chosen[key]))

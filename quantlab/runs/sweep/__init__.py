@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantlab.fitting.chain.steps import OwnMethods
 from quantlab.mil.parts import file_names
 from quantlab.runs.experiment import checked_experiment
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.first_defaults import FIRST_HEADERS, with_first_defaults
-from quantlab.runs.recipe.sweeps import Sweep, load_sweep
+from quantlab.runs.recipe.sweeps import Sweep
 from quantlab.runs.record import read_record
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
@@ -22,7 +21,6 @@ from quantlab.runtime.coreml import require_coreml
 from quantlab.support import cache, filenames, progress
 from quantlab.support.errors import InputError, recorded_warnings, warn
 from quantlab.support.files import is_same, user_path
-from quantlab.support.text_file import read_text_file
 
 
 @dataclass
@@ -48,24 +46,9 @@ class _Job:
         return [{**first, **row, **columns(self.values)} for row in own or self.returned]
 
 
-def run(
-    recipe: str | Path,
-    out: str | Path | None = None,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    methods: OwnMethods | None = None,
-    force: bool = False,
-) -> Result:
-    """Run a recipe file or a shipped recipe into the folder `out`, by default `runs/<its name>`.
-
-    `overrides` maps dotted keys, such as `search.trials`, to values. `methods` gives functions of
-    a `Layer` names that `quantize.method` may list. Running into the same folder again resumes;
-    `force` replaces a run that another recipe made.
-
-    For a sweep, the result's `rows` are by `<cell's folder>/<variant>`, and its `package` is the
-    sweep's folder. `force` then replaces only the cells that are unfinished or have changed.
-    """
-    sweep, out = placed(load_sweep(recipe, overrides, methods), out, force)
+def run_sweep(sweep: Sweep, out: str | Path | None, force: bool) -> Result:
+    """Run into the folder `out`, by default `runs/<the recipe's name>`."""
+    sweep, out = placed(sweep, out, force)
     if not sweep.values:
         return run_recipe(sweep.cells[0].file, out, force)
     return _sweep(sweep, out, force)
@@ -84,7 +67,7 @@ def placed(sweep: Sweep, out: str | Path | None, force: bool) -> tuple[Sweep, Pa
     # `force` starts a single run again, but keeps a sweep's finished cells.
     folders = out.glob("*=*/") if sweep.values else [] if force else [out]
     is_stored = any(read_record(folder, force=True).has_first_defaults for folder in folders)
-    if is_stored or read_text_file(sweep.source).startswith(FIRST_HEADERS):
+    if is_stored or sweep.cells[0].file.document.text.startswith(FIRST_HEADERS):
         cells = [replace(cell, file=with_first_defaults(cell.file)) for cell in sweep.cells]
         sweep = replace(sweep, cells=cells)
     return sweep, out

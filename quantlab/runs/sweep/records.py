@@ -72,6 +72,7 @@ def claimed(out: Path, sweep: Sweep, studies: object) -> Iterator[list[str]]:
             names = cell_names(out, sweep)
             cells = {name: cell.values for name, cell in zip(names, sweep.cells, strict=True)}
             _write(out / _RECORD, {"crew": crew, "cells": record.get("cells", {}) | cells})
+            folder.keep_samples(out, [cell.file.recipe for cell in sweep.cells])
             with staged(out / filenames.RECIPE) as draft:
                 header = (
                     f"{FIRST_HEADERS[1]}\n" if sweep.cells[0].file.has_first_defaults else _HEADER

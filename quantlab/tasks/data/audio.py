@@ -15,7 +15,7 @@ from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, warn
 from quantlab.support.text_file import read_text_file
 from quantlab.tasks.data.columns import Fields, Row, as_number
-from quantlab.tasks.data.folders import files_under, in_order
+from quantlab.tasks.data.folders import AUDIO_SUFFIXES, files_under, in_order
 from quantlab.tasks.data.media import (
     Listing,
     Media,
@@ -27,7 +27,7 @@ from quantlab.tasks.data.media import (
     spellings,
 )
 from quantlab.tasks.data.named import local_or_hub, open_named
-from quantlab.tasks.data.sound import AUDIO_SUFFIXES, decode
+from quantlab.tasks.data.sound import decode
 from quantlab.tasks.data.source import DataSource, Purpose
 
 _CLIP_FOLDERS = ("", "clips", "wavs")

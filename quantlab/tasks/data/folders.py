@@ -7,6 +7,17 @@ from pathlib import Path
 
 from quantlab.support.errors import InputError
 
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf"),
+    # These cannot be decoded. They are listed so that they are reported, not skipped.
+    *(".m4a", ".aac", ".wma"),
+)
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
+    # Pillow may not decode these. They are listed so that they are reported, not skipped.
+    *(".heic", ".heif"),
+)
+
 
 def is_hidden(name: str) -> bool:
     # macOS leaves a `._` twin of each file on other file systems, and `__MACOSX` in archives.

@@ -1,4 +1,4 @@
-"""Read the rows of a Hugging Face data set, on the hub or in a local folder."""
+"""Read the rows of a Hugging Face data set, on the hub or in a folder, or of Python samples."""
 
 import codecs
 import sys
@@ -17,7 +17,9 @@ from quantlab.support.hub import split_revision
 from quantlab.support.quiet import silenced
 from quantlab.tasks.data.body import LONG_TEXT
 from quantlab.tasks.data.columns import Fields, Row, keyed_rows, with_notation
+from quantlab.tasks.data.in_memory import class_names, undecoded
 from quantlab.tasks.data.plain import check_plain
+from quantlab.tasks.data.records import records_of
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tables import parquet_records
 
@@ -48,8 +50,12 @@ class Split:
     @property
     def classes(self) -> dict[str, list[str]]:
         """The names of the classes in each column of class numbers."""
-        features = (self.records.features or {}).items()
-        return {column: kind.names for column, kind in features if hasattr(kind, "int2str")}
+        return class_names(self.records.features)
+
+    @property
+    def root(self) -> Path:
+        """Where the paths in its cells start from."""
+        return self.source.path
 
     def _read(self) -> Iterator[Mapping[str, Any]]:
         source = self.source
@@ -76,8 +82,26 @@ class Split:
             )
 
 
+class _HeldSplit(Split):
+    """`records` are the `Held` samples."""
+
+    def rows(self, fields: Fields) -> Iterator[Row]:
+        given = fields.given(self.source)
+        return with_notation(lambda: keyed_rows(records_of(self.source), given, self.name, "index"))
+
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        return dict(self.records.classes)
+
+    @property
+    def root(self) -> Path:
+        return self.records.root
+
+
 def open_split(source: DataSource, purpose: Purpose | None) -> Split:
     """Open the split that suits the purpose, or the first one if there is no purpose."""
+    if source.kind == "memory":
+        return _HeldSplit(source, source.name, source.held)
     with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
         builder = _builder(source, purpose)
         files = builder.config.data_files  # None for a set that was found in the cache, offline.
@@ -92,7 +116,7 @@ def open_split(source: DataSource, purpose: Purpose | None) -> Split:
                 if builder.name in ("text", "json"):
                     _check_streams(file, builder.name == "json")
         records = _records(builder, split, source)
-        for column, feature in _undecoded(records.features or {}).items():
+        for column, feature in undecoded(records.features or {}).items():
             records = records.cast_column(column, feature)
         has_shards = source.kind == "folder" and builder.name == "parquet"
         shards = _plain_shards(files[split], records.features) if has_shards else ()
@@ -133,8 +157,8 @@ def _records(builder: Any, split: str, source: DataSource) -> Any:
         if source.kind == "folder" or source.streaming or source.rows:
             return stream
         # Loose audio files and archives need torchcodec, unless they are declared undecoded.
-        if undecoded := _undecoded(features := stream.features or {}):
-            features.update(undecoded)
+        if media := undecoded(features := stream.features or {}):
+            features.update(media)
             builder.info.features = builder.config.features = features
     if source.streaming:
         raise InputError(f"the files of {source.data} cannot be streamed; remove `streaming`.")
@@ -181,24 +205,6 @@ def _unpacked(record: dict[str, Any]) -> dict[str, Any]:
             with xopen(cell["path"], "rb") as file:
                 cell.update(bytes=file.read(), path=cell["path"].split("::")[0].split("://")[-1])
     return record
-
-
-def _undecoded(features: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a type for each audio or image column that passes on its paths and bytes."""
-    import datasets
-
-    class Audio(datasets.Audio):
-        def encode_example(self, value: Any) -> Any:
-            """The base class imports torchcodec here, even for a cell that is already encoded."""
-            if not isinstance(value, Mapping):
-                value = {"bytes" if isinstance(value, bytes) else "path": value}
-            return {"bytes": value.get("bytes"), "path": value.get("path")}
-
-    return {
-        column: (Audio if isinstance(kind, datasets.Audio) else datasets.Image)(decode=False)
-        for column, kind in features.items()
-        if isinstance(kind, datasets.Audio | datasets.Image)
-    }
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, first_line, warn
 from quantlab.tasks.data.columns import Fields, Row
+from quantlab.tasks.data.folders import IMAGE_SUFFIXES
 from quantlab.tasks.data.media import (
     Listing,
     Media,
@@ -27,12 +28,6 @@ from quantlab.tasks.data.media import (
 from quantlab.tasks.data.named import open_named
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
-
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"),
-    # Pillow may not decode these. They are listed so that they are reported, not skipped.
-    *(".heic", ".heif"),
-)
 
 
 def _only_picture(row: Mapping[Any, Any]) -> dict[str, Any]:

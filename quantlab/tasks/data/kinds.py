@@ -16,13 +16,13 @@ from quantlab.support.file_formats import inner_suffix
 from quantlab.tasks.data.audio import find_recording, manifest_fields
 from quantlab.tasks.data.columns import Fields, Row
 from quantlab.tasks.data.delimited import opening_cells
-from quantlab.tasks.data.folders import walk
+from quantlab.tasks.data.folders import AUDIO_SUFFIXES, IMAGE_SUFFIXES, walk
 from quantlab.tasks.data.hub import open_split
-from quantlab.tasks.data.images import IMAGE_SUFFIXES, IMAGES
+from quantlab.tasks.data.images import IMAGES
 from quantlab.tasks.data.media import find_manifest, is_repository
 from quantlab.tasks.data.named import definition_of
 from quantlab.tasks.data.pairs import PAIRS
-from quantlab.tasks.data.sound import AUDIO_SUFFIXES
+from quantlab.tasks.data.records import is_inputs
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.data.tables import read_table
 from quantlab.tasks.data.tensors import npz_files
@@ -43,11 +43,14 @@ def holds(source: DataSource) -> Kind:
         return "text"
     if source.kind == "named":
         return definition_of(source.data)["holds"]
-    if npz_files(source):
+    if npz_files(source) or (source.kind == "memory" and is_inputs(source.held.items[0])):
         return "tensors"
     for field in source.columns or {}:
         if field in _BY_FIELD:
             return _BY_FIELD[field]
+    if source.kind == "memory":
+        split = open_split(source, None)
+        return _of_table(split.rows, split.root)
     if manifest := find_manifest(source):
         kind = _of_table(partial(read_table, source, path=manifest), manifest.parent)
         return "audio" if kind == "text" and _lists_recordings(manifest) else kind

@@ -113,9 +113,9 @@ class Listing:
 
 
 def is_repository(source: DataSource) -> bool:
-    """Whether `datasets` reads it: it is on the hub, or a folder of shards."""
+    """Whether `open_split` reads it: it is on the hub, in memory, or a folder of shards."""
     if source.kind != "folder":
-        return source.kind == "hub"
+        return source.kind in ("hub", "memory")
     if source.split is not None or source.config is not None or source.streaming:
         return True
     return any(file.suffix.lower() in _SHARD_SUFFIXES for file in walk(source.path))
@@ -136,7 +136,7 @@ def open_listing(source: DataSource, purpose: Purpose, fields: Fields) -> Listin
         return Listing(source.name, read_table(source, fields, manifest), manifest.parent, {})
     if is_repository(source):
         split = open_split(source, purpose)
-        return Listing(split.name, split.rows(fields), source.path, split.classes)
+        return Listing(split.name, split.rows(fields), split.root, split.classes)
     return None
 
 

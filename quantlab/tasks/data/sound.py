@@ -9,12 +9,6 @@ import numpy as np
 
 from quantlab.tasks.data.media import Media, MediaError
 
-AUDIO_SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".caf"),
-    # These cannot be decoded. They are listed so that they are reported, not skipped.
-    *(".m4a", ".aac", ".wma"),
-)
-
 _BLOCK = 1 << 26
 """Frames per read. It is large because soundfile seeks after a read, which corrupts MP3 output."""
 _OVERSTATED = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)

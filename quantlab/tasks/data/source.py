@@ -1,7 +1,8 @@
-"""What a `data` value names: a path, a set in `evals/`, or a Hugging Face data set."""
+"""What a `data` value names: a path, a named set, a Hugging Face data set, or Python samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,8 @@ from quantlab.support.file_formats import COMPRESSED_SUFFIXES
 from quantlab.support.files import user_path
 from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.shipped import shipped
+from quantlab.tasks.data.in_memory import Held, InMemory, read_copy
+from quantlab.tasks.data.sample_file import SUFFIX
 
 Purpose = Literal["calibration", "evaluation"]
 
@@ -19,7 +22,7 @@ GENERATED = "generated"
 HELD_OUT = "held-out"
 """In `evaluate`, samples of the calibration's source that the run does not otherwise use."""
 
-_FILE_SUFFIXES = (
+FILE_SUFFIXES = (
     *(".txt", ".raw", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npz"),
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".jpg", ".jpeg", ".png", ".webp"),
     *(".rtf", ".pdf", ".docx", ".xlsx", ".zip", ".tar", *COMPRESSED_SUFFIXES),
@@ -50,11 +53,23 @@ class DataSource:
     def path(self) -> Path:
         return user_path(self.data)
 
+    @cached_property
+    def held(self) -> Held:
+        """The samples of the kind `memory`: those given in Python, or a run's copy of them."""
+        return self.data.held if isinstance(self.data, InMemory) else read_copy(self.path)
+
     @property
-    def kind(self) -> Literal["reserved", "named", "file", "folder", "hub"]:
+    def kind(self) -> Literal["reserved", "memory", "named", "file", "folder", "hub"]:
         if self.is_reserved:
             self.refuse_options("split", "config", "column", "columns", "streaming", "rows")
             return "reserved"
+        if self.path.suffix == SUFFIX and not self.path.is_dir():
+            if isinstance(self.data, InMemory) or self.path.exists():
+                return "memory"
+            raise InputError(
+                f"the data {self.data} was given in Python, and there is no copy of it here; give "
+                "the samples again in `overrides`, or the path of the copy if their run has one."
+            )
         names = shipped("evals")
         if self.data in names:
             return "named"
@@ -69,7 +84,7 @@ class DataSource:
         bare, revision = split_revision(self.data)
         if revision and (bare in names or user_path(bare).exists()):
             raise InputError(f"the data {bare} is not on the hub; remove @{revision}.")
-        if "/" in bare and HUB_ID.fullmatch(bare) and not bare.lower().endswith(_FILE_SUFFIXES):
+        if "/" in bare and HUB_ID.fullmatch(bare) and not bare.lower().endswith(FILE_SUFFIXES):
             return "hub"
         if "/" in self.data or self.path.suffix:
             raise InputError(f"the data {self.data} does not exist; check the path.")
@@ -81,6 +96,8 @@ class DataSource:
     @property
     def name(self) -> str:
         """The name that results show, without any parent folders."""
+        if self.kind == "memory":
+            return self.path.name
         return self.path.resolve().name if self.kind in ("file", "folder") else self.data
 
     def refuse_options(self, *options: str) -> None:

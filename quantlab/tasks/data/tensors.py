@@ -1,15 +1,18 @@
-"""Read samples from `.npz` files. Each file is one sample, with an array for each input."""
+"""Read samples from `.npz` files or from memory. Each has an array for each input."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from quantlab.support.cache import file_digest
 from quantlab.support.errors import InputError, first_line
 from quantlab.tasks.data.folders import in_order, is_hidden
-from quantlab.tasks.data.samples import Dataset, Sample
+from quantlab.tasks.data.records import is_inputs
+from quantlab.tasks.data.sample_file import as_array
+from quantlab.tasks.data.samples import Dataset, Sample, array_digest
 from quantlab.tasks.data.source import DataSource
 
 
@@ -20,8 +23,17 @@ def npz_files(source: DataSource) -> list[Path]:
     return _in_order(source.path.iterdir()) or _in_subfolders(source.path)
 
 
-def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Dataset:
-    """The samples that a source holds itself and in `subfolders`, named by their relative paths."""
+def read_tensors(
+    source: DataSource, subfolders: Collection[str] = (), inputs: Collection[str] = ()
+) -> Dataset:
+    """The samples that a source holds itself and in `subfolders`, named by their relative paths.
+
+    In memory, an array with no name is for the only one of `inputs`.
+    """
+    if source.kind == "memory":
+        source.refuse_options("split", "config", "column", "columns", "streaming")
+        indices = range(len(source.held.items))[: source.rows]
+        return Dataset(source.name, [_held_sample(source, index, inputs) for index in indices])
     files = npz_files(source)
     if not files:
         raise InputError(f"the data {source.data} is not a folder of .npz files, one per sample.")
@@ -40,6 +52,30 @@ def read_tensors(source: DataSource, subfolders: Collection[str] = ()) -> Datase
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
     return Dataset(source.path.resolve().name, samples)
+
+
+def _held_sample(source: DataSource, index: int, inputs: Collection[str]) -> Sample:
+    def load() -> dict[str, np.ndarray]:
+        return _arrays(source.held.items[index], source.held.root, inputs)
+
+    try:
+        return Sample(f"index {index}", array_digest(load()), load)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{source.name}, index {index}: {first_line(error)}.") from error
+
+
+def _arrays(item: Any, root: Path, inputs: Collection[str]) -> dict[str, np.ndarray]:
+    """Copies, so that nothing done to them reaches the user's own."""
+    if isinstance(item, str | Path) and is_inputs(item):
+        return _load(root / item)
+    if not isinstance(item, Mapping):
+        if len(inputs) != 1:
+            raise ValueError(f"give a dictionary with an array for each input, {list(inputs)}")
+        item = dict.fromkeys(inputs, item)
+    arrays = {str(name): as_array(value).copy() for name, value in item.items()}
+    if odd := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
+        raise ValueError(f"'{odd[0]}' is not an array of numbers; correct or remove it")
+    return arrays
 
 
 def _in_subfolders(folder: Path) -> list[Path]:

@@ -37,7 +37,7 @@ class Tensors(Task):
         return EachFunction(model) if is_whole else OneCall(model)
 
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
-        files = read_tensors(source, self._functions)
+        files = read_tensors(source, self._functions, self._model.inputs)
         if not self._functions:
             return files
         samples, chosen = by_function(self._model.package, files), self._model.function
