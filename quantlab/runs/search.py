@@ -123,7 +123,7 @@ def _identity(
 
 def _sensitivity(problem: SearchProblem, candidates: Candidates, seed: int) -> Sensitivity:
     space, task, reference = problem.goal.space, problem.task, problem.reference
-    estimator = Estimator(space, candidates, task, reference, problem.calibration, seed)
+    estimator = Estimator(space, candidates, task, reference, problem.samples, seed)
     # A second worker waits here, and then finds everything in the cache.
     with cache_lock(candidates.key):
         candidates.build(space.candidates())

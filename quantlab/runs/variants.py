@@ -101,7 +101,11 @@ class Fitter:
         if steps == [ROUNDING]:
             return Variant(self._package, plan)
         if key not in self._results:
-            self._results[key] = fit_plan(self._calibration, self._validation_samples, steps, plan)
+            # A baseline must show its own method, and a user's method is what they came to see.
+            is_replaceable = method == self.method and all(step.identity for step in steps)
+            rival = self.candidates if self._is_searched and is_replaceable else None
+            inputs = self._calibration, self._validation_samples
+            self._results[key] = fit_plan(*inputs, steps, plan, rival)
         result = self._results[key]
         changed, records = result.replacements(), result.state.records
         return Variant(self._package, plan, method, result, self._samples, changed, records)

@@ -67,7 +67,8 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Estimator:
-    """`reference` runs the float model in fp32, and `data` is the calibration's."""
+    """`reference` runs the float model in fp32. The candidates must not have been fitted on `data`:
+    there their errors cancel, most of all in wide layers, which would then look the safest."""
 
     space: Space
     candidates: Candidates
@@ -155,7 +156,7 @@ class Estimator:
         if idle := [site for site in unmoved if not _is_exact(site, schemes[site][0])]:
             warn(
                 f"{len(idle)} weight(s), such as '{idle[0].name}', have no effect on the "
-                "calibration data, so they take the smallest scheme; fix them by a rule if "
+                "search samples, so they take the smallest scheme; fix them by a rule if "
                 "other data uses them."
             )
 

@@ -1,7 +1,7 @@
 """Take a plan through a chain of methods. Each step is validated, undone if it raises the loss, and
 cached, so a killed run resumes from its last finished step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quantlab.fitting.chain import layers
+from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
@@ -32,7 +33,7 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
-_VERSION = 3
+_VERSION = 4
 """Part of the cache key: raise it when the same steps would give another state."""
 
 _VALIDATION_SHARE = 16
@@ -71,8 +72,13 @@ def split_off(data: Dataset) -> tuple[Dataset, Dataset]:
 
 
 def fit_plan(
-    calibration: Calibration, validation_samples: Dataset, steps: Sequence[Step], plan: Plan
+    calibration: Calibration,
+    validation_samples: Dataset,
+    steps: Sequence[Step],
+    plan: Plan,
+    candidates: Candidates | None = None,
 ) -> ChainResult:
+    """A search's `candidates` for the plan replace the chain's codes if their loss is lower."""
     schemes = {s: to for s, to in changes(plan).items() if to.has_codes}
     formats = {site: calibration.format_of(site, scheme) for site, scheme in schemes.items()}
     runner = calibration.runner
@@ -99,6 +105,8 @@ def fit_plan(
             else:
                 with reading(cached(f"steps/{key}.npz", partial(_save, take, key))) as entry:
                     state = load_state(entry, schemes, vectors)
+        if candidates and checker:
+            state = _or_candidates(candidates, schemes, network, state)
     for index, record in enumerate(state.records):
         if not record.kept:
             best = ChainState(records=state.records[:index]).loss
@@ -143,6 +151,28 @@ def _take(
     if loss is not None:
         progress.say(f"After {step.name}: validation {calibration.task.objective} {loss:.4g}")
     return replace(network.state if kept else before, records=(*records, record))
+
+
+def _or_candidates(
+    candidates: Candidates,
+    schemes: Mapping[Site, Scheme],
+    network_of: Callable[[ChainState, SavedWork], SiteNetwork],
+    chained: ChainState,
+) -> ChainState:
+    candidates.build({site: [scheme] for site, scheme in schemes.items()})
+    saved, own = SavedWork(None), ChainState()
+    for site, scheme in schemes.items():
+        own.codes[site] = kept_codes(candidates.codes(site, scheme))
+        own.methods[site] = candidates.method_of(site, scheme)
+    loss = network_of(own, saved).validation_loss()
+    if chained.loss is None or loss >= chained.loss:
+        return chained
+    progress.say(
+        f"The search's candidates have a validation loss of {loss:.4g}, against {chained.loss:.4g} "
+        "after the full method, so they are written instead."
+    )
+    record = Record("candidates", loss, True, *saved.seconds)
+    return replace(own, records=(*chained.records, record))
 
 
 def _is_kept(loss: float | None, before: float | None) -> bool:

@@ -4,6 +4,9 @@ Plain GPTQ counts every position and every output channel alike. The loss does n
 an attention sink can matter a hundred times more than the rest. With this method, calibration
 weights each position of a Hessian by its gradient, and a layer learns what each of its rows costs
 and how they are correlated. A table that is only looked up gets its gradients' Hessian.
+
+A Hessian from few rows has correlations that other text lacks, and codes that lean on them do worse
+there. So its diagonal is raised by a share that falls as the rows per input grow.
 """
 
 from dataclasses import replace
@@ -17,15 +20,18 @@ from quantlab.fitting.statistics.statistics import Statistics
 _LEAST_ROW_WEIGHT = 0.1
 _TRUST_IN_CORRELATION = 0.75
 
+_SHRINKAGE = 1.2
+"""The share that is added to the diagonal when there are as many rows as inputs."""
+
 
 def weigh_by_loss(layer: Layer) -> Layer:
     gradients, statistics = layer.gradients, layer.statistics
     if gradients is None:
         return layer
-    if statistics is None and gradients.lookups is not None:
-        statistics = Statistics(gradients.lookups[None], len(gradients.lookups))
     if statistics is not None:
-        statistics = statistics.derived(_with_own_damping)
+        statistics = statistics.derived(_shrunk)
+    elif gradients.lookups is not None:
+        statistics = _damped(Statistics(gradients.lookups[None], len(gradients.lookups)), 0.0)
     rows, correlation = gradients.rows, gradients.correlation
     if rows is None or len(rows) != len(layer.weight) or not rows.any():
         return replace(layer, statistics=statistics)
@@ -35,10 +41,14 @@ def weigh_by_loss(layer: Layer) -> Layer:
     return replace(layer, statistics=statistics, row_weights=weights, row_correlation=correlation)
 
 
-def _with_own_damping(statistics: Statistics) -> Statistics:
+def _shrunk(statistics: Statistics) -> Statistics:
+    return _damped(statistics, _SHRINKAGE * statistics.hessian.shape[1] / max(statistics.count, 1))
+
+
+def _damped(statistics: Statistics, share: float) -> Statistics:
     """Weighting can raise a few inputs so far that a share of the mean would drown the others."""
     diagonal = statistics.hessian.diagonal(dim1=1, dim2=2)
     mean = diagonal.mean(dim=1, keepdim=True)
     median = diagonal.quantile(0.5, dim=1, keepdim=True, interpolation="lower")
     usual = torch.where(median > 0, mean.minimum(4 * median), mean)
-    return replace(statistics, damping=0.02 * diagonal + 0.005 * usual)
+    return replace(statistics, damping=(0.02 + share) * diagonal + 0.005 * usual)
