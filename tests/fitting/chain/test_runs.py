@@ -14,7 +14,10 @@ from run_files import read_csv, weight_file, write_recipe
 
 import quantlab
 from quantlab.fitting.chain import run as fitting
+from quantlab.fitting.chain.candidates import Candidates
+from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.methods import distill
+from quantlab.search import sensitivity
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
@@ -83,7 +86,10 @@ def test_a_step_that_does_harm_is_undone_and_reported(run):
 
 def test_distilling_that_diverges_stops_early_and_is_undone(run, monkeypatch):
     monkeypatch.setattr(distill, "RATES", {"scale": 1.0})
+    steps, loss = [], SiteNetwork.loss
+    monkeypatch.setattr(SiteNetwork, "loss", lambda *given: steps.append(1) or loss(*given))
     result = run("distill", seed=1)
+    assert 0 < len(steps) <= 12  # A third of about 32.
     assert kl(result) == kl(run("rtn"))
     assert any("distill raised" in warning for warning in result.warnings)
 
@@ -214,3 +220,29 @@ def test_a_search_rebuilds_its_winner_with_the_whole_chain(run, texts):
     assert result.rows["quantized"]["bits_per_weight"] <= 5.6
     assert result.rows["uniform"]["method"] == "fisher+tied+gptq"
     assert kl(result) < result.rows["uniform"]["kl"]
+
+
+def test_a_search_writes_its_candidates_where_the_chain_does_worse(run, monkeypatch):
+    monkeypatch.setattr(fitting, "_is_kept", lambda loss, before: before is None)
+    search = {"budget": {"bits_per_weight": 5.6}, "trials": 1, "samples": 4}
+    result = run(["fisher", "gptq"], search=search, seed=7)
+    assert kl(result) == result.rows["winner"]["kl"]
+    steps = read_csv(result.folder / "steps.csv", "step")
+    assert float(steps["candidates"]["kl"]) < float(steps["rtn"]["kl"])
+
+
+def test_sensitivity_is_estimated_on_samples_that_no_candidate_was_fitted_on(run, monkeypatch):
+    seen, estimate = [], sensitivity.estimate_losses
+    monkeypatch.setattr(
+        sensitivity, "estimate_losses", lambda *given: seen.extend(given[2]) or estimate(*given)
+    )
+    fitted, build = [], Candidates.build
+
+    def watched(self, wanted):
+        fitted.extend(self._calibration.data.samples)
+        build(self, wanted)
+
+    monkeypatch.setattr(Candidates, "build", watched)
+    run("gptq", search={"budget": {"bits_per_weight": 5.6}, "trials": 1, "samples": 3}, seed=8)
+    assert len(seen) == 3
+    assert {sample.digest for sample in seen}.isdisjoint(sample.digest for sample in fitted)
