@@ -38,7 +38,8 @@ TaskOption = Annotated[
     str | None,
     typer.Option(
         "--task",
-        help="causal-lm, speech, embedding, image or tensors; inferred by default.",
+        help="causal-lm, speech, embedding, image, text-classification, text-to-text, general or "
+        "tensors; inferred by default.",
         callback=any_case,
     ),
 ]

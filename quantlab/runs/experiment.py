@@ -111,7 +111,7 @@ def set_up(file: RecipeFile, writes: bool = True) -> Experiment:
             data = open_data(recipe, model.partition.package, is_real)
             search = _search_problem(recipe, model, data) if data else None
         work = open_text_work(recipe, model.repaired, data)
-    reads_text = work or (data and "text" in TASKS[data.task.name].reads)
+    reads_text = work or (data and "text" in TASKS[data.task.name].reads and data.task.takes_text)
     files = TokenizerFiles()
     if reads_text or RUNTIME in model.source.metadata:
         files = tokenizer_files(model.source, recipe.tokenizer)

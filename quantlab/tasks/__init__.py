@@ -19,6 +19,18 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _KL_LIMIT = LimitKind("The most KL from the float model.")
+_TEXT_LIMITS = {
+    "kl": _KL_LIMIT,
+    "perplexity": LimitKind("The most perplexity.", is_paired=False),
+    "perplexity_ratio": LimitKind(
+        "The most perplexity over the float model's: 1.02 is 2% worse.", above=1
+    ),
+}
+_PERPLEXITY = Metric("Perplexity", ".2f", change="perplexity_ratio", steps="%", scale=100)
+_SPEARMAN = Metric("Spearman", ".4f", False, "spearman_change")
+_ACCURACY = Metric(
+    "Accuracy", ".1%", False, "accuracy_change", "", "points", 100, terminal_style=".3f"
+)
 
 
 @dataclass(frozen=True)
@@ -52,8 +64,8 @@ class TaskEntry:
             )
         given = {key: value for key, value in options.items() if value is not None}
         for key in given.keys() - self.options:
-            owner = next(name for name, entry in TASKS.items() if key in entry.options)
-            raise InputError(f"`{key}` applies only to the {owner} task; remove it.")
+            owners = (f"the {name} task" for name, entry in TASKS.items() if key in entry.options)
+            raise InputError(f"`{key}` applies only to {' and '.join(owners)}; remove it.")
         return self.load()(model, tokenizer, names, **given)
 
 
@@ -62,19 +74,11 @@ TASKS = {
         "quantlab.tasks.language.causal_lm:CausalLm",
         reads=("text", "pairs"),
         metrics={
-            "perplexity": Metric(
-                "Perplexity", ".2f", change="perplexity_ratio", steps="%", scale=100
-            ),
+            "perplexity": _PERPLEXITY,
             "kl": KL,
             "top1": TOP1,
         },
-        limits={
-            "kl": _KL_LIMIT,
-            "perplexity": LimitKind("The most perplexity.", is_paired=False),
-            "perplexity_ratio": LimitKind(
-                "The most perplexity over the float model's: 1.02 is 2% worse.", above=1
-            ),
-        },
+        limits=_TEXT_LIMITS,
         converters=("causal-lm",),
         takes_parts=True,
     ),
@@ -109,7 +113,7 @@ TASKS = {
         "quantlab.tasks.embedding.embedding:Embedding",
         reads=("pairs", "text"),
         metrics={
-            "spearman": Metric("Spearman", ".4f", False, "spearman_change"),
+            "spearman": _SPEARMAN,
             "recall": Metric("Neighbour recall", ".1%", False, rank=2, terminal_style=".3f"),
             "cosine": COSINE,
         },
@@ -120,15 +124,42 @@ TASKS = {
         "quantlab.tasks.image.image:Image",
         reads=("images",),
         metrics={
-            "accuracy": Metric(
-                "Accuracy", ".1%", False, "accuracy_change", "", "points", 100, terminal_style=".3f"
-            ),
+            "accuracy": _ACCURACY,
             "kl": KL,
             "top1": TOP1,
             "cosine": COSINE,
         },
         limits={"kl": _KL_LIMIT},
         converters=("image",),
+    ),
+    "text-classification": TaskEntry(
+        "quantlab.tasks.classification.classification:TextClassification",
+        reads=("text", "pairs"),
+        metrics={
+            "accuracy": _ACCURACY,
+            "mrr": Metric("MRR", ".4f", False, "mrr_change"),
+            "spearman": _SPEARMAN,
+            "kl": KL,
+            "top1": TOP1,
+            "squared_error": Metric("Squared error", "#.3g", rank=1, terminal_style=".4f"),
+            "rank_agreement": Metric("Rank agreement", ".4f", False, rank=2),
+        },
+        limits={"kl": _KL_LIMIT},
+        converters=("text-classification",),
+    ),
+    "text-to-text": TaskEntry(
+        "quantlab.tasks.seq2seq.seq2seq:TextToText",
+        reads=("text", "pairs"),
+        metrics={"perplexity": _PERPLEXITY, "kl": KL, "top1": TOP1},
+        limits=_TEXT_LIMITS,
+        converters=("text-to-text",),
+        options=("prompt",),
+    ),
+    "general": TaskEntry(
+        "quantlab.tasks.general.general:General",
+        reads=("text", "pairs", "images", "audio"),
+        metrics={"sqnr_db": SQNR, "cosine": COSINE},
+        converters=("general",),
     ),
 }
 
@@ -160,6 +191,8 @@ def infer_task(source: DataSource, package: Package | None = None) -> str:
     declared = package.metadata.get("quantlab.task", "") if package else ""
     if declared in TASKS and kind in TASKS[declared].reads:
         return declared
+    if package and not declared and kind in ("text", "pairs") and _scores_classes(package):
+        return "text-classification"
     # Any package can be run on raw tensors.
     if declared not in TASKS or kind == "tensors":
         return next(name for name, entry in TASKS.items() if entry.reads[0] == kind)
@@ -169,10 +202,26 @@ def infer_task(source: DataSource, package: Package | None = None) -> str:
     )
 
 
+def _scores_classes(package: Package) -> bool:
+    """Whether it has class labels, or only a few scores where a language model has a vocabulary."""
+    function = package.functions[0]
+    if any(op.type == "classify" for op in function.block.ops):
+        return True
+    name, *others = function.block.outputs
+    shape = function.types[name].shape or ()
+    is_named = name.lower() in ("logits", "score", "scores", "probabilities", "probs")
+    tables = (
+        function.type_of(op.inputs["x"][0]).shape for op in function.ops if op.type == "gather"
+    )
+    vocabulary = max((table[0] or 0 for table in tables if table), default=0)
+    is_few = len(shape) == 2 and 0 < 4 * (shape[1] or 0) < vocabulary
+    return is_named and is_few and not others and len(package.parts) == 1
+
+
 def implied_task(source: DataSource) -> str | None:
-    """The task to convert a model for, if only one task reads this data."""
+    """The task to convert a model for, if only one task is made for this data."""
     from quantlab.tasks.data.kinds import holds
 
     kind = holds(source)
-    readers = [name for name, entry in TASKS.items() if kind in entry.reads]
+    readers = [name for name, entry in TASKS.items() if kind in entry.reads and name != "general"]
     return readers[0] if len(readers) == 1 else None

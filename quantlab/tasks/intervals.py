@@ -22,6 +22,27 @@ def with_interval(
     return bootstrapped(name, len(table), lambda chosen: statistic(table[chosen].mean(axis=-2)))
 
 
+def with_change(
+    name: str, ours: Sequence[float], theirs: Sequence[float] | None = None
+) -> dict[str, Any]:
+    """The mean of `ours`, and its paired difference from the float model's, if that is given."""
+    changes = (
+        {}
+        if theirs is None
+        else with_interval(f"{name}_change", np.subtract(ours, theirs).tolist())
+    )
+    return with_interval(name, ours) | changes
+
+
+def per_token(name: str, means: Sequence[float], counts: Sequence[int]) -> dict[str, Any]:
+    """The exponential of a mean over all tokens, from each sample's mean and count of tokens."""
+    return with_interval(name, np.c_[np.multiply(counts, means), counts].tolist(), _exp_of_ratio)
+
+
+def _exp_of_ratio(mean: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(mean[..., 0] / mean[..., 1], 700.0))
+
+
 def bootstrapped(name: str, count: int, statistic: Statistic) -> dict[str, Any]:
     """`statistic` takes indices of samples, as [..., count]. One sample has no interval."""
     from scipy.stats import bootstrap  # It is slow to import, and only scoring needs it.

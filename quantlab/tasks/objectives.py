@@ -66,6 +66,16 @@ class KlDivergence:
         return fisher_probe(ours, generator)
 
 
+class ClassKl(KlDivergence):
+    """For a classifier, whose `logits` are [items, classes]."""
+
+    def probe(self, ours: Tensor, generator: torch.Generator) -> Tensor:
+        # A label drawn from a confident model is nearly always its top class, so use noise instead.
+        p = ours.detach().softmax(-1)
+        noise = torch.randn(p.shape, generator=generator).to(p.device) * p.sqrt()
+        return (ours * (noise - p * noise.sum(-1, keepdim=True))).sum() / (2 * len(ours)) ** 0.5
+
+
 class CosineDistance:
     """Compares the output `embedding`, as [items, features]."""
 

@@ -3,7 +3,12 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from quantlab.tasks.tokenizer import load
+
+SOUND_INPUTS = ("input_values", "input_features")
+"""What transformers calls a waveform, and a spectrogram."""
 
 _FILE = "preprocessor_config.json"
 
@@ -22,14 +27,27 @@ def load_image_processor(name: str) -> Any:
     return load(loader, "an image processor", name, _FILE)
 
 
-def class_names(name: str) -> list[str]:
-    """A classifier's labels. Other models have none, and nor has a processor on its own."""
+def pixels_of(processor: Any, image: Any, **options: bool) -> np.ndarray:
+    # timm's processor returns only torch's tensors.
+    return processor(image, return_tensors="pt", **options)["pixel_values"].numpy()
+
+
+def load_settings(name: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
-    config, _ = load(PreTrainedConfig.get_config_dict, "the classes", name, "config.json")
-    if "Classification" not in str(config.get("architectures")):
-        return []
+    return load(PreTrainedConfig.get_config_dict, "the settings", name, "config.json")[0]
+
+
+def class_names(name: str) -> list[str]:
+    """A classifier's labels. Other models have none, and nor has a processor on its own."""
+    from transformers import AutoConfig
+
+    config = load_settings(name)
     labels = config.get("id2label") or {}
+    if "pretrained_cfg" in config:  # timm knows ImageNet's names, which its checkpoints leave out.
+        labels = load(AutoConfig.from_pretrained, "the classes", name, "config.json").id2label
+    elif "Classification" not in str(config.get("architectures")):
+        return []
     return [str(labels[key]) for key in sorted(labels, key=int)]
 
 

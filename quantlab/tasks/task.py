@@ -32,6 +32,7 @@ class Task:
     `summarize` to add metrics, and overrides `runner` if a sample is not one call's inputs.
     It overrides `used` if more than a sample's own digest decides what is fed or scored.
 
+    A task that can read text clears `takes_text` if its model has no tokenizer to copy.
     `calibration_samples` and `search_samples` are the default counts. Unrelated texts share a few
     stock passages, so an overlap up to `tolerated_overlap` gives no warning.
     """
@@ -40,6 +41,7 @@ class Task:
     criterion: Objective
     needs_reference = False
     uses_tokenizer = True
+    takes_text = True
     calibration_samples = 32
     search_samples = 8
     tolerated_overlap = 0.02

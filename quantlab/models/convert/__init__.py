@@ -38,6 +38,20 @@ _VERSION = 1
 
 PACKAGE_SUFFIXES = (".mlpackage", ".mlmodelc", ".mlmodel", ".mil")
 
+FIXED_LENGTH = "quantlab.fixed_length"
+"""The metadata of a model that would not convert with a flexible length."""
+
+
+class ConversionError(InputError):
+    """torch or coremltools failed on a model."""
+
+    def __init__(self, reason: str, name: str = "the model") -> None:
+        super().__init__(
+            f"{name} does not convert to Core ML ({reason}). Convert it yourself with "
+            "coremltools, and give quantlab the package."
+        )
+        self.reason = reason
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -63,6 +77,10 @@ CONVERTERS = {
     "ctc": Converter("ctc:convert_ctc", "speech", {"length": None}),
     "embedding": Converter("embedding:convert_embedding", "embedding", {"length": None}),
     "image": Converter("image:convert_image", "image", {}),
+    **{
+        task: Converter("general:convert_general", task, {"length": None})
+        for task in ("text-classification", "text-to-text", "general")
+    },
 }
 
 
@@ -134,13 +152,21 @@ def open_model(
             function = resolve_name(f"{__name__}.{converter.place}")
         runtime = layout if layout in RUNTIMES else None
         job = Job(source, converter.task, plan.os, out, fused_attention, runtime)
-        function(job, *plan.options.values())
+        try:
+            function(job, *plan.options.values())
+        except ConversionError as error:
+            raise ConversionError(error.reason, source.title) from error.__cause__
 
     package = _converted(source.name, convert, plan.entry)
     # The cache may hold a conversion for which a task was given.
     if lacks := package.metadata.get("quantlab.lacks"):
         source.check_may_lack(lacks)
         warn(f"{source.title} is converted for the {converter.task} task, without its {lacks}.")
+    if FIXED_LENGTH in package.metadata:
+        warn(
+            f"{source.title} does not convert with a flexible length, so its inputs are padded or "
+            "cut to a fixed one; `convert.length` or --length chooses it."
+        )
     return package
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from quantlab.mil.package import Package
 from quantlab.models.convert.check import check_logits
+from quantlab.models.convert.experts import dense_experts, named_weights
 from quantlab.models.convert.export import export
 from quantlab.models.convert.layouts import Prefill, Stateful, StepDecoder, rotary_tables
 from quantlab.models.convert.pretrained import Job, check_length
@@ -35,7 +36,7 @@ def convert_causal_lm(job: Job, layout: str, length: int) -> None:
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (1, length), generator=generator, dtype=torch.int32)
     job.check_used(lm, lambda: lm(input_ids=tokens[:, :2].long(), use_cache=False))
-    with nullcontext() if layout == "prefill" else rotary_tables(lm, length):
+    with nullcontext() if layout == "prefill" else rotary_tables(lm, length), dense_experts(lm):
         with silenced():
             module = _LAYOUTS[layout](lm, length).eval()
         if isinstance(module, SwiftDecoder):
@@ -43,7 +44,7 @@ def convert_causal_lm(job: Job, layout: str, length: int) -> None:
         else:
             example = (tokens,) if isinstance(module, Prefill) else module.example()
             program, inputs = export(module, *example), None
-        package = job.write(program, module.outputs, lm.named_parameters(), inputs=inputs)
+        package = job.write(program, module.outputs, named_weights(lm), inputs=inputs)
         del program
     # The reference uses transformers' own mask and positions.
     with silenced(), torch.inference_mode():

@@ -53,8 +53,47 @@ def check_encoder(
     _try_fp16(lambda: Model(package, precision="fp16", device="cpu").predict(cases[0]))
 
 
+@bounded(CHECK_ROOM)
+def check_outputs(
+    package: Package,
+    cases: Sequence[Mapping[str, Tensor]],
+    outputs: Sequence[Mapping[str, Tensor]],
+    name: str,
+) -> None:
+    """Compare every output over all cases together, as a single score may be near zero."""
+    model = Model(package, device="cpu")
+    try:
+        results = [list(model.predict(_taken(model, case)).values()) for case in cases]
+    except InputError as error:
+        raise discarded(name, "does not run") from error
+    for index, key in enumerate(outputs[0]):
+        ours, theirs = [torch.from_numpy(r[index]) for r in results], [o[key] for o in outputs]
+        if [a.shape for a in ours] != [b.shape for b in theirs] or not _is_near(ours, theirs):
+            raise discarded(name, f"differs from its source in the output '{key}'")
+    _try_fp16(
+        lambda: Model(package, precision="fp16", device="cpu").predict(_taken(model, cases[1]))
+    )
+
+
+def _taken(model: Model, case: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: case[name] for name in model.inputs}
+
+
+def _is_near(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """A value beyond fp16's range, such as a mask's, need only be huge and of the same sign."""
+    actual, expected = (torch.cat([t.flatten() for t in side]).double() for side in (ours, theirs))
+    is_huge = expected.abs() > torch.finfo(torch.float16).max
+    error = (actual - expected)[~is_huge].norm()
+    is_masked = (actual * expected.sign())[is_huge] > 1e3
+    return bool(error <= MAX_ERROR * expected[~is_huge].norm() and is_masked.all())
+
+
+class DiscardedError(InputError):
+    """A package was written, but failed its check."""
+
+
 def discarded(name: str, fault: str, remedy: str = "Convert") -> InputError:
-    return InputError(
+    return DiscardedError(
         f"the conversion of {name} {fault}, so it was discarded. {remedy} the model yourself, "
         "and give quantlab the package."
     )

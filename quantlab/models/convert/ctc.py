@@ -3,13 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils import parametrize
 from transformers import AutoModelForCTC
 
 from quantlab.models.convert.check import check_encoder
-from quantlab.models.convert.encoders import export_encoder
+from quantlab.models.convert.encoders import export_encoder, simplify_norms
 from quantlab.models.convert.export import conversion_errors
 from quantlab.models.convert.pretrained import Job
 from quantlab.support.errors import InputError
@@ -31,18 +29,6 @@ class _Logits(torch.nn.Module):
 
     def forward(self, input_values: Tensor) -> Tensor:
         return self.model(input_values).logits
-
-
-class _ChannelNorm(torch.nn.Module):
-    """A group norm with a group for each channel. As an instance norm it converts to one op,
-    where it would otherwise square a whole utterance in fp16."""
-
-    def __init__(self, norm: torch.nn.GroupNorm) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
 
 
 def convert_ctc(job: Job, length: int | None) -> None:
@@ -67,16 +53,8 @@ def convert_ctc(job: Job, length: int | None) -> None:
     job.check_used(model, lambda: model(**cases[-1]))
     with conversion_errors():
         expected = [model(**case).logits for case in cases]
-    _simplify(model)
-    program = export_encoder(_Logits(model), cases[0], None if length else (shortest, LONGEST))
+    simplify_norms(model)
+    ranges = None if length else {"input_values": {1: (shortest, LONGEST)}}
+    program = export_encoder(_Logits(model), cases[0], ranges)
     package = job.write(program, ["logits"], model.named_parameters())
     check_encoder(package, cases, expected, source.name)
-
-
-def _simplify(model: torch.nn.Module) -> None:
-    for module in list(model.modules()):
-        if parametrize.is_parametrized(module, "weight"):
-            parametrize.remove_parametrizations(module, "weight")  # Folds the weight norm.
-        for name, child in module.named_children():
-            if isinstance(child, torch.nn.GroupNorm) and child.num_groups == child.num_channels:
-                setattr(module, name, _ChannelNorm(child))

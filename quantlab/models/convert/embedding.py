@@ -5,12 +5,14 @@ import re
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AutoModel, AutoModelForTextEncoding
 
 from quantlab.models.convert.check import check_encoder
-from quantlab.models.convert.encoders import Inputs, export_encoder
+from quantlab.models.convert.encoders import Inputs, export_encoder, position_limit
 from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.general import convert_call
 from quantlab.models.convert.pretrained import Job, check_length
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError
@@ -44,6 +46,11 @@ class _Embedder(torch.nn.Module):
 def convert_embedding(job: Job, length: int | None) -> None:
     """Without `length`, the package takes any length up to the model's own limit."""
     source = job.source
+    if "vision_config" in source.config and hasattr(
+        getattr(transformers, source.architecture, None), "get_text_features"
+    ):
+        _convert_text_tower(job, length)
+        return
     pooling = read_pooling(source.folder, source.name)
     if read_settings(source.folder).prompt and not pools_prompt(source.folder):
         raise InputError(
@@ -60,15 +67,15 @@ def convert_embedding(job: Job, length: int | None) -> None:
     model = job.load(auto_class, "text encoder", ("pooler.",), spare)
     if model.main_input_name != "input_ids":
         raise InputError(f"{source.name} does not take text; set `task` or --task to what it does.")
-    positions = _positions(model)
+    positions = position_limit(model, model.config)
     check_length(source, length, positions)
     longest = length or _longest(source, positions)
     sizes = [length] if length else [min(longest, _CHECKED_LENGTH), _SHORTEST]
     cases = [_tokens(model, size) for size in sizes]
     job.check_used(model, lambda: model(input_ids=_tokens(model, _SHORTEST)["input_ids"].long()))
-    lengths = None if length else (_SHORTEST, longest)
+    ranges = None if length else {name: {1: (_SHORTEST, longest)} for name in cases[0]}
     named = torch.nn.ModuleDict({**dict(model.named_children()), "pooling": pooling})
-    program = export_encoder(_Embedder(model, pooling), cases[0], lengths)
+    program = export_encoder(_Embedder(model, pooling), cases[0], ranges)
     package = job.write(program, ["embedding"], named.named_parameters())
 
     def unpadded(case: Inputs) -> Tensor:
@@ -80,14 +87,14 @@ def convert_embedding(job: Job, length: int | None) -> None:
     check_encoder(package, cases, expected, source.name)
 
 
-def _positions(model: Any) -> int | None:
-    """Models such as RoBERTa number their positions from one past the padding token's id."""
-    limit = getattr(model.config, "max_position_embeddings", None)
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    skipped = getattr(table, "padding_idx", None)
-    if not limit or limit < 0:
-        return None
-    return limit if skipped is None else limit - skipped - 1
+def _convert_text_tower(job: Job, length: int | None) -> None:
+    """That of a model such as CLIP, which pools and projects by itself."""
+    model = job.load(getattr(transformers, job.source.architecture), "text and image model")
+
+    def call(**inputs: Tensor) -> dict[str, Tensor]:
+        return {"embedding": model.get_text_features(**inputs).pooler_output}
+
+    convert_call(job, model, call, length, only_text=True)
 
 
 def _longest(source: Source, positions: int | None) -> int:

@@ -19,7 +19,10 @@ from quantlab.mil.package import Package
 from quantlab.mil.read import read_package
 from quantlab.mil.repair import repair
 from quantlab.mil.write import write_package
+from quantlab.models.convert import ConversionError
+from quantlab.models.convert.exact_positions import EXACT_CAST_PASS
 from quantlab.models.convert.lazy_array import CAST_PASS
+from quantlab.models.convert.lowering import lowered
 from quantlab.models.convert.names import named_after
 from quantlab.models.convert.safe_norms import PASS_NAME
 from quantlab.support.errors import InputError, first_line
@@ -64,17 +67,20 @@ def write_program(
     fused_attention: bool,
     inputs: Sequence[Any] | None = None,
     is_half: bool = True,
+    is_simplified: bool = False,
 ) -> Package:
     """Write a package whose weights are named after `parameters`. `inputs` are coremltools' types,
-    and by default the program's. Without `is_half`, only the outputs are fp16."""
+    and by default the program's. Without `is_half`, only the outputs are fp16. If it
+    `is_simplified`, torch computes all that follows from constants, and positions stay in fp32."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
     if is_half:
-        passes.passes[passes.passes.index("common::add_fp16_cast")] = CAST_PASS
+        cast = EXACT_CAST_PASS if is_simplified else CAST_PASS
+        passes.passes[passes.passes.index("common::add_fp16_cast")] = cast
     with scratch_folder(out.parent) as scratch:
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):
-            program = program.run_decompositions({})  # coremltools takes only the ATen dialect.
+            program = lowered(program, is_simplified)
             attentions = program.graph.find_nodes(op="call_function", target=_ATTENTION)
             for node in attentions:
                 _choose_form(node, fused_attention)
@@ -91,7 +97,7 @@ def write_program(
                 skip_model_load=True,
             )
         package = named_after(read_package(raw), parameters)
-        if attentions and not fused_attention:
+        if (attentions or is_simplified) and not fused_attention:
             package, _ = repair(package, ["mask"])
         return write_package(package, out, metadata=metadata)
 
@@ -105,10 +111,7 @@ def conversion_errors() -> Iterator[None]:
     except (InputError, OSError):
         raise
     except Exception as error:  # Either library can fail in any way on an unusual model.
-        raise InputError(
-            f"the model does not convert to Core ML ({first_line(error)}). Convert it "
-            "yourself with coremltools, and give quantlab the package."
-        ) from error
+        raise ConversionError(first_line(error)) from error
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from quantlab.models.convert.checkpoint import stored_shapes
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError
 from quantlab.support.memory import allowed_bytes, require
+from quantlab.support.text_file import read_text_file
 
 CHECK_ROOM = 2**26
 """The bytes of decoded weights that the check of a package may keep."""
@@ -24,11 +25,12 @@ _GRAPH = 1.2e6
 """For each stored tensor: the graphs of torch and coremltools."""
 
 _USUAL_POSITIONS = {"embedding": 600, "whisper": 1500, "ctc": 208, "image": 257}
+_OTHER_POSITIONS = 150
 _SAMPLES_PER_FRAME = 320
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
 _LIMITS = {
     "causal-lm": ("max_position_embeddings", "n_positions"),
-    "embedding": ("max_position_embeddings",),
+    **dict.fromkeys(("embedding", "text-classification"), ("max_position_embeddings",)),
 }
 
 
@@ -51,15 +53,15 @@ class Sizes:
 
     def forecast(self, length: int | None) -> Forecast:
         kind, largest = self._source.kind, max(self._counts, default=0)
-        positions = length or _USUAL_POSITIONS[kind]
-        if kind == "ctc" and length:
+        positions = length or _USUAL_POSITIONS.get(kind, _OTHER_POSITIONS)
+        if length and (kind == "ctc" or self._hears):
             positions = length // _SAMPLES_PER_FRAME
         heads = self._setting(*_HEADS) or 8
         width = self._setting("hidden_size", "n_embd", "d_model") or 64 * heads
         inner = self._setting("intermediate_size", "n_inner", "ffn_dim", "d_ff") or 4 * width
         if kind == "ctc":
             inner = 2**15  # The first convolution has 512 channels at 64 times the frame rate.
-        logits = positions * self._setting("vocab_size") * (kind == "causal-lm")
+        logits = positions * self._setting("vocab_size") * (kind in ("causal-lm", "text-to-text"))
         mask = positions**2 * (self._layout == "prefill")
         scores = 0 if self._is_fused and not self._is_stepped else heads * positions**2
         # The check holds the source's logits while it runs the largest of these steps.
@@ -84,6 +86,14 @@ class Sizes:
             if fit := bisect_right(lengths, allowed, key=lambda n: self.forecast(n).memory):
                 remedy = f"set `convert.length` or --length to {lengths[fit - 1]} or less"
         require(needed, work, remedy)
+
+    @property
+    def _hears(self) -> bool:
+        """Whether a general model takes sound, so that its length counts samples."""
+        files = self._source.folder.glob("*processor_config.json")
+        return self._source.kind == "general" and any(
+            "sampling_rate" in read_text_file(f) for f in files
+        )
 
     @property
     def most_positions(self) -> int:

@@ -41,6 +41,13 @@ def unloaded_head(model: Any, architecture: str) -> set[str]:
     }
 
 
+def has_trained_pooler(model: Any, folder: Path) -> bool:
+    """transformers gives random weights to a pooler that was never trained, as in DINO's ViT."""
+    if not any("pooler." in name for name, _ in model.named_parameters()):
+        return True
+    return any("pooler." in key for key in stored_shapes(folder))
+
+
 class _Reads(TorchFunctionMode):
     """Notes the id of each argument from which a tensor is computed."""
 

@@ -2,29 +2,29 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor
 
 from quantlab.models.convert.check import check_encoder
-from quantlab.models.convert.checkpoint import stored_shapes
 from quantlab.models.convert.encoders import export_encoder, finite_masks
+from quantlab.models.convert.examples import random_pictures
 from quantlab.models.convert.export import conversion_errors
+from quantlab.models.convert.heads import has_trained_pooler
+from quantlab.models.convert.kinds import is_timm
 from quantlab.models.convert.lazy_tensor import tracing_lazily
 from quantlab.models.convert.pretrained import Job
 from quantlab.models.convert.source import Source
 from quantlab.models.convert.specialize import specialize
 from quantlab.support.errors import InputError
-from quantlab.tasks.preprocessors import load_image_processor
+from quantlab.tasks.preprocessors import load_image_processor, pixels_of
 
 
 def convert_image(job: Job) -> None:
     source = job.source
     cases = [{"pixel_values": pixels} for pixels in _examples(source)]
     model = _load(job)
-    has_pooler = _has_pooler(model, source)
+    has_pooler = has_trained_pooler(model, source.folder)
 
     def outputs(pixels: Tensor) -> dict[str, Tensor]:
         # For a text and image model such as CLIP, use only the image tower.
@@ -52,31 +52,25 @@ def convert_image(job: Job) -> None:
 def _load(job: Job) -> Any:
     architecture = job.source.architecture
     auto_class: Any = transformers.AutoModel
-    if "ForImageClassification" in architecture:
+    is_timm_classifier = is_timm(job.source.config) and job.source.config.get("num_classes")
+    if "ForImageClassification" in architecture or (is_timm_classifier and not architecture):
         auto_class = transformers.AutoModelForImageClassification
     elif architecture.endswith("VisionModelWithProjection"):
         auto_class = getattr(transformers, architecture, auto_class)
     return job.load(auto_class, "image model", optional=("pooler.", "mask_token"))
 
 
-def _has_pooler(model: Any, source: Source) -> bool:
-    """transformers gives random weights to a pooler that was never trained, as in DINO's ViT."""
-    if not any("pooler." in name for name, _ in model.named_parameters()):
-        return True
-    return any("pooler." in key for key in stored_shapes(source.folder))
-
-
 def _examples(source: Source) -> list[Tensor]:
     """Two smooth random pictures, of different proportions, as the processor prepares them."""
-    processor, generator = load_image_processor(source.pinned), np.random.default_rng(0)
-    examples = []
-    for size in ((320, 240), (240, 400)):
-        coarse = Image.fromarray(generator.integers(256, size=(9, 9, 3), dtype=np.uint8))
-        examples.append(processor(coarse.resize(size), return_tensors="pt")["pixel_values"].float())
+    processor, pictures = (
+        load_image_processor(source.pinned),
+        random_pictures((320, 240), (240, 400)),
+    )
+    examples = [torch.from_numpy(pixels_of(processor, picture)).float() for picture in pictures]
     if examples[0].shape != examples[1].shape or examples[0].ndim != 4:
         raise InputError(
-            f"the processor of {source.name} does not give every image one size. Convert the "
-            "model at one size with quantlab.convert_module, and use the tensors task."
+            f"the processor of {source.name} does not give every image one size. Set `task` or "
+            "--task to general, which converts the model for square images."
         )
     return examples
 

@@ -1,7 +1,7 @@
 """Load a Hugging Face model from safetensors, and write its converted graph."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,12 +80,14 @@ class Job:
         outputs: Iterable[str],
         weights: Parameters,
         part: str = "",
+        notes: Mapping[str, str] | None = None,
         **options: Any,
     ) -> Package:
-        """`options` are those of `write_program`."""
+        """`notes` go in the metadata, and `options` are those of `write_program`."""
         facts = {"source": self.source.name, "revision": self.source.digest, "task": self.task}
         facts["lacks"] = self._lacks
         metadata = {f"quantlab.{key}": value for key, value in facts.items() if value}
+        metadata |= notes or {}
         if self.runtime:
             # A folder's path is private, and would not name a repository anyway.
             name = self.source.name if self.source.revision else self.source.folder.resolve().name

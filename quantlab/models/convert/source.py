@@ -1,7 +1,6 @@
 """Find a Hugging Face model's files, on disk or on the hub."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from os.path import isfile, relpath
 from pathlib import Path
 from typing import Any
 
+from quantlab.models.convert.kinds import architecture_of, choose_kind, has_head
 from quantlab.support import progress
 from quantlab.support.cache import file_digest, fingerprint
 from quantlab.support.errors import InputError, first_line
@@ -39,7 +39,6 @@ _SETTINGS = ["config.json", "*processor_config.json", "tokenizer_config.json"]
 """The files that may name code of the model's own."""
 
 _CODE = "*.py"
-_TEXT_KEYS = ("max_position_embeddings", "n_positions", "pad_token_id")
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class Source:
 
     @property
     def architecture(self) -> str:
-        """The class that the checkpoint was saved from, if it says."""
-        return str((self.config.get("architectures") or [""])[0])
+        return architecture_of(self.config)
 
     @property
     def title(self) -> str:
@@ -70,7 +68,7 @@ class Source:
 
     def check_may_lack(self, parts: str) -> None:
         # Only a task, be it one that the data implies, makes an image model of one such as CLIP.
-        is_pair = "text_config" in self.config and not re.search("For[A-Z]", self.architecture)
+        is_pair = "text_config" in self.config and not has_head(self.architecture)
         if not (self.is_asked or (is_pair and self.kind == "image")):
             raise InputError(
                 f"{self.title} has a head or tower that its package would lack: {parts}. Convert "
@@ -153,31 +151,9 @@ def find_source(model: str, task: str | None = None, is_task_implied: bool = Fal
             "can run code; load the model yourself and call save_pretrained."
         )
     is_asked = bool(task and TASKS[task].converters) and not is_task_implied
-    return Source(name, folder, revision, _kind(model, folder, task), is_asked)
-
-
-def _kind(model: str, folder: Path, task: str | None) -> str:
-    config = read_json(folder / "config.json")
-    architectures = str(config.get("architectures"))
-    if config.get("model_type") == "whisper":
-        return "whisper"
-    if "ForCTC" in architectures:
-        return "ctc"
-    sees = "ForImageClassification" in architectures or "num_channels" in config
-    # A vocabulary alone does not mean text: that of BEiT holds the patches of its pretraining.
-    has_tokens = "CausalLM" in architectures or any(config.get(k) is not None for k in _TEXT_KEYS)
-    kind = "image" if sees and not ("vocab_size" in config and has_tokens) else "causal-lm"
-    if (folder / "modules.json").is_file():
-        kind = "embedding"
-    wanted = TASKS[task].converters if task else ()
-    if not wanted or kind in wanted:
-        return kind
-    if len(wanted) > 1:
-        raise InputError(
-            f"the {task} task converts only {' and '.join(wanted)} models, and {model} is not "
-            "one; give such a model, or a Core ML package."
-        )
-    return wanted[0]
+    return Source(
+        name, folder, revision, choose_kind(model, folder, task, is_task_implied), is_asked
+    )
 
 
 def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:

@@ -214,7 +214,10 @@ class Recipe(Section):
         description="A hub id or a folder, for a package that was converted elsewhere.",
     )
     language: Text | None = Field(default=None, description="What is spoken; English by default.")
-    prompt: str | None = Field(default=None, description="What an embedder puts before each text.")
+    prompt: str | None = Field(
+        default=None,
+        description="What goes before each text of an embedder, or source of an encoder-decoder.",
+    )
     interface: InterfaceConfig | None = Field(
         default=None,
         description="Names a model's inputs and outputs where the graph leaves them unclear.",

@@ -13,7 +13,12 @@ Cells = Mapping[str, Any]
 _Row = TypeVar("_Row", bound=Cells)
 
 METRICS = FromTasks(lambda entry: {name: m for name, m in entry.metrics.items() if m.label})
-OBJECTIVES = {"kl": "KL", "cosine_distance": "cosine distance", "relative_error": "relative error"}
+OBJECTIVES = {
+    "kl": "KL",
+    "cosine_distance": "cosine distance",
+    "relative_error": "relative error",
+    "squared_error": "squared error",
+}
 
 PROTOCOL = (
     *("task", "data_hash", "samples", "unit", "context", "stride", "bos", "tokens", "words"),

@@ -49,6 +49,7 @@ _LOSSES: dict[str, Callable[[Cells], float | None]] = {
     "KL": lambda row: number(row, "kl"),
     "cosine distance": lambda row: None if (c := number(row, "cosine")) is None else 1 - c,
     "relative error": _relative_error,
+    "squared error": lambda row: number(row, "squared_error"),
 }
 
 
@@ -71,13 +72,15 @@ def _tally(excesses: Sequence[float], noun: str, measure: str) -> str:
 
 def _got_worse(rows: Sequence[Cells]) -> list[str]:
     """Count the samples that got worse. Without labels, count those that changed."""
+    has_text = "text" in rows[0]
     if gaps := _gaps(rows, "nll"):
-        return [_tally(gaps, "window", "perplexity")]
+        return [_tally(gaps, "text" if has_text else "window", "perplexity")]
+    noun = "text" if has_text else "image"
     if gaps := _gaps(rows, "correct"):
-        return [_tally([-gap for gap in gaps], "image", "accuracy")]
+        return [_tally([-gap for gap in gaps], noun, "accuracy")]
     if "predicted" in rows[0] and "top1" in rows[0]:
         changed = sum(row["top1"] == 0 for row in rows)
-        return [f"{_share(changed, rows, 'image')} got a different class from the float model's."]
+        return [f"{_share(changed, rows, noun)} got a different class from the float model's."]
     return []
 
 

@@ -56,16 +56,17 @@ class Corpus:
     column: str | None = None
 
 
-def read_utterances(source: DataSource, purpose: Purpose) -> Corpus:
+def read_utterances(source: DataSource, purpose: Purpose, needs_transcripts: bool = True) -> Corpus:
     """Every file is decoded once here, so that none fails in the middle of a run."""
     if source.kind == "named":
         return _read_named(source, purpose)
     fields = manifest_fields(source.path if source.kind == "folder" else source.path.parent)
-    if purpose == "evaluation":
+    use: Purpose = purpose if needs_transcripts else "calibration"
+    if use == "evaluation":
         fields = replace(fields, required=["audio", "text"])
     if listing := open_listing(source, purpose, fields):
-        return Corpus(listing.name, _from_rows(source, listing, purpose), listing.column)
-    return Corpus(source.name, _from_files(source, purpose))
+        return Corpus(listing.name, _from_rows(source, listing, use), listing.column)
+    return Corpus(source.name, _from_files(source, use))
 
 
 def manifest_fields(root: Path) -> Fields:

@@ -86,13 +86,13 @@ def _from_table(
     wants_text = source.column is not None or "text" in (source.columns or {})
     if not wants_text:
         try:
-            return _pairs(name, list(_limited(source, rows(PAIRS))), purpose)
+            return _pairs(name, list(limited(source, rows(PAIRS))), purpose)
         except ColumnError:
             if source.columns:
                 raise
     try:
         texts, has_chats, column = list[str](), False, None
-        for row, entry in read_entries(_limited(source, rows(TEXT))):
+        for row, entry in read_entries(limited(source, rows(TEXT))):
             texts.append(plain_form(entry))
             has_chats, column = isinstance(entry, Chat), row.columns.get("text")
     except ColumnError as error:
@@ -106,7 +106,7 @@ def _from_table(
     return Sentences(name, list(_stripped(texts)), column=column)
 
 
-def _limited(source: DataSource, rows: Iterable[Row]) -> Iterator[Row]:
+def limited(source: DataSource, rows: Iterable[Row]) -> Iterator[Row]:
     size = 0
     for row in rows:
         _check_size(source, size := size + sum(len(str(cell)) for cell in row.cells.values()))

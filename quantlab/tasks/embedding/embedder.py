@@ -1,62 +1,35 @@
 """Work out how a sentence embedder's package is fed, and run sentences through it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from quantlab.runtime.executor import Weights
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, first_line, warn
-from quantlab.tasks.calls import fitting_shape, last_op, longest, needed_inputs, table_rows, unfit
-from quantlab.tasks.data.samples import Padding, Sample
+from quantlab.tasks.calls import last_op, unfit
+from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.embedding.pooling import Pooling
-from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.names import Names
 from quantlab.tasks.runner import OneCall, Outputs, whole
+from quantlab.tasks.token_inputs import TokenInputs, find_token_inputs
 
 _WANTED = "tokens [1, length] and a mask to a vector, or to a vector for each token"
-_PURPOSES = {"mask": "mask", "type": "segments", "segment": "segments", "position": "positions"}
 
 
 @dataclass(frozen=True)
 class EmbedderInputs:
-    """`others` says what each input but the tokens holds: a kind of mask, segments or positions."""
-
-    tokens: str
-    others: Mapping[str, str]
+    inputs: TokenInputs
     output: str
     is_pooled: bool
-    length: int | None
-    vocabulary: int | None
 
 
 def find_interface(model: Model, names: Names | None = None) -> EmbedderInputs:
-    names = names or Names()
-    names.check(model)
-    function = model.executors[0].function
-    others = {
-        name: purpose
-        for name in model.inputs
-        for word, purpose in _PURPOSES.items()
-        if word in name.lower() and name != names.tokens
-    }
-    others |= dict.fromkeys(names.positions, "positions") | dict(names.masks)
-    unnamed = [name for name in needed_inputs(model) if name not in others]
-    rows = {name: max(table_rows(function, name), default=0) for name in model.inputs}
-    tokens = names.tokens or max(unnamed, key=rows.__getitem__, default="")
-    # An input that indexes no table is the mask. One that indexes a tiny table is the segments.
-    for name in set(unnamed) - {tokens}:
-        others[name] = {0: "mask", 1: "segments", 2: "segments"}.get(rows[name], "positions")
-    others = {name: "visible" if kind == "mask" else kind for name, kind in others.items()}
-    ranks = {len(model.inputs[name].shape or (1, 1)) for name in (tokens, *others) if name}
-    is_looked_up = bool(tokens) and (rows[tokens] or not model.inputs[tokens].dtype.is_float)
-    is_ambiguous = len(set(others.values())) < len(others)
-    if not is_looked_up or ranks not in ({1}, {2}) or is_ambiguous or model.states:
+    if (inputs := find_token_inputs(model, names)) is None:
         raise unfit(model, "embedding", _WANTED)
-    output = names.logits or _choose_output(model)
-    length, is_pooled = longest(model.input_shapes(tokens)), _is_pooled(model, output)
-    return EmbedderInputs(tokens, others, output, is_pooled, length, rows[tokens] or None)
+    output = (names and names.logits) or _choose_output(model)
+    return EmbedderInputs(inputs, output, _is_pooled(model, output))
 
 
 def _is_pooled(model: Model, output: str) -> bool:
@@ -126,20 +99,5 @@ class Embedder(OneCall):
         return {"embedding": torch.stack(vectors)}
 
     def _call(self, sample: Sample, tokens: list[int]) -> Sample:
-        interface, real = self.interface, len(tokens)
-        if real > (interface.length or real):
-            raise InputError(
-                f"{self.model.package.path.name} takes {interface.length} tokens, fewer than the "
-                f"{real} of {sample.name}; compare models of one length."
-            )
-        shape = fitting_shape(self.model.input_shapes(interface.tokens), real)
-        positions = np.arange(shape[-1])
-        rows = {interface.tokens: np.array(tokens + [self.padding_token] * (shape[-1] - real))}
-        for name, kind in interface.others.items():
-            if kind in MASK_KINDS:
-                rows[name] = np.where(positions < real, *MASK_KINDS[kind])
-            else:
-                rows[name] = positions if kind == "positions" else np.zeros_like(positions)
-        inputs = {name: np.broadcast_to(row, shape) for name, row in rows.items()}
-        padding = Padding(real, shape[-1]) if real < shape[-1] else None
+        inputs, padding = self.interface.inputs.filled(sample.name, tokens, self.padding_token)
         return Sample(sample.name, sample.digest, inputs.copy, padding)

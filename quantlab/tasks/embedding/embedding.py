@@ -10,7 +10,6 @@ from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks import vectors
-from quantlab.tasks.calls import is_flexible
 from quantlab.tasks.data.pairs import read_sentences
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -20,18 +19,14 @@ from quantlab.tasks.embedding.pooling import (
     pools_prompt,
     read_pooling,
     read_settings,
-    token_limit,
 )
-from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import CosineDistance
 from quantlab.tasks.runner import Outputs, whole
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
+from quantlab.tasks.texts import grouped
+from quantlab.tasks.token_inputs import token_limit
 from quantlab.tasks.tokenizer import load_tokenizer, tokenizer_name
-
-_GROUP = 16
-"""The most sentences in a calibration sample. One sentence gives too few rows to fit a weight."""
-
-_FEWEST_GROUPS = 80
 
 
 class Embedding(Task):
@@ -54,13 +49,12 @@ class Embedding(Task):
         folder = model_folder(self._name, with_stages=False)
         self._settings = read_settings(folder)
         self._prompt = self._settings.chosen_prompt(prompt, self._name)
-        limits = [self._interface.length]
+        limits = [self._interface.inputs.length]
         if model.package.metadata.get("quantlab.task") != self.name:
             limits.append(self._settings.length or self._tokenizer.model_max_length)
         self._length = token_limit(*limits)
         self._skipped = self._unpooled_tokens(folder) if self._prompt else 0
-        is_masked = not MASK_KINDS.keys().isdisjoint(self._interface.others.values())
-        if not is_masked and not is_flexible(model.input_shapes(self._interface.tokens)):
+        if self._interface.inputs.shows_padding:
             warn("the model has a fixed length and no mask, so padding may change its embeddings.")
         self._own = self.runner(model)
 
@@ -89,10 +83,7 @@ class Embedding(Task):
         found = read_sentences(source, purpose)
         if purpose == "calibration":
             distinct = list(dict.fromkeys([*found.first, *(found.second or ())]))
-            size = int(np.clip(len(distinct) // _FEWEST_GROUPS, 1, _GROUP))
-            # Files are often sorted by topic, so each group takes sentences from the whole file.
-            count = -(-len(distinct) // size)
-            samples = [self._sample(f"group {i}", distinct[i::count]) for i in range(count)]
+            samples = [self._sample(name, group) for name, group in grouped(distinct).items()]
         elif found.second is None or found.scores is None:
             samples = [self._sample(f"sentence {i}", [text]) for i, text in enumerate(found.first)]
         else:
@@ -107,12 +98,7 @@ class Embedding(Task):
 
     def check(self, data: Dataset) -> None:
         encoded = [self._whole(text) for text in _sentences(data.samples)]
-        largest, vocabulary = max(max(t, default=0) for t in encoded), self._interface.vocabulary
-        if vocabulary and largest >= vocabulary:
-            raise InputError(
-                f"the tokenizer {self._name} gives the token {largest}, but the model has only "
-                f"{vocabulary}; set `tokenizer` to the model's own."
-            )
+        self._interface.inputs.check_vocabulary(max(max(t, default=0) for t in encoded), self._name)
         if cut := sum(len(tokens) > self._length for tokens in encoded):
             warn(
                 f"{cut} of the {len(encoded)} sentences taken from {data.name} are longer than the "

@@ -25,7 +25,6 @@ from quantlab.tasks.tokenizer import locate
 
 _SETTINGS = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 
-_UNSTATED_LENGTH = 512
 _SMALLEST = torch.finfo(torch.float16).tiny
 _LOWEST = torch.finfo(torch.float16).min
 
@@ -147,11 +146,6 @@ class TextSettings:
                 f"is joined to each sentence with no space; you may mean '{asked}: '."
             )
         return self.prompts.get(asked, asked)
-
-
-def token_limit(*limits: int | None) -> int:
-    """The least of those that are stated. A tokenizer with no limit gives 1e30."""
-    return min((n for n in limits if n and n < 2**31), default=_UNSTATED_LENGTH)
 
 
 def model_folder(name: str, with_stages: bool) -> Path:

@@ -5,33 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
-from quantlab.support.errors import InputError, nearest, warn
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks import vectors
 from quantlab.tasks.data.images import Picture, read_images
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.distributions import mean_kl
 from quantlab.tasks.image.model import ImageModel
-from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.intervals import with_change, with_interval
+from quantlab.tasks.labels import folded, mismatch
 from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
-from quantlab.tasks.objectives import CosineDistance, KlDivergence
+from quantlab.tasks.objectives import ClassKl, CosineDistance
 from quantlab.tasks.runner import Outputs, Runner, whole
 from quantlab.tasks.task import Measures, Metrics, NonFiniteOutputError, Task
 from quantlab.tasks.tokenizer import pinned_source
-
-
-class _ClassKl(KlDivergence):
-    def probe(self, ours: Tensor, generator: torch.Generator) -> Tensor:
-        # A label drawn from a confident model is nearly always its top class, so use noise instead.
-        p = ours.detach().softmax(-1)
-        noise = torch.randn(p.shape, generator=generator).to(p.device) * p.sqrt()
-        return (ours * (noise - p * noise.sum())).sum() / 2**0.5
 
 
 class Image(Task):
@@ -43,7 +34,7 @@ class Image(Task):
         self._own = ImageModel(model, self._source, names)
         self._classes, self._has_labels = self._own.classes, False
         self._class_digest = fingerprint(self._classes)
-        self.criterion = CosineDistance() if self._classes is None else _ClassKl()
+        self.criterion = CosineDistance() if self._classes is None else ClassKl()
 
     def runner(self, model: Model) -> Runner:
         runner = ImageModel(model, self._source, self._names_for(model))
@@ -71,8 +62,12 @@ class Image(Task):
         self._own.calls(data.samples[0])
         self._has_labels |= any(map(_label, data.samples))
         if self._classes is not None:
-            for label in dict.fromkeys(filter(None, map(_label, data.samples))):
-                _classes_named(label, self._classes)
+            labels = list(dict.fromkeys(filter(None, map(_label, data.samples))))
+            if odd := [label for label in labels if not _classes_named(label, self._classes)]:
+                raise InputError(
+                    f"{mismatch(data.name, odd[0], labels, self._classes)} Name each folder after "
+                    "a class or its number, or use one folder to score without labels."
+                )
 
     def measure(self, sample: Sample, outputs: Outputs, reference: Outputs | None) -> Measures:
         label = _label(sample)
@@ -114,10 +109,7 @@ class Image(Task):
                 metrics |= with_interval(key, [m[key] for m in measures])
         labelled = [m for m in measures if "label" in m]
         if labelled and (correct := self._correct(labelled)):
-            metrics |= with_interval("accuracy", correct[0])
-            if len(correct) > 1:
-                changes = np.subtract(correct[0], correct[1]).tolist()
-                metrics |= with_interval("accuracy_change", changes)
+            metrics |= with_change("accuracy", *correct)
             method = "nearest neighbour" if self._classes is None else "classifier"
             metrics |= {"labelled": len(labelled), "accuracy_by": method}
         return metrics | {"unit": "image"}
@@ -141,7 +133,7 @@ def _label(sample: Sample) -> str | None:
 
 def _classes_named(label: str, classes: Sequence[str]) -> list[int]:
     """A label is a class's name, one of the synonyms in it, or its number."""
-    wanted, names = _folded(label), [_folded(name) for name in classes]
+    wanted, names = folded(label), [folded(name) for name in classes]
     for matches in (
         [i for i, name in enumerate(names) if name == wanted],
         [i for i, name in enumerate(names) if wanted in map(str.strip, name.split(","))],
@@ -149,12 +141,4 @@ def _classes_named(label: str, classes: Sequence[str]) -> list[int]:
     ):
         if matches:
             return matches
-    raise InputError(
-        f"the images' label '{label}' is not one of the model's {len(classes)} classes; the "
-        f"nearest is '{nearest(label, classes)}'. Name each folder after a class or its number, "
-        "or put the images in one folder to score without labels."
-    )
-
-
-def _folded(name: str) -> str:
-    return name.casefold().replace("_", " ").replace("-", " ").strip()
+    return []

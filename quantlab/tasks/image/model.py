@@ -15,7 +15,7 @@ from quantlab.support.errors import InputError
 from quantlab.tasks.calls import last_op, needed_inputs, unfit
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.names import Names
-from quantlab.tasks.preprocessors import class_names, load_image_processor
+from quantlab.tasks.preprocessors import class_names, load_image_processor, pixels_of
 from quantlab.tasks.runner import OneCall, Outputs, whole
 
 _EMBEDDINGS = ("embedding", "image_embeds", "pooler_output")
@@ -109,4 +109,4 @@ class ImageModel(OneCall):
 
     def _processed(self, image: Image.Image, **options: bool) -> np.ndarray:
         assert self._processor is not None
-        return self._processor(image, return_tensors="np", **options)["pixel_values"]
+        return pixels_of(self._processor, image, **options)

@@ -21,7 +21,7 @@ from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.text import read_text
 from quantlab.tasks.decoding.checks import checked_interface
 from quantlab.tasks.decoding.find import find_interface
-from quantlab.tasks.intervals import with_interval
+from quantlab.tasks.intervals import per_token, with_interval
 from quantlab.tasks.language.excerpts import excerpts
 from quantlab.tasks.language.model import LanguageModel, WindowRunner
 from quantlab.tasks.language.templates import render
@@ -165,18 +165,16 @@ class CausalLm(Task):
 
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         length = int(measures[0]["context"])
-        counts = np.array([m.get("tokens", length - 1) for m in measures])
-
-        def per_token(name: str, means: list[float]) -> Metrics:
-            return with_interval(name, np.c_[counts * means, counts].tolist(), _exp_of_ratio)
-
-        metrics = per_token("perplexity", [m["nll"] for m in measures])
+        counts = [m.get("tokens", length - 1) for m in measures]
+        metrics = per_token("perplexity", [m["nll"] for m in measures], counts)
         if "kl" in measures[0]:
-            metrics |= per_token("perplexity_ratio", [m["nll"] - m["float_nll"] for m in measures])
+            metrics |= per_token(
+                "perplexity_ratio", [m["nll"] - m["float_nll"] for m in measures], counts
+            )
             metrics |= self.criterion.summarize(measures)
             metrics |= with_interval("top1", [m["top1"] for m in measures])
         stride = int(measures[0].get("stride", length))
-        protocol = {"context": length, "stride": stride, "tokens": int(counts.sum())}
+        protocol = {"context": length, "stride": stride, "tokens": int(sum(counts))}
         # Without the token the cell is blank, so that it agrees with results that have no column.
         return metrics | {"unit": "token"} | protocol | ({"bos": True} if stride < length else {})
 
@@ -234,7 +232,3 @@ def _padded(tokens: np.ndarray, length: int) -> np.ndarray:
 
 def _beginning(sample: Sample) -> Beginning:
     return sample.beginning if isinstance(sample, Window) else ()
-
-
-def _exp_of_ratio(mean: np.ndarray) -> np.ndarray:
-    return np.exp(np.minimum(mean[..., 0] / mean[..., 1], 700.0))

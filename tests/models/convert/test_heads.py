@@ -71,7 +71,7 @@ def with_pooling(folder):
 
 
 def test_a_task_asks_for_the_encoder_but_neither_the_data_nor_the_cache_does(cli, tmp_path):
-    folder = saved_as("ViTForMaskedImageModeling", save_vision(tmp_path / "vit", "vit", **VIT))
+    folder = with_weights(save_vision(tmp_path / "vit", "vit", **VIT), "decoder.weight")
     refused(folder, "decoder")
     with recorded_warnings() as warnings, pytest.warns(quantlab.QuantlabWarning):
         open_model(str(folder), task="image")
@@ -85,7 +85,7 @@ def test_a_task_asks_for_the_encoder_but_neither_the_data_nor_the_cache_does(cli
     recipe = write_recipe(tmp_path / "my.yaml", model=folder, evaluate={"data": photos})
     for command in (["run", recipe, "--out", tmp_path / "run"], ["eval", folder, "--data", photos]):
         status, _, errors = cli(*command)
-        assert (status, "ViTForMaskedImageModeling" in errors) == (2, True)
+        assert (status, "would lack: decoder" in errors) == (2, True)
 
 
 @pytest.mark.usefixtures("checks_only")
@@ -94,7 +94,8 @@ class TestEachConverter:
         def copy(name):
             return shutil.copytree(llama, tmp_path / name)
 
-        refused(saved_as("LlamaForSequenceClassification", copy("reward")), "score")
+        reward = saved_as("LlamaForSequenceClassification", copy("reward"))
+        assert (lacks(reward), lacks(reward, task="causal-lm")) == ([], ["score"])
         refused(with_weights(copy("value"), "v_head.summary.weight"), "v_head")
         refused(with_weights(copy("bare"), "projection"), "projection")
         leftovers = "model.layers.0.self_attn.masked_bias", "model.layers.2.mlp.up_proj.weight"
@@ -102,7 +103,8 @@ class TestEachConverter:
 
         config = copy("class") / "config.json"
         config.write_text(config.read_text().replace("ForCausalLM", "ForTokenClassification"))
-        refused(config.parent, "ForTokenClassification")
+        with pytest.raises(InputError, match="has no weight 'score"):
+            open_model(str(config.parent))
 
     def test_a_tower_that_is_loaded_and_never_run(self, tmp_path):
         text = SIZES | {"vocab_size": 64, "num_key_value_heads": 2, "head_dim": 24}
@@ -118,8 +120,13 @@ class TestEachConverter:
         save_vision(tmp_path, "clip", text_config=SIZES | {"vocab_size": 64}, vision_config=VIT)
         parts = lacks(tmp_path, task="image", is_task_implied=True)
         assert parts == ["text_model", "text_projection"]
-        with pytest.raises(InputError, match=r"CLIPModel.*set `task`"):
-            open_model(str(tmp_path))
+        assert lacks(tmp_path) == []
+        assert lacks(tmp_path, task="embedding") == ["vision_model", "visual_projection"]
+
+    def test_images_alone_take_no_head_off(self, tmp_path):
+        folder = saved_as("ViTForMaskedImageModeling", save_vision(tmp_path, "vit", **VIT))
+        assert lacks(folder, task="image", is_task_implied=True) == []
+        assert lacks(folder, task="image") == ["decoder"]
 
     @pytest.mark.parametrize(
         ("kind", "name"),
@@ -140,4 +147,4 @@ class TestEachConverter:
         assert lacks(with_weights(save_ctc(ctc), "project_q.weight")) == []
         refused(with_weights(ctc, "phoneme_head.weight"), "phoneme_head")
         whisper = save_whisper(tmp_path / "whisper")
-        refused(saved_as("WhisperForAudioClassification", whisper), "classifier")
+        assert lacks(saved_as("WhisperForAudioClassification", whisper)) == []
