@@ -9,7 +9,7 @@ from quantlab.support.pages import prefer_huge_pages
 if TYPE_CHECKING:
     from quantlab.fitting.methods.interface import Layer
     from quantlab.models.convert.torch_model import convert_module
-    from quantlab.runs.api import run
+    from quantlab.runs.api import evaluate, inspect, quantize, run
     from quantlab.runs.language import harness_model
     from quantlab.runtime.model import load
 
@@ -18,8 +18,11 @@ __all__ = [
     "Layer",
     "QuantlabWarning",
     "convert_module",
+    "evaluate",
     "harness_model",
+    "inspect",
     "load",
+    "quantize",
     "run",
 ]
 
@@ -27,12 +30,20 @@ __all__ = [
 _LAZY = {
     "Layer": "quantlab.fitting.methods.interface",
     "convert_module": "quantlab.models.convert.torch_model",
+    "evaluate": "quantlab.runs.api",
     "harness_model": "quantlab.runs.language",
+    "inspect": "quantlab.runs.api",
     "load": "quantlab.runtime.model",
+    "quantize": "quantlab.runs.api",
     "run": "quantlab.runs.api",
 }
 
 prefer_huge_pages()
+
+
+def __dir__() -> list[str]:
+    """So that a notebook completes the names that are not imported yet."""
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

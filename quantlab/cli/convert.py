@@ -15,7 +15,7 @@ from quantlab.cli.options import (
     any_case,
     not_empty,
 )
-from quantlab.cli.output import checked_output, open_for_writing, runtime_files
+from quantlab.runs.destination import checked_output, open_for_writing, runtime_files
 from quantlab.support.errors import InputError, unknown
 from quantlab.support.files import user_path
 from quantlab.support.memory import limited_to

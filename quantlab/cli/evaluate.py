@@ -1,18 +1,13 @@
 """`quantlab eval`."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from quantlab.cli import options
 from quantlab.cli.options import any_case, not_empty
-from quantlab.support.errors import InputError, recorded_warnings
-from quantlab.support.memory import limited_to
-from quantlab.support.trust import trusting
+from quantlab.support.errors import InputError
 
 
 def eval_command(
@@ -67,63 +62,31 @@ def eval_command(
     trust_remote_code: options.TrustOption = False,
 ) -> None:
     """Score a package by running it on data, or on tasks of lm-eval."""
-    from quantlab.runs.evaluate import evaluate
-    from quantlab.runs.language import Opening, evaluate_harness
+    from quantlab.runs.evaluation import evaluation
+    from quantlab.runs.language import Opening
     from quantlab.runs.reports.summary import print_summary
-    from quantlab.runs.reports.tables import sample_row, version_columns
-    from quantlab.tasks.data.source import DataSource
-    from quantlab.tasks.language.harness import load_harness
 
-    of_data = {"split": split, "config": config, "column": column, "columns": columns, "rows": rows}
-    of_data |= {"language": language, "prompt": prompt, "streaming": streaming, "no-bos": no_bos}
-    _check_flags(data, harness, fewshot, of_data | {"task": task != "causal-lm" and task})
-    opening = Opening(
-        model, reference, tokenizer, function, precision, device, backend, compute, context
+    reading = {"split": split, "config": config, "column": column and _column(column)}
+    found = evaluation(
+        Opening(
+            model, reference, tokenizer, function, precision, device, backend, compute, context
+        ),
+        data,
+        {**reading, "columns": columns and _columns(columns), "rows": rows, "streaming": streaming},
+        {"language": language, "prompt": prompt},
+        harness=harness,
+        fewshot=fewshot,
+        samples=samples,
+        task=task,
+        no_bos=no_bos,
+        memory=memory,
+        trust_remote_code=trust_remote_code,
     )
-    row: dict[str, Any] = {}
-    scored: list[dict[str, Any]] = []
-    theirs = None
-    with recorded_warnings() as issued, trusting(trust_remote_code), limited_to(memory):
-        tasks = harness and load_harness(_tasks(harness), None if data else samples, fewshot)
-        if data is not None:
-            fields, chosen = _columns(columns) if columns else None, column and _column(column)
-            row = evaluate(
-                source=DataSource(
-                    data, split, config, chosen, streaming, rows, fields, bos=not no_bos
-                ),
-                samples=samples,
-                task=task,
-                language=language,
-                prompt=prompt,
-                report=lambda _, *rest: scored.append(sample_row(Path(model).name, *rest)),
-                **asdict(opening),
-            )
-        if tasks:
-            ours, theirs = evaluate_harness(opening, tasks)
-            row = row | ours | row
     if as_json:
-        row |= {"reference": theirs} if theirs else {}
-        print(json.dumps(row | version_columns() | {"warnings": issued}, allow_nan=False))
+        print(found.to_json())
     else:
-        beside = [{"variant": "the reference"} | theirs] if theirs else []
-        print_summary([{"variant": Path(model).name} | row, *beside], scored)
-
-
-def _check_flags(
-    data: str | None, harness: str | None, fewshot: int | None, of_data: Mapping[str, object]
-) -> None:
-    if data is None and harness is None:
-        raise InputError("give --data to score on, or tasks of lm-eval as --harness.")
-    if harness is None and fewshot is not None:
-        raise InputError("--fewshot is for --harness; remove it, or give that too.")
-    if harness is not None and not all(_tasks(harness)):
-        raise InputError("--harness has an empty name; write TASK[,TASK].")
-    if data is None and (given := [flag for flag, value in of_data.items() if value]):
-        raise InputError(f"--{given[0]} is for --data; remove it, or give that too.")
-
-
-def _tasks(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+        beside = [{"variant": "the reference"} | found.reference] if found.reference else []
+        print_summary([{"variant": Path(model).name} | found.row, *beside], found.samples)
 
 
 def _column(text: str) -> str | int:

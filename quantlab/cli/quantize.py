@@ -1,7 +1,6 @@
 """`quantlab quantize`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -15,17 +14,8 @@ from quantlab.cli.options import (
     any_case,
     not_empty,
 )
-from quantlab.cli.output import open_for_writing, runtime_files
 from quantlab.support.amounts import size_text
-from quantlab.support.errors import InputError, unknown, warn
 from quantlab.support.filenames import RECIPE, REPORT
-from quantlab.support.files import user_path
-from quantlab.support.memory import limited_to
-from quantlab.support.trust import trusting
-
-if TYPE_CHECKING:
-    from quantlab.mil.package import Package
-    from quantlab.runs.oneshot import Request
 
 
 def _text(help: str, metavar: str | None = None, callback: Any = not_empty) -> Any:
@@ -79,108 +69,37 @@ def quantize_command(
     With --bits or --size, quantlab builds a recipe and runs it in a folder beside the output, which
     keeps that recipe and the report. With --scheme it rounds, and reads no data.
     """
-    from quantlab.models.convert import is_hugging_face
-    from quantlab.runtime.names import COMPUTE_UNITS
-
-    if [bits, size, scheme].count(None) != 2:
-        raise InputError("give one of --bits, --size and --scheme, as in --bits 4.5.")
-    if compute not in (None, *COMPUTE_UNITS):
-        raise unknown("compute unit", compute, COMPUTE_UNITS)
-    if layout is not None and not is_hugging_face(model):
-        raise InputError(f"{model} is not a Hugging Face model, so --layout cannot apply.")
-    shared: dict[str, Any] = {"compute": compute, "layout": layout, "os": os, "repair": repair}
-    shared |= {"protect": protect, "unsigned_codes": unsigned_codes}
-    for_a_run: dict[str, Any] = {"data": data, "tokenizer": tokenizer, "effort": effort}
-    given = {name: value for name, value in for_a_run.items() if value is not None}
-    with trusting(trust_remote_code), limited_to(memory):
-        if scheme is None:
-            from quantlab.runs.oneshot import Request
-
-            given |= {"memory": memory, "trust_remote_code": trust_remote_code}
-            _to_a_size(Request(model, bits, size, **shared, **given), out, force)
-        elif given:
-            raise InputError(f"--{min(given)} applies only with --bits or --size; remove it.")
-        else:
-            _round(model, scheme, out, force, **shared)
-
-
-def _to_a_size(request: "Request", out: Path, force: bool) -> None:
-    from quantlab.mil.parts import read_model
-    from quantlab.mil.write import write_package
-    from quantlab.runs import oneshot
-    from quantlab.runs.model import conversion_options
+    from quantlab.runs.quantizing import quantize
     from quantlab.runs.reports.summary import print_summary
 
-    options, folder = (
-        conversion_options(oneshot.outline(request).recipe),
-        oneshot.run_folder(user_path(out)),
+    made = quantize(
+        model,
+        out,
+        bits=bits,
+        size=size,
+        scheme=scheme,
+        compute=compute,
+        data=data,
+        tokenizer=tokenizer,
+        layout=layout,
+        effort=effort,
+        memory=memory,
+        os=os,
+        repair=repair,
+        protect=protect,
+        unsigned_codes=unsigned_codes,
+        force=force,
+        trust_remote_code=trust_remote_code,
     )
-    source, out = open_for_writing(request.model, out, force, **options)
-    with runtime_files(source, out) as metadata:
-        result = oneshot.run_request(request, folder, force)
-        written = write_package(read_model(result.package), out, metadata=metadata)
-    files = (file for part in written.parts.values() for file in part.path.rglob("*"))
-    size = sum(file.stat().st_size for file in files if file.is_file())
-    if request.size and size > oneshot.parse_size(request.size):
-        warn(f"the weights fit in {request.size}, but with its program the package does not.")
-    rows = [row for row in result.rows.values() if row["variant"] in ("float", "quantized")]
-    print_summary(rows, result.samples)
-    print(f"Wrote {out}, of {size_text(size)}, for iOS {written.os}")
-    print(f"The report is {folder / REPORT}")
-    print(f"The recipe is {folder / RECIPE}; edit a copy, and give that to `quantlab run`")
+    if (repairs := made.repairs) is not None:
+        from quantlab.mil.repair import summary
 
-
-def _round(
-    model: str,
-    scheme: str,
-    out: Path,
-    force: bool,
-    *,
-    compute: str | None,
-    layout: str | None,
-    os: str | None,
-    repair: bool,
-    protect: bool,
-    unsigned_codes: bool,
-) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from quantlab.mil.provenance import quantize_metadata
-    from quantlab.mil.versions import parse_os
-    from quantlab.runs.reports.summary import print_summary
-    from quantlab.runs.reports.tables import size_columns
-    from quantlab.weights.plan import warn_of_surprises
-    from quantlab.weights.prepare import prepare
-    from quantlab.weights.schemes import parse_scheme
-    from quantlab.weights.write import write_plan
-
-    parsed, target = parse_scheme(scheme), None if os is None else parse_os(os)
-    source, out = open_for_writing(model, out, force, os=target, layout=layout)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: source.digest)  # For the provenance. Hashing can use another core.
-        prepared = prepare(_repaired(source) if repair else source, [parsed], [], target, protect)
-    plan = prepared.uniform(parsed)
-    warn_of_surprises(plan, compute)
-    options: dict[str, object] = {"scheme": parsed.name}
-    options |= ({} if protect else {"protect": False}) | (
-        {"unsigned_codes": True} if unsigned_codes else {}
-    )
-    metadata = quantize_metadata(source, model, prepared.package.os, repair, options)
-    with runtime_files(source, out) as more:
-        written = write_plan(
-            prepared.package, plan, out, metadata=metadata | more, unsigned_codes=unsigned_codes
-        )
-    packages = {"float": source, "quantized": written}
-    count = prepared.survey.weight_count
-    print_summary([{"variant": name} | size_columns(p, count) for name, p in packages.items()])
-    print(f"Wrote {out} for iOS {prepared.package.os}")
-
-
-def _repaired(source: "Package") -> "Package":
-    from quantlab.mil.repair import repair, summary
-    from quantlab.runs.repair_check import check_repair
-
-    repaired, repairs = repair(source)
-    check_repair(source, repaired)
-    print(summary(repairs) + (":" if repairs else "."), *(r.sentence for r in repairs), sep="\n  ")
-    return repaired
+        sentences = (each.sentence for each in repairs)
+        print(summary(repairs) + (":" if repairs else "."), *sentences, sep="\n  ")
+    print_summary(made.rows, made.samples)
+    if made.folder is None:
+        print(f"Wrote {made.out} for iOS {made.package.os}")
+        return
+    print(f"Wrote {made.out}, of {size_text(made.size)}, for iOS {made.package.os}")
+    print(f"The report is {made.folder / REPORT}")
+    print(f"The recipe is {made.folder / RECIPE}; edit a copy, and give that to `quantlab run`")

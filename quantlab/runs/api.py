@@ -1,7 +1,9 @@
 """The commands as Python functions. Each imports what it needs when it runs, as a command does."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +49,165 @@ def run(
     with _job(progress):
         keys = with_samples(recipe) if isinstance(recipe, Mapping) else recipe
         return run_sweep(load_sweep(keys, with_samples(overrides or {}, True), methods), out, force)
+
+
+def quantize(
+    model: str | Path,
+    out: str | Path,
+    *,
+    scheme: str | None = None,
+    bits: float | None = None,
+    size: str | None = None,
+    compute: str | None = None,
+    data: Any = None,
+    tokenizer: str | Path | None = None,
+    layout: str | None = None,
+    effort: str | None = None,
+    memory: str | None = None,
+    os: str | None = None,
+    repair: bool = False,
+    protect: bool = True,
+    unsigned_codes: bool = False,
+    force: bool = False,
+    trust_remote_code: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write a package in one `scheme`, or the best of so many `bits` or of a `size`, to `out`.
+
+    The keywords are the flags of `quantlab quantize`, and `data` may also be a list of samples or
+    a `datasets.Dataset`. Returns the path that was written.
+    """
+    from quantlab.runs import quantizing
+
+    if bits is not None and (isinstance(bits, bool) or not isinstance(bits, Real)):
+        raise InputError(f"`bits` is {bits!r}; give the bits per weight, such as 4.5.")
+    with _job(progress):
+        return quantizing.quantize(
+            _place(model, "model"),
+            Path(_place(out, "out")),
+            bits=None if bits is None else float(bits),
+            data=_data(data),
+            tokenizer=None if tokenizer is None else _place(tokenizer, "tokenizer"),
+            repair=repair,
+            protect=protect,
+            unsigned_codes=unsigned_codes,
+            force=force,
+            trust_remote_code=trust_remote_code,
+            **_texts(scheme=scheme, size=size, memory=memory, os=os),
+            **_names(compute=compute, layout=layout, effort=effort),
+        ).out
+
+
+def evaluate(
+    model: str | Path,
+    data: Any = None,
+    *,
+    reference: str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    samples: int | None = None,
+    context: int | None = None,
+    no_bos: bool = False,
+    harness: str | Path | Sequence[str | Path] | None = None,
+    fewshot: int | None = None,
+    task: str | None = None,
+    function: str | None = None,
+    language: str | None = None,
+    prompt: str | None = None,
+    split: str | None = None,
+    config: str | None = None,
+    column: str | int | None = None,
+    columns: Mapping[str, str | int] | None = None,
+    rows: int | None = None,
+    streaming: bool = False,
+    precision: str = "fp32",
+    device: str = "auto",
+    backend: str = "torch",
+    compute: str | None = None,
+    memory: str | None = None,
+    trust_remote_code: bool = False,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Score a model, and return the dictionary that `quantlab eval --json` prints.
+
+    The keywords are that command's flags, and `data` may also be a list of samples or a
+    `datasets.Dataset`.
+    """
+    from quantlab.runs.evaluation import evaluation
+    from quantlab.runs.language import Opening
+
+    if not isinstance(columns, Mapping | None):
+        raise InputError('give `columns` as a dictionary, as in {"text": "sentence"}.')
+    opening = Opening(
+        _place(model, "model"),
+        None if reference is None else _place(reference, "reference"),
+        None if tokenizer is None else _place(tokenizer, "tokenizer"),
+        function,
+        context=_count(context, "context", 2),
+        **_names(precision=precision, device=device, backend=backend, compute=compute),
+    )
+    reading = {"split": split, "config": config, "column": column, "columns": columns}
+    tasks = [harness] if isinstance(harness, PathLike) else harness
+    with _job(progress):
+        found = evaluation(
+            opening,
+            _data(data),
+            {**reading, "rows": _count(rows, "rows", 1), "streaming": streaming},
+            {"language": language, "prompt": prompt},
+            harness=tasks if isinstance(tasks, str | None) else list(map(str, tasks)),
+            fewshot=_count(fewshot, "fewshot", 0),
+            samples=_count(samples, "samples", 1),
+            no_bos=no_bos,
+            memory=memory,
+            trust_remote_code=trust_remote_code,
+            **_names(task=task),
+        )
+    return json.loads(found.to_json())
+
+
+def inspect(model: str | Path) -> dict[str, Any]:
+    """Describe a package or a dump, as the dictionary that `quantlab inspect --json` prints."""
+    from quantlab.models.inspect import inspect_model
+
+    with _job(progress=False):
+        report = inspect_model(_place(model, "model"))
+    return json.loads(json.dumps(report.to_json(), allow_nan=False))
+
+
+def _place(value: object, keyword: str) -> str:
+    """An empty path would mean the working folder."""
+    if not isinstance(value, str | PathLike):
+        hint = " `quantlab.convert_module` converts a torch module." * hasattr(value, "forward")
+        raise InputError(
+            f"`{keyword}` is of the type {type(value).__name__}; give a path or a name.{hint}"
+        )
+    if not str(value).strip():
+        raise InputError(f"`{keyword}` is empty; give a path or a name.")
+    return str(value)
+
+
+def _data(data: Any) -> str | None:
+    if isinstance(data, str | None):
+        return None if data is None else _place(data, "data")
+    from quantlab.runs.recipe.python_data import as_data
+
+    return as_data(data)
+
+
+def _count(value: int | None, keyword: str, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise InputError(f"`{keyword}` is {value!r}; give a whole number, from {least} up.")
+    return int(value)
+
+
+def _texts(**values: object) -> dict[str, Any]:
+    """As a command gets them, so that a wrong one has the same error."""
+    return {key: None if value is None else str(value) for key, value in values.items()}
+
+
+def _names(**values: object) -> dict[str, Any]:
+    return {key: text and text.strip().lower() for key, text in _texts(**values).items()}
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from quantlab.runs.plans import choose_plans
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.record import RunRecord
 from quantlab.runs.repair_check import check_repair
+from quantlab.runs.reports.notebook import as_html, as_text
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.scoring import score_packages
 from quantlab.runs.search import run_search
@@ -34,7 +35,7 @@ from quantlab.support.errors import recorded_warnings, warn, writing
 from quantlab.support.files import scratch_folder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """`rows` are those of `results.csv`, by variant, and `samples` those of `samples.csv`.
 
@@ -47,6 +48,12 @@ class Result:
     rows: Mapping[str, Mapping[str, Any]]
     warnings: tuple[str, ...]
     samples: Sequence[Mapping[str, Any]] = ()
+
+    def __repr__(self) -> str:
+        return as_text(list(self.rows.values()), self.warnings, self.folder)
+
+    def _repr_html_(self) -> str:
+        return as_html(list(self.rows.values()), self.warnings, self.folder)
 
 
 def run_recipe(file: RecipeFile, out: Path, force: bool, notes: Sequence[str] = ()) -> Result:

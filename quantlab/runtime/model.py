@@ -1,6 +1,7 @@
 """A package loaded for running: NumPy in and out, like coremltools' `MLModel`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from quantlab.mil.read import read_package
 from quantlab.mil.values import ValueType
 from quantlab.runtime.executor import Executor, Watchers, Weights
 from quantlab.runtime.features import Feature, Shapes, read_feature
+from quantlab.runtime.intermediates import also_returning, check_names, named_values
 from quantlab.runtime.state import State
 from quantlab.runtime.tensors import keep_freed_memory, pick_device, to_tensor
 from quantlab.support.errors import InputError, nearest, unknown, warn
@@ -66,10 +68,16 @@ class Model:
         self.inputs = {name: feature.type for name, feature in self.input_features.items()}
         self.outputs = {name: feature.type for name, feature in self.output_features.items()}
         self._origin = package.path.resolve()
+        self._returning: dict[tuple[str, ...], list[Executor]] = {}
 
     @property
     def backend(self) -> str:
         return f"quantlab-torch-{self.device.type}"
+
+    @cached_property
+    def values(self) -> dict[str, ValueType]:
+        """The type of each value that `predict` can return, in the order that they are made."""
+        return named_values([executor.function for executor in self.executors]) | self.outputs
 
     def with_function(self, function: str) -> "Model":
         return Model(self.package, function, self.precision, self.device.type)
@@ -109,22 +117,47 @@ class Model:
             known |= executor.start(known, weights, watchers).finish()
         return {name: known[name] for name in self.outputs}
 
-    def predict(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, Any]:
-        """Run on arrays or PIL images. If it fails, the state is left as it was."""
+    def predict(
+        self,
+        inputs: Mapping[str, Any],
+        state: State | None = None,
+        *,
+        outputs: str | Iterable[str] | None = None,
+    ) -> dict[str, Any]:
+        """Run on arrays or PIL images. If it fails, the state is left as it was.
+
+        `outputs` names any of `values` to return, in place of the model's own outputs.
+        """
         values = self.prepare(inputs, state)
         # A tensor made in inference mode would linger in the state, and bar gradients later.
         mode = torch.no_grad() if self.states else torch.inference_mode()
         with mode, (state or self.make_state()).restored_on_failure():
-            outputs = self.forward(values)
+            if outputs is not None:
+                return self._named(values, [outputs] if isinstance(outputs, str) else outputs)
             return {
                 name: self.output_features[name].present(value, copy=not self._is_unshared(name))
-                for name, value in outputs.items()
+                for name, value in self.forward(values).items()
             }
 
     def release_constants(self) -> None:
         """Free the decoded constants. Any that is needed again is decoded again."""
         for executor in self.executors:
             executor.release_constants()
+
+    def _named(self, values: Mapping[str, Any], asked: Iterable[str]) -> dict[str, Any]:
+        """The whole model runs, so a state moves on as it does in any other call."""
+        if self.runs_whole:
+            raise InputError("Core ML returns only a model's outputs; remove `outputs`.")
+        names = tuple(dict.fromkeys(asked))
+        check_names(names, self.values, [executor.function for executor in self.executors])
+        if names not in self._returning:
+            inner = [name for name in names if name not in self.outputs]
+            self._returning = {names: [also_returning(each, inner) for each in self.executors]}
+        known = dict(values)
+        for executor in self._returning[names]:
+            known |= executor.start(known).finish()
+        features = {name: read_feature(name, self.values[name], []) for name in names}
+        return {n: self.output_features.get(n, features[n]).present(known[n]) for n in names}
 
     def _is_unshared(self, output: str) -> bool:
         """Whether an output is a new tensor that nothing else reads, as logits are."""

@@ -1,6 +1,7 @@
 """Progress on standard error: bars on a terminal, and elsewhere a line a minute and one at the end.
 
-Nothing is shown unless the caller has entered `shown()`, as the command line does.
+Nothing is shown unless the caller has entered `shown()`, as the command line does, and a
+function that is given `progress=True`. A notebook has bars if it has ipywidgets, which draws them.
 """
 
 import math
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
 from quantlab.support.amounts import duration
@@ -36,6 +38,7 @@ def shown() -> Iterator[None]:
 
     # Bound to the stream itself, so that the bars go on while a library's output is silenced.
     console = Console(file=sys.stderr, highlight=False, markup=False, soft_wrap=True)
+    has_bars = console.is_terminal or (console.is_jupyter and bool(find_spec("ipywidgets")))
     display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -46,15 +49,15 @@ def shown() -> Iterator[None]:
         transient=True,
         speed_estimate_period=math.inf,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=not has_bars,
     )
     token = _display.set(display)
-    if console.is_terminal:
+    if has_bars:
         display.start()
     try:
         yield
     finally:
-        if console.is_terminal:
+        if has_bars:
             display.stop()
         _display.reset(token)
 

@@ -15,36 +15,61 @@ from quantlab.tasks.metrics import CHANGE, SCORE
 _WORST = 3
 _QUOTED = 160
 
+Grid = list[list[str]]
+"""A table's heading, and then its lines."""
 
-def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
+
+def summary_grid(rows: Sequence[Cells]) -> Grid:
     """A column per variant and a line per figure, with its interval below it."""
     sets, variants = grouped(rows, "set"), grouped(rows, "variant")
     sizes = [own[0] for own in variants.values()]
-    table = Table("", *variants, box=box.SIMPLE_HEAD)
-    table.add_row("megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in sizes))
-    table.add_row("bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in sizes))
+    grid = [
+        ["", *variants],
+        ["megabytes", *(f"{row['weight_bytes'] / 1e6:.2f}" for row in sizes)],
+        ["bits/weight", *(_figure(row, "bits_per_weight", ".3f") for row in sizes)],
+    ]
     for set_name, own in sets.items():
         for label, name, style in _figures(own):
             label = f"{set_name}: {label}" if set_name else label
-            table.add_row(label, *(_figure(row, name, style) for row in own))
+            grid.append([label, *(_figure(row, name, style) for row in own)])
     if len(sets) > 1 and (common := common_metric(rows)):
         style = metric_of(common).terminal_style or metric_of(common).style
         means = (mean_and_worst(own, common)[0] for own in variants.values())
-        table.add_row(f"mean {common}", *(f"{mean:{style}}" for mean in means))
+        grid.append([f"mean {common}", *(f"{mean:{style}}" for mean in means)])
     for column, (task, metric) in harness_scores(sizes).items():
-        table.add_row(f"{task}: {metric}", *(" ".join(with_error(row, column)) for row in sizes))
-    console = _console(200)
-    console.print(table)
+        grid.append([f"{task}: {metric}", *(" ".join(with_error(row, column)) for row in sizes)])
+    return grid
+
+
+def summary_notes(rows: Sequence[Cells]) -> Iterator[str]:
     if "samples" in (first := rows[0]):
-        scored = ", ".join(
-            f"{own[0]['samples']} sample(s) of {own[0]['data']}" for own in sets.values()
-        )
+        firsts = (own[0] for own in grouped(rows, "set").values())
+        scored = ", ".join(f"{row['samples']} sample(s) of {row['data']}" for row in firsts)
         intervals = "; brackets hold 95% intervals" * any(row.get("samples", 0) > 1 for row in rows)
-        console.print(
-            f"Scored on {scored} in {first['precision']} by {first['backend']}{intervals}."
-        )
-    if harness_scores(sizes):
-        console.print("The figures after ± are lm-eval's standard errors.")
+        yield f"Scored on {scored} in {first['precision']} by {first['backend']}{intervals}."
+    if harness_scores(rows):
+        yield "The figures after ± are lm-eval's standard errors."
+
+
+def as_table(grid: Grid) -> Table:
+    heading, *lines = ([printable(cell) for cell in line] for line in grid)
+    table = Table(*heading, box=box.SIMPLE_HEAD)
+    table.columns[0].overflow = "fold"
+    for line in lines:
+        table.add_row(*line)
+    return table
+
+
+def printable(text: str) -> str:
+    """Without the characters that would command a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def print_summary(rows: Sequence[Cells], samples: Sequence[Cells] = ()) -> None:
+    console = _console(200)
+    console.print(as_table(summary_grid(rows)))
+    for note in summary_notes(rows):
+        console.print(printable(note))
     shown = next((row for row in rows if row["variant"] == "quantized"), rows[-1])["variant"]
     if lines := _worst([s for s in samples if s["variant"] == shown and "transcript" in s]):
         console.print("\n".join(lines))
@@ -67,22 +92,27 @@ def _figures(rows: Sequence[Cells]) -> Iterator[tuple[str, str, str]]:
         yield "loss - winner's", name, "+.2g"
 
 
-def print_sweep(rows: Sequence[Cells]) -> None:
+def sweep_grid(rows: Sequence[Cells]) -> Grid:
     """A line for each cell's package. Intervals and the other variants are in `results.csv`."""
     written = [row for row in rows if row["variant"] == "quantized"]
     metrics = {name: metric_of(name).style for name in present(written)[:2]}
-    table = Table("", "megabytes", "bits/weight", *metrics, box=box.SIMPLE_HEAD)
-    table.columns[0].overflow = "fold"
-    styles = {"bits_per_weight": ".3f"} | metrics
+    grid, styles = (
+        [["", "megabytes", "bits/weight", *metrics]],
+        {"bits_per_weight": ".3f"} | metrics,
+    )
     for row in written:
         figures = (figure(number(row, name), style) for name, style in styles.items())
         label = f"{row['run']} on {row['set']}" if row.get("set") else row["run"]
-        table.add_row(label, f"{row['weight_bytes'] / 1e6:.2f}", *figures)
-    _console(300).print(table)
+        grid.append([label, f"{row['weight_bytes'] / 1e6:.2f}", *figures])
+    return grid
+
+
+def print_sweep(rows: Sequence[Cells]) -> None:
+    _console(300).print(as_table(sweep_grid(rows)))
 
 
 def _console(piped_width: int) -> Console:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = piped_width
     return console
