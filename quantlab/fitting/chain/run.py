@@ -16,7 +16,7 @@ from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
-from quantlab.fitting.chain.steps import ROUNDING, Step
+from quantlab.fitting.chain.steps import ROUNDING, Step, candidate_step
 from quantlab.fitting.statistics.matrices import decoded_weight, kept_codes
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.vectors import find_vectors
@@ -37,6 +37,10 @@ _VERSION = 4
 """Part of the cache key: raise it when the same steps would give another state."""
 
 _VALIDATION_SHARE = 16
+
+_RESCALING_ALLOWANCE = 2.0
+"""Channels are rescaled for the codes that `gptq` will choose, which plain rounding says little
+about. So where `gptq` follows, the step is undone only if it raises the loss by this factor."""
 
 
 @dataclass(frozen=True)
@@ -98,13 +102,16 @@ def fit_plan(
         checker = scorer if validation_samples.samples else None
         network = partial(SiteNetwork, calibration, formats, vectors, checker)
         for step in (ROUNDING, *(step for step in steps if step != ROUNDING)):
-            key = fingerprint(key, step.identity) if key and step.identity else None
-            take = partial(_take, calibration, step, network, state)
+            is_refitted = step.kind == "rescales" and candidate_step(steps).needs_data
+            allowance = _RESCALING_ALLOWANCE if is_refitted else 1.0
+            key = fingerprint(key, step.identity, allowance) if key and step.identity else None
+            take = partial(_take, calibration, step, network, state, allowance)
             if key is None:
                 state = take(SavedWork(None))
             else:
                 with reading(cached(f"steps/{key}.npz", partial(_save, take, key))) as entry:
                     state = load_state(entry, schemes, vectors)
+        state = _or_rounding(state)
         if candidates and checker:
             state = _or_candidates(candidates, schemes, network, state)
     for index, record in enumerate(state.records):
@@ -128,9 +135,10 @@ def _take(
     step: Step,
     network_of: Callable[[ChainState, SavedWork], SiteNetwork],
     before: ChainState,
+    allowance: float,
     saved: SavedWork,
 ) -> ChainState:
-    """The state after a step or, if that is worse, the one before it."""
+    """The state after a step or, if that is over `allowance` times as bad, the one before it."""
     records = before.records
     if calibration.needs_profile(step) and all(r.step != "gradients" for r in records):
         records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
@@ -146,11 +154,19 @@ def _take(
     for site in changed:
         earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
-    kept = _is_kept(loss, before.loss)
+    kept = _is_kept(loss, before.loss and allowance * before.loss)
     record = Record(step.name, loss, kept, *saved.seconds)
     if loss is not None:
         progress.say(f"After {step.name}: validation {calibration.task.objective} {loss:.4g}")
     return replace(network.state if kept else before, records=(*records, record))
+
+
+def _or_rounding(state: ChainState) -> ChainState:
+    """Plain rounding, if a step was allowed to raise the loss and none made up for it."""
+    plain, *later = state.records
+    if _is_kept(state.loss, plain.loss):
+        return state
+    return ChainState(records=(plain, *(replace(r, kept=r.step == "gradients") for r in later)))
 
 
 def _or_candidates(

@@ -246,3 +246,22 @@ def test_sensitivity_is_estimated_on_samples_that_no_candidate_was_fitted_on(run
     run("gptq", search={"budget": {"bits_per_weight": 5.6}, "trials": 1, "samples": 3}, seed=8)
     assert len(seen) == 3
     assert {sample.digest for sample in seen}.isdisjoint(sample.digest for sample in fitted)
+
+
+@pytest.mark.parametrize(
+    ("losses", "kept"),
+    [([1, 1.5, 0.5], "awq gptq"), ([1, 2.5, 0.5], "gptq"), ([1, 1.5, 1.2], ""), ([1, 1.5], "")],
+)
+def test_awq_may_raise_the_loss_of_rounding_where_gptq_makes_up_for_it(
+    run, texts, monkeypatch, tmp_path, losses, kept
+):
+    monkeypatch.setenv("QUANTLAB_CACHE", str(tmp_path / "cache"))
+    method, given = ["awq", "gptq"][: len(losses) - 1], iter(losses)
+    monkeypatch.setattr(SiteNetwork, "validation_loss", lambda _: next(given))
+    few = {"calibration": {"data": texts / "calibration.txt", "samples": 4}, "evaluate": None}
+    result = run(method, **few)
+    steps = read_csv(result.folder / "steps.csv", "step")
+    assert [name for name in method if steps[name]["kept"] == "True"] == kept.split()
+    plain = run("rtn", calibration=None, evaluate=None)
+    is_plain = weight_file(result.folder).read_bytes() == weight_file(plain.folder).read_bytes()
+    assert is_plain == (not kept)
