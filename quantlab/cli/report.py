@@ -38,7 +38,7 @@ def report_command(
     from quantlab.runs.reports.page import write_page
     from quantlab.runs.reports.reading import read_results
     from quantlab.runs.reports.report import report_page
-    from quantlab.runs.reports.tables import write_csv
+    from quantlab.runs.reports.tables import write_results_csv
 
     found = {folder.resolve(): folder for name in given for folder in _runs_at(name)}
     folders = list(found.values())
@@ -63,7 +63,7 @@ def report_command(
         if len(folders) == 1
         else comparison.comparison_page("Comparison of runs", rows, list(dict.fromkeys(keys)))
     )
-    write_csv(table, rows)
+    write_results_csv(table, rows)
     write_page(page, html)
     for sentence in comparison.mismatches(rows):
         warn(sentence[0].lower() + sentence[1:])

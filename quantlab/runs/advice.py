@@ -5,16 +5,11 @@ from collections.abc import Iterator
 from quantlab.models.inspect.neural_engine import neural_engine_findings
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.recipe.schema import Recipe
-from quantlab.runs.reports.metrics import METRICS, Cells, change, number
+from quantlab.runs.reports.judging import faults
+from quantlab.runs.reports.metrics import Cells
 from quantlab.support.errors import warn
 from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes.targets import why_unsuited
-
-POOR = {"kl": 0.2, "top1": 0.9, "cosine": 0.98, "recall": 0.8, "sqnr_db": 15}
-"""Past these, a package is called poor. They are rules of thumb, with no use in view."""
-
-POOR_CHANGE = {"perplexity": 15, "wer": 2, "accuracy": 2, "spearman": 0.02}
-"""The same for a paired change, in the report's units. It counts only if it is measurable."""
 
 
 def warn_of_target(experiment: Experiment) -> None:
@@ -32,31 +27,12 @@ def why_plan_unsuited(plan: Plan, compute: str | None) -> str | None:
 
 
 def warn_if_poor(row: Cells, recipe: Recipe | None = None) -> None:
-    if faults := list(_faults(row)):
+    if found := list(faults(row)):
         remedies = (
             "; or ".join(_remedies(recipe)) if recipe else "more bits, or a calibrated method"
         )
         where = f" on {row['set']}" if row.get("set") else ""
-        warn(f"the result{where} is poor: {', and '.join(faults[:2])}. Try {remedies}.")
-
-
-def _faults(row: Cells) -> Iterator[str]:
-    for name, most in POOR_CHANGE.items():
-        metric, (value, ends) = METRICS[name], change(name, row) or (0, None)
-        sign = 1 if metric.is_loss else -1
-        if sign * value > most and all(sign * end > 0 for end in ends or ()):
-            steps = f" {metric.steps}" if metric.steps.isalpha() else metric.steps
-            yield f"{metric.label} is {abs(value):.3g}{steps} worse than the float model's"
-    for name, bound in POOR.items():
-        metric, found = METRICS[name], number(row, name)
-        # Text often has several likely next tokens, so good language models differ in their first.
-        if found is None or (name == "top1" and "perplexity" in row):
-            continue
-        if found > bound if metric.is_loss else found < bound:
-            yield (
-                f"{metric.label} against the float model is {found:{metric.style}}"
-                f"{' ' * bool(metric.unit)}{metric.unit}, where {bound:{metric.style}} is fair"
-            )
+        warn(f"the result{where} is poor: {', and '.join(found[:2])}. Try {remedies}.")
 
 
 def _remedies(recipe: Recipe) -> Iterator[str]:

@@ -156,7 +156,7 @@ def _resolved(recipe: Recipe, model: FloatModel, data: RunData | None) -> Recipe
     if recipe.search:
         sections["search"]["schemes"] = [scheme.name for scheme in model.schemes]
     update = {key: getattr(recipe, key).model_copy(update=own) for key, own in sections.items()}
-    update |= {"convert": model.convert, "repair": recipe.repairs}
+    update |= {"convert": model.convert, "quantize": model.quantize, "repair": recipe.repairs}
     update["task"] = data.task.name if data else recipe.task
     update["model"] = pinned(recipe.model) if isinstance(recipe.model, str) else recipe.model
     return recipe.model_copy(update=update)

@@ -19,6 +19,7 @@ from quantlab.runs.recipe.first_defaults import ADDED_KEYS
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.record import REMEDY, RunRecord, read_record
 from quantlab.support import filenames
+from quantlab.support.cache import fingerprint
 from quantlab.support.errors import DiskFullError, InputError, warn, writing
 from quantlab.support.filenames import RECIPE, RESULTS, STUDY
 from quantlab.support.files import check_apart, is_same, lies_in, staged
@@ -94,6 +95,7 @@ def check_folder(
 def check_inputs_outside(recipes: Sequence[Recipe], outputs: Sequence[Path]) -> None:
     inputs = {model for recipe in recipes for model in recipe.model_paths}
     inputs |= {source.data for recipe in recipes for source in recipe.sources}
+    inputs |= {plan for recipe in recipes if isinstance(plan := recipe.quantize.plan, str)}
     for given in (Path(name) for name in sorted(inputs) if Path(name).exists()):
         for output in outputs:
             if lies_in(given, output):
@@ -165,7 +167,10 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def what_is_made(recipe: Recipe, digests: Mapping[str, str]) -> dict[str, Any]:
-    settings = _flatten(recipe.model_dump(exclude_none=True))
+    keys = recipe.model_dump(exclude_none=True)
+    if recipe.quantize.plan:
+        keys["quantize"]["plan"] = fingerprint(recipe.quantize.plan)
+    settings = _flatten(keys)
     made = {
         key: value
         for key, value in settings.items()

@@ -10,9 +10,10 @@ from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.mil.repair import Repair, repair
 from quantlab.models.convert import CONVERTERS, check_fusing, is_hugging_face, open_model
+from quantlab.runs.given_plan import with_matched_plan
 from quantlab.runs.goals import make_goal
 from quantlab.runs.recipe import RecipeFile
-from quantlab.runs.recipe.schema import Convert, Recipe
+from quantlab.runs.recipe.schema import Convert, Quantize, Recipe
 from quantlab.search.goal import BudgetError
 from quantlab.search.space import make_space
 from quantlab.support.errors import warn
@@ -25,6 +26,7 @@ from quantlab.weights.schemes.targets import search_schemes
 @dataclass(frozen=True)
 class FloatModel:
     """`source` is the package as it was given, or as the options in `convert` made it.
+    `quantize` is the recipe's section, with any plan spelt out by site.
 
     `repaired` is the same model after `repairs`, and all else is made from it. The free sites of
     `partition` may take `schemes`. `chains` holds the steps of each method, the recipe's own first,
@@ -33,6 +35,7 @@ class FloatModel:
 
     source: Package
     convert: Convert | None
+    quantize: Quantize
     repaired: Package
     repairs: Sequence[Repair]
     partition: SitePartition
@@ -48,6 +51,7 @@ def open_float_model(file: RecipeFile) -> FloatModel:
         check_fusing(bool(convert.fused_attention), source.os)
     file.check_parts(source.parts)
     repaired, repairs = repair(source) if recipe.repairs else (source, [])
+    file = with_matched_plan(file, repaired)
     schemes = _schemes(file, repaired)
     partition = prepare(repaired, schemes, file.rules, os, protect)
     narrowed = (scheme for rule in partition.limits.values() for scheme in rule.schemes)
@@ -57,7 +61,17 @@ def open_float_model(file: RecipeFile) -> FloatModel:
         scheme: prepare(repaired, [scheme], [], os, protect)
         for scheme in (parse_scheme(b.scheme) for b in recipe.baselines if b.scheme)
     }
-    return FloatModel(source, convert, repaired, repairs, partition, schemes, chains, baselines)
+    return FloatModel(
+        source,
+        convert,
+        file.recipe.quantize,
+        repaired,
+        repairs,
+        partition,
+        schemes,
+        chains,
+        baselines,
+    )
 
 
 def conversion_options(recipe: Recipe) -> dict[str, Any]:

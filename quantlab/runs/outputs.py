@@ -148,7 +148,7 @@ def write_results(
         tables.write_csv(out / filenames.SAMPLES, scores.samples)
     if scores.generations:
         tables.write_csv(out / filenames.GENERATIONS, scores.generations)
-    tables.write_csv(out / filenames.RESULTS, list(rows.values()))
+    tables.write_results_csv(out / filenames.RESULTS, list(rows.values()))
     return rows
 
 

@@ -20,6 +20,9 @@ from quantlab.weights.sites.stored import literal_bytes
 Plan = Mapping[Site, Scheme]
 """The scheme asked for each site. A site that is absent stays as it is."""
 
+KEEP = "keep"
+"""In place of a scheme's name, leaves a site as it is stored."""
+
 OVERRIDE = "name them in a rule, or pass --no-protect (`quantize.protect: false`)"
 
 
@@ -28,7 +31,8 @@ class Rule:
     """Gives `scheme` to the sites that have `role` and whose names match the glob `name`.
 
     With no `scheme`, a search chooses for them: among `schemes` if there are any, and the same for
-    all of them if `tie`. `origin` says where the rule was written, for messages.
+    all of them if `tie`. If it `keeps` them, they stay as they are stored. `origin` says where the
+    rule was written, for messages.
     """
 
     scheme: Scheme | None
@@ -37,6 +41,7 @@ class Rule:
     origin: str = "a rule"
     schemes: tuple[Scheme, ...] = ()
     tie: bool = False
+    keeps: bool = False
 
     def matches(self, site: Site) -> bool:
         has_role = self.role is None or self.role in site.roles
@@ -118,6 +123,8 @@ def bytes_besides(package: Package, sites: Sequence[Site]) -> int:
 
 def note(site: Site, plan: Plan) -> str:
     """Why a site does not simply get the scheme that was asked for, if it does not."""
+    if site not in plan and site.is_weight:
+        return "kept as stored: the plan says so"
     if site not in plan:
         return f"left alone: {site.reason or 'not a weight'}, and no rule asks for it"
     if would_grow(site, plan[site]):

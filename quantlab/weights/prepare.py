@@ -109,9 +109,9 @@ def divide(package: Package, rules: Sequence[Rule], protect: bool = True) -> Sit
         found = replace(found, sites=_capped(found.sites, apply_rules(found.sites, rules)))
     ruled = apply_rules(found.sites, rules)
     fixed = {site: rule.scheme for site, rule in ruled.items() if rule.scheme}
-    limits = {site: rule for site, rule in ruled.items() if site not in fixed}
-    free = tuple(s for s in found.sites if s in limits or (s.is_weight and s not in fixed))
-    if not free and not fixed and not any(site.reason for site in found.sites):
+    limits = {site: rule for site, rule in ruled.items() if not (rule.scheme or rule.keeps)}
+    free = tuple(s for s in found.sites if s in limits or (s.is_weight and s not in ruled))
+    if not free and not ruled and not any(site.reason for site in found.sites):
         raise InputError(
             f"nothing in {package.path.name} is worth quantizing: it has no weight matrix, "
             f"convolution or embedding of {MIN_ELEMENTS:,} elements or more."
@@ -139,7 +139,7 @@ def _tell_of_unplanned(prepared: SitePartition) -> None:
         first = next(site.name for site in spared if site.reason == reason)
         more = f", and {count - 1} more like it," if count > 1 else ""
         progress.say(f"'{first}'{more} will be left alone: {reason}.")
-    if not planned:
+    if not planned and not any(site.is_weight for site in prepared.survey.sites):
         warn(f"no weight is quantized, as all are fixed tables or routers; to do so, {OVERRIDE}.")
     others = [s for s in prepared.survey.sites if s.roles == ("other",) and s not in planned]
     if sum(site.layout.size for site in others) > prepared.survey.weight_count / 10:

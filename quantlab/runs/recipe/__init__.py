@@ -1,5 +1,6 @@
 """Reading a recipe, with errors that give the line, and writing one back."""
 
+import glob
 import io
 import typing
 from collections.abc import Collection, Mapping
@@ -35,6 +36,17 @@ class RecipeFile:
 
     @property
     def rules(self) -> list[plan.Rule]:
+        """The recipe's own, and then one for each site of a plan that was matched to the model."""
+        given = self.recipe.quantize.plan
+        planned = [
+            plan.Rule(
+                None if scheme == plan.KEEP else parse_scheme(scheme),
+                name=glob.escape(name),
+                origin=self.document.origin(("quantize", "plan")),
+                keeps=scheme == plan.KEEP,
+            )
+            for name, scheme in (given.items() if isinstance(given, dict) else ())
+        ]
         return [
             plan.Rule(
                 parse_scheme(rule.scheme) if rule.scheme else None,
@@ -45,7 +57,7 @@ class RecipeFile:
                 bool(rule.tie),
             )
             for index, rule in enumerate(self.recipe.quantize.rules)
-        ]
+        ] + planned
 
     def check_parts(self, parts: Collection[str]) -> None:
         """Refuse a rule for a part that the model lacks."""
@@ -76,7 +88,7 @@ def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
         _resolve_path(document, key)
     for key in _data_keys(document):
         _resolve_path(document, key, shipped("evals"))
-    for key in _task_files(document):
+    for key in (*_task_files(document), ("quantize", "plan")):
         _resolve_path(document, key)
     try:
         recipe = Recipe.model_validate(document.data, context=methods)
@@ -114,6 +126,8 @@ def open_recipe(name: str | Path | Mapping[str, Any]) -> Document:
     if isinstance(name, Mapping):
         return Document(name)
     path, recipes = user_path(name), shipped("recipes")
+    if path.suffix.lower() == ".csv":
+        raise InputError(f"{path} is a table; to use it as a plan, give it as `quantize.plan`.")
     if path.is_file():
         return Document(path)
     if str(name) in recipes:

@@ -16,7 +16,7 @@ _SWEEP = (
 )
 _UNSWEPT = ("storage", "version")
 _WITH_ITEMS = (
-    *("model", r"quantize\.rules", "baselines", r"interface\.\w+", r"\w+\.columns"),
+    *("model", r"quantize\.(rules|plan)", "baselines", r"interface\.\w+", r"\w+\.columns"),
     *(r"calibration\.mix", r"evaluate\.sets"),
 )
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum"}

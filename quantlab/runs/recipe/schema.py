@@ -170,6 +170,10 @@ class Quantize(Section):
     unsigned_codes: bool = Field(
         default=False, description="Before iOS 18, store int8 as unsigned codes of equal value."
     )
+    plan: Text | dict[Text, Text] | None = Field(
+        default=None,
+        description="A run's layers.csv, or a scheme for each site by name. It wins over rules.",
+    )
     rules: list[RuleConfig] = Field(
         default_factory=list, description="Schemes for some sites. The last rule that matches wins."
     )

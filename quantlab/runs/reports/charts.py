@@ -20,6 +20,9 @@ _SHAPES = (
     "M0-5.5L5.5 0L0 5.5L-5.5 0z",
     "M0 5.5L5.2-4H-5.2z",
 )
+_LONGEST_NAME = 18
+_NAME_DEPTH = 6
+"""How many pixels a slanted name reaches down for each of its characters."""
 _LIMIT = 1e100
 """Larger values, and on a log axis values below its inverse, would overflow a scale."""
 
@@ -63,6 +66,8 @@ class Chart:
     """The smallest range of the x axis, so that a tiny gap does not look wide."""
     x_ends: Sequence[float] = ()
     """Values that the x axis must include."""
+    x_names: Sequence[tuple[float, str]] = ()
+    """Names for places on the x axis, which stand in for its numbers."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,12 @@ def plot(chart: Chart) -> Markup:
     return _tag("svg", marks, class_="plot", height=chart.height, role="img", aria_label=summary)
 
 
+def depth(chart: Chart) -> int:
+    """The margin below the plotting area, in pixels."""
+    longest = max((len(_short(name)) for _, name in chart.x_names), default=0)
+    return 48 + _NAME_DEPTH * max(longest - 2, 0)
+
+
 def swatch(series: Series) -> Markup:
     """Draw a series' symbol for a legend."""
     kind, parts = series.kind, []
@@ -123,10 +134,15 @@ def _axes(chart: Chart, across: _Scale, up: _Scale) -> Iterator[Markup]:
         yield _tag("line", x2="100%", y1=y, y2=y, class_="grid")
         yield _tag("text", _tick(tick), x=-8, y=y, dy="0.32em", text_anchor="end")
     yield _tag("line", x2="100%", y1="100%", y2="100%", class_="axis")
-    for tick in across.ticks:
+    for place, name in chart.x_names:
+        slant = {"dy": "0.32em", "text_anchor": "end", "transform": "translate(0 8) rotate(-65)"}
+        text = _tag("text", _tag("title", name) + _short(name), **slant)
+        mark = _tag("line", y2=5, class_="axis")
+        yield _tag("svg", mark + text, x=_percent(across.share(place)), y="100%")
+    for tick in () if chart.x_names else across.ticks:
         x = _percent(across.share(tick))
         yield _tag("text", _tick(tick), x=x, y="100%", dy=18, text_anchor="middle")
-    yield _tag("text", chart.x, x="50%", y="100%", dy=38, text_anchor="middle")
+    yield _tag("text", chart.x, x="50%", y="100%", dy=depth(chart) - 10, text_anchor="middle")
 
 
 def _series(series: Series, across: _Scale, up: _Scale) -> Iterator[Markup]:
@@ -193,6 +209,12 @@ def _logarithmic(values: Sequence[float]) -> _Scale:
 def _tick(value: float) -> str:
     text = f"{value:.8g}" if abs(value) < 1e6 else f"{value:.3g}"
     return text.replace("e-0", "e-").replace("e+0", "e").replace("-", "\N{MINUS SIGN}")
+
+
+def _short(name: str) -> str:
+    """Names differ at their ends."""
+    is_long = len(name) > _LONGEST_NAME
+    return "\N{HORIZONTAL ELLIPSIS}" + name[1 - _LONGEST_NAME :] if is_long else name
 
 
 def _percent(share: float) -> str:

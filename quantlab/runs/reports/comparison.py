@@ -14,15 +14,17 @@ from quantlab.runs.reports.metrics import (
     figure,
     grouped,
     metric_of,
+    number,
     plain,
     present,
+    size,
     span,
     warnings_of,
 )
 from quantlab.runs.reports.page import Alert, Block, Cell, Charts, Note, Table, numeric, render
 from quantlab.runs.reports.quality import INTERVALS, quality_charts, score_cells
 from quantlab.runs.reports.reading import package_row
-from quantlab.runs.reports.sets import across_sets
+from quantlab.runs.reports.sets import across_sets, common_metric
 from quantlab.runs.reports.tables import Row
 from quantlab.runs.reports.texts import harness_table
 
@@ -142,6 +144,7 @@ def _summary(runs: Mapping[str, Sequence[Cells]], keys: Sequence[str]) -> list[B
     elif sum(row["protocol"] is not None for row in packages) > 1:
         scores = "The scores on each set" if with_sets else "All scores"
         blocks.append(f"{scores} share one protocol, so they can be compared.")
+        blocks += [] if with_sets else _standing(packages)
         blocks += across_sets(_on_all_sets(with_sets), "Run")
     if failed := [f"{row['run']}: {row['error']}" for row in rows if row.get("error")]:
         blocks.append(Alert(f"{counted(len(failed), 'run')} failed", failed))
@@ -174,6 +177,25 @@ def _summary(runs: Mapping[str, Sequence[Cells]], keys: Sequence[str]) -> list[B
         warnings = [f"{', '.join(names)}: {warning}" for warning, names in warned.items()]
         blocks.append(Alert(counted(len(warnings), "warning"), warnings))
     return blocks
+
+
+def _standing(packages: Sequence[Cells]) -> list[Block]:
+    """Which run is the smallest, and which is closest to its float model."""
+    rows = [r for r in packages if r["protocol"] is not None and number(r, "weight_bytes")]
+    if len(rows) < 2 or (name := common_metric(rows)) is None:
+        return []
+    metric = metric_of(name, *rows)
+    sign = 1 if metric.is_loss else -1
+
+    def facts(row: Cells) -> str:
+        score = f"{metric.label} {figure(row[name], metric.style)}"
+        return f"{row['run']} ({size(row['weight_bytes'])}, {score})"
+
+    smallest = min(rows, key=lambda row: (row["weight_bytes"], sign * row[name]))
+    best = min(rows, key=lambda row: (sign * row[name], row["weight_bytes"]))
+    if best is smallest:
+        return [f"No run is smaller than {facts(best)}, and none has a better {metric.label}."]
+    return [f"The smallest is {facts(smallest)}. The best by {metric.label} is {facts(best)}."]
 
 
 def _on_all_sets(runs: Mapping[str, Sequence[Cells]]) -> dict[str, Sequence[Cells]]:

@@ -26,9 +26,14 @@ PROTOCOL = (
 )
 """Scores are comparable when these agree. Data is compared by its hash, not its name."""
 
+HARNESS_SCORE = re.compile(r"harness\.(.+)\.(?!samples$)([^.]+)(?<!_stderr)")
+
+_NAMING = ("protocol", "protocol_differs", "set", "error")
+_TELLING = ("schemes", "method", "data", "samples", "warnings")
+
 _SUFFIXES = re.compile(r"(_over_winner)?(_low|_high)?(\..*)?\Z", re.DOTALL)
 _COUNT = re.compile(
-    r"(weight_)?bytes|bits_per_weight|weight_sqnr_db|(float_)?(nll|correct)|extra_errors|loss"
+    r"(weight_|mega)?bytes|bits_per_weight|weight_sqnr_db|(float_)?(nll|correct)|extra_errors|loss"
     r"|number|point|format_version|(signal|noise)\..*"
 )
 
@@ -91,6 +96,20 @@ def present(rows: Sequence[Cells]) -> list[str]:
     own = dict.fromkeys(column for row in rows for column in row if column.startswith(SCORE))
     names = [n for n in (*own, *METRICS) if any(number(row, n) is not None for row in rows)]
     return sorted(names, key=lambda name: metric_of(name).rank)
+
+
+def reading_order(rows: Sequence[Cells]) -> list[str]:
+    """The columns of results, with what people read first put first, and the long recipe last.
+
+    The columns up to `variant` are a sweep's own, and stay where they are.
+    """
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    names = columns[: columns.index("variant") + 1]
+    names += [column for column in columns if column in _NAMING]
+    scores = [column for name in present(rows) for column in (name, metric_of(name).change)]
+    scores += [column for column in columns if HARNESS_SCORE.fullmatch(column)]
+    ranks = dict.fromkeys([*names, "megabytes", "bits_per_weight", *scores, *_TELLING, *columns])
+    return sorted((c for c in ranks if c and c in columns), key=lambda column: column == "recipe")
 
 
 def grouped(rows: Sequence[_Row], column: str) -> dict[str, list[_Row]]:

@@ -7,7 +7,7 @@ from quantlab.runs.reports.page import Block, Cell, Facts, Listing, Note, Table,
 from quantlab.runs.reports.reading import Run, package_row
 
 _UNIT_COLUMN = re.compile(r"coreml_([a-z]+)_(?:sqnr_db|agreement|ms|error|warning|share_cpu)")
-_SHOWN_ELSEWHERE = ("variant", "weight_bytes", "bits_per_weight", "warnings", "recipe")
+_SHOWN_ELSEWHERE = ("variant", "megabytes", "weight_bytes", "bits_per_weight", "warnings", "recipe")
 _UNFOLDED = 8
 _SCORING = (
     *PROTOCOL,

@@ -12,7 +12,7 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
-from quantlab.runs.reports.charts import Chart, plot, swatch
+from quantlab.runs.reports.charts import Chart, depth, plot, swatch
 from quantlab.support.files import staged
 
 _SIGNATURE = b'<meta name="generator" content="quantlab">'
@@ -22,6 +22,27 @@ Words = Sequence[tuple[str, bool]]
 
 Card = tuple[str, str, Sequence[str]]
 """A title, a value, and the lines below it."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The lines that answer each question. Several lines are shown as a list."""
+
+    answers: Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A bar for each name, with its length from 0 to 1 and its figure as text."""
+
+    title: str
+    note: str
+    bars: Sequence[tuple[str, float, str]]
+
+
+@dataclass(frozen=True)
+class Rankings:
+    rankings: Sequence[Ranking]
 
 
 @dataclass(frozen=True)
@@ -85,7 +106,7 @@ class Listing:
     text: str
 
 
-Block = str | Note | Cards | Alert | Charts | Table | Facts | Listing
+Block = str | Note | Answers | Cards | Alert | Charts | Rankings | Table | Facts | Listing
 
 
 def numeric(text: str, below: str = "") -> Cell:
@@ -118,6 +139,7 @@ def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters |= {
         "plot": plot,
+        "depth": depth,
         "swatch": swatch,
         "kind": lambda block: type(block).__name__,
         "anchor": lambda name: name.lower().replace(" ", "-"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantlab.runs.reports.metrics import Cells, grouped, is_figure
+from quantlab.runs.reports.metrics import Cells, grouped, is_figure, number
 from quantlab.runs.reports.tables import FORMAT_VERSION, Row
 from quantlab.support import filenames
 from quantlab.support.csv_file import CsvFile, filled
@@ -103,6 +103,10 @@ def read_results(path: Path) -> list[Row]:
     rows = read_rows(path, "variant")
     if not rows:
         raise InputError(f"{path} has no rows; run its recipe again.")
+    for row in rows:
+        # Older results lack the column, and a spreadsheet may have rounded it.
+        if (stored := number(row, "weight_bytes")) is not None:
+            row["megabytes"] = stored / 1e6
     return rows
 
 
@@ -114,7 +118,7 @@ def read_rows(path: Path, key: str) -> list[Row]:
     header = file.header(lambda cells: key in map(str.strip, cells))
     if header is None:
         raise InputError(f"{path} has no column '{key}'; give a folder that quantlab wrote.")
-    names = [_unguarded(cell.strip()) for cell in header.cells]
+    names = [unguarded(cell.strip()) for cell in header.cells]
     lines = list(file.below(header.delimiter, header.number))
     figures = [index for index, name in enumerate(names) if is_figure(name)]
     notation = Notation(
@@ -131,7 +135,7 @@ def _row(where: str, header: list[str], cells: list[str], key: str, notation: No
     for name, cell in zip(header, cells, strict=False):
         if name and cell.strip():
             is_text = _TEXT.fullmatch(name)
-            row[name] = _unguarded(cell) if is_text else _typed(where, name, cell, notation)
+            row[name] = unguarded(cell) if is_text else _typed(where, name, cell, notation)
             if isinstance(row[name], str) and is_figure(name):
                 faults.append(f"`{name}` is '{cell[:40]}', not a number")
     # Report a newer format first, because it may have changed the meaning of any column.
@@ -150,7 +154,7 @@ def _row(where: str, header: list[str], cells: list[str], key: str, notation: No
     return row
 
 
-def _unguarded(cell: str) -> str:
+def unguarded(cell: str) -> str:
     return cell[1:] if _GUARDED.match(cell) else cell
 
 
@@ -168,7 +172,7 @@ def _typed(where: str, column: str, cell: str, notation: Notation) -> Any:
             return _NUMBER.validate_python(bare)
     if found:
         return _whole(next(iter(found.values())), column)
-    return {"true": True, "false": False}.get(bare.lower(), _unguarded(cell))
+    return {"true": True, "false": False}.get(bare.lower(), unguarded(cell))
 
 
 def _whole(number: float, column: str) -> int | float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantlab.fitting.chain.steps import ROUNDING
 from quantlab.mil.package import Package
+from quantlab.runs.reports.metrics import reading_order
 from quantlab.support.files import staged
 from quantlab.tasks.data.samples import Sample
 from quantlab.weights.plan import Plan, changes, note, site_bytes
@@ -33,7 +34,8 @@ Row = dict[str, Any]
 def size_columns(package: Package, count: int) -> Row:
     """`count` is the number of weights, from a survey."""
     stored = sum(map(weight_bytes, package.parts.values()))
-    return {"weight_bytes": stored, "bits_per_weight": 8 * stored / count if count else None}
+    bits = 8 * stored / count if count else None
+    return {"megabytes": stored / 1e6, "bits_per_weight": bits, "weight_bytes": stored}
 
 
 def version_columns() -> Row:
@@ -123,8 +125,13 @@ def sample_row(
     return naming_columns(variant, set_name) | {"sample": sample.name} | cells
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    columns = dict.fromkeys(column for row in rows for column in row)
+def write_results_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    write_csv(path, rows, reading_order(rows))
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], order: Sequence[str] = ()) -> None:
+    """The columns are those of `order`, and then the others as they appear."""
+    columns = dict.fromkeys([*order, *(column for row in rows for column in row)])
     with staged(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writerow({column: _cell(column) for column in columns})

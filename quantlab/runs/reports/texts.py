@@ -1,19 +1,18 @@
 """A language model's scores from lm-eval, and the texts that it wrote beside the float model."""
 
-import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from quantlab.runs.reports.metrics import Cells, figure, grouped, number, plain
+from quantlab.runs.reports.metrics import HARNESS_SCORE, Cells, figure, grouped, number, plain
 from quantlab.runs.reports.page import Block, Cell, Facts, Note, Table, Words, numeric
 from quantlab.runs.reports.reading import Run
-
-_SCORE = re.compile(r"harness\.(.+)\.(?!samples$)([^.]+)(?<!_stderr)")
 
 
 def harness_scores(rows: Sequence[Cells]) -> dict[str, tuple[str, str]]:
     """The task and the metric of each column that holds a score."""
-    found = (_SCORE.fullmatch(column) for row in rows for column in row if row[column] is not None)
+    found = (
+        HARNESS_SCORE.fullmatch(column) for row in rows for column in row if row[column] is not None
+    )
     return {match[0]: (match[1], match[2]) for match in found if match}
 
 

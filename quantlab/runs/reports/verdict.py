@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from quantlab.runs.reports.answers import answers
 from quantlab.runs.reports.metrics import (
     OBJECTIVES,
     Cells,
@@ -36,11 +37,11 @@ def verdict(run: Run) -> list[Block]:
     alerts = [Alert(counted(len(warnings), "warning"), warnings)] if warnings else []
     if not ours.get("set"):
         cards = Cards([*_sizes(ours, source), *_qualities(ours, source)])
-        return [cards, *alerts, *_findings(run)]
+        return [answers(run), cards, *alerts, *_findings(run)]
     variants = grouped(run.results, "variant")
     cards = Cards([*_sizes(ours, source), *_over_sets(variants[ours["variant"]])])
     others = {name: rows for name, rows in variants.items() if name != "float"}
-    return [cards, *alerts, *across_sets(others, "Variant")]
+    return [answers(run), cards, *alerts, *across_sets(others, "Variant")]
 
 
 def on_set(run: Run) -> list[Block]:

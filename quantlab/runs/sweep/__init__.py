@@ -155,7 +155,7 @@ def _publish(out: Path, jobs: Sequence[_Job], with_report: bool = False) -> list
         # The old report describes the old table.
         (out / filenames.REPORT).unlink(missing_ok=True)
         if rows:
-            tables.write_csv(out / filenames.RESULTS, rows)
+            tables.write_results_csv(out / filenames.RESULTS, rows)
         else:
             (out / filenames.RESULTS).unlink(missing_ok=True)
         if with_report and not all(job.error for job in jobs):

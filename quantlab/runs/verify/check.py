@@ -16,7 +16,7 @@ from quantlab.models.convert import is_package
 from quantlab.runs import folder
 from quantlab.runs.reports.reading import read_results
 from quantlab.runs.reports.report import write_report
-from quantlab.runs.reports.tables import Row, write_csv
+from quantlab.runs.reports.tables import Row, write_results_csv
 from quantlab.runs.verify.cases import Case, Cases, file_digests, read_cases
 from quantlab.runs.verify.child import CrashError, HangError, child_process
 from quantlab.runs.verify.recording import make_cases, title
@@ -76,7 +76,7 @@ def verify(path: Path, timeout: float) -> Findings:
                 _check_unit(packages, cases, unit, timeout, found)
             # The user may not wait for the next unit.
             if rows:
-                write_csv(results, [_with_figures(row, found.figures) for row in rows])
+                write_results_csv(results, [_with_figures(row, found.figures) for row in rows])
         if rows:
             write_report(path)
     return found
