@@ -85,9 +85,11 @@ class Examples:
 
 
 def read_examples(source: DataSource, purpose: Purpose, fields: Fields) -> Examples:
-    """A text file gives a row for each line, and a named set of pairs has scores for labels."""
+    """A text file gives a row for each line, as a list of strings does for each. A named set of
+    pairs has scores for labels."""
     first, second, *_ = fields.usual
     is_plain = source.kind == "named" or (source.kind == "file" and not is_table(source.path))
+    is_plain = is_plain or (source.kind == "memory" and isinstance(source.held.items[0], str))
     if is_plain or (source.column is not None and "text" not in fields.usual):
         return _from_sentences(source, purpose)
     # The names that scored pairs have for their columns serve too.

@@ -14,6 +14,7 @@ from quantlab import InputError
 from quantlab.runs.recipe.python_data import as_data, with_samples
 from quantlab.tasks.data import in_memory
 from quantlab.tasks.data.audio import read_utterances
+from quantlab.tasks.data.examples import LABELLED, SOURCES_AND_TARGETS, read_examples
 from quantlab.tasks.data.images import read_images
 from quantlab.tasks.data.in_memory import InMemory
 from quantlab.tasks.data.kinds import holds
@@ -70,6 +71,23 @@ def test_pairs(source_of):
         found = read_sentences(source, "evaluation")
         assert (found.first, found.second) == (["a cat", "a dog"], ["the cat", "the sea"])
         assert found.scores == [4.5, 0]
+
+
+def test_labelled_texts_and_targets(source_of):
+    def read(data, kind, fields):
+        found = read_examples(source_of(data, kind), "calibration", fields)
+        return [(*row.texts, row.label) for row in found.rows], list(found.classes)
+
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(2))
+    table = datasets.Dataset.from_dict({"text": ["so good"], "label": [1]}, features)
+    assert read(table, "text", LABELLED) == ([("so good", 1)], ["0", "1"])
+    assert read([("so good", np.int64(1))], "text", LABELLED) == ([("so good", 1)], [])
+    assert read([("why so", "just so", 0)], "pairs", LABELLED)[0] == [("why so", "just so", 0)]
+    assert read([("so good", "so gut")], "pairs", SOURCES_AND_TARGETS)[0][0][:2] == (
+        "so good",
+        "so gut",
+    )
+    assert read(["so good"], "text", SOURCES_AND_TARGETS)[0] == [("so good", None)]
 
 
 def test_images(source_of, tmp_path):
