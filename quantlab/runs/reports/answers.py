@@ -121,7 +121,7 @@ def _where(run: Run) -> Iterator[str]:
     elif sites := noisiest(run.layers)[:_NAMED]:
         listed = _listed([f"{name} ({figure(db, '.1f')} dB)" for name, db in sites])
         yield f"The weights that changed most, by their SQNR, are {listed}."
-        yield "Only a search estimates which of them matter to the output."
+        yield "They need not be those that matter most to the output."
 
 
 def _largest(shares: Sequence[tuple[str, float]]) -> str:
@@ -189,7 +189,5 @@ def _remedies(run: Run, ours: Cells, is_poor: bool) -> Iterator[str]:
     if method not in ("", "rtn"):
         yield "Calibrate on more samples, of data like that which the model will see."
     if run.layers:
-        yield (
-            "Give the layers named above more bits in a copy of layers.csv, and run again with "
-            "that as quantize.plan."
-        )
+        which = "the blocks named above" if loss_shares(run, "block") else "chosen layers"
+        yield f"Give {which} more bits in a copy of layers.csv, and run it as quantize.plan."

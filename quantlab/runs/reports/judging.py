@@ -17,12 +17,12 @@ def is_worse(row: Cells) -> bool | None:
     verdicts = []
     for name in present([row]):
         value, ends = change(name, row) or (None, None)
+        if value is not None and (number(row, "samples") or 0) > 1:
+            ends = ends or (value, value)  # Every sample changed alike.
         if ends is not None:
             is_loss = metric_of(name, row).is_loss
             rose, fell = ends[0] > 0, ends[1] < 0
             verdicts.append(rose or fell if is_loss is None else rose if is_loss else fell)
-        elif value is not None and (number(row, "samples") or 0) > 1:
-            verdicts.append(value != 0)
     return any(verdicts) if verdicts else None
 
 
