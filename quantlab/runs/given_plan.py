@@ -131,7 +131,7 @@ def _mismatch(entry: _Entry, sites: Mapping[str, Site], is_shown: bool) -> Input
     if not entry.name:
         return InputError("the row has a scheme but no name.")
     guess = f"; the nearest is '{nearest(entry.name, sites)}'" if is_shown and sites else ""
-    return InputError(f"the model has no site '{entry.name}'{guess}.")
+    return InputError(f"the model has no site {entry.name!r}{guess}.")
 
 
 def _scheme(entry: _Entry, site: Site) -> str:
