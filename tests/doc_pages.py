@@ -55,8 +55,8 @@ class Example:
 
     @property
     def file_name(self):
-        """What a recipe's first line says that it is saved as."""
-        named = re.match(r"# (\S+\.yaml)\b", self.text)
+        """What the first line of a recipe or a program says that it is saved as."""
+        named = re.match(r"# (\S+\.(?:yaml|py))\b", self.text)
         return named and named[1]
 
 

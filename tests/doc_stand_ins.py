@@ -14,6 +14,7 @@ from language_models import LENGTH, random_text
 from mil_printer import Printer
 from PIL import Image
 from run_files import write_recipe
+from transducer import save_speech, save_transducer
 from whisper_models import RATE, save_whisper
 
 import quantlab
@@ -97,6 +98,10 @@ def furnish(folder, hub, package):
     for index, label in enumerate(["cat", "dog"] * 2):
         pixels = generator.integers(256, size=(40, 40, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / f"photos/{label}/{index}.png")
+
+    save_transducer(folder / "asr")
+    for name, seeds in {"train": range(8), "test": range(50, 52)}.items():
+        save_speech(folder / f"speech/{name}.csv", seeds)
 
     search = {"budget": {"bits_per_weight": 6}}
     for name in ("my.yaml", "recipe.yaml"):

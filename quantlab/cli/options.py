@@ -34,6 +34,14 @@ PackageOut = Annotated[
 OsOption = Annotated[
     str | None, typer.Option("--os", help="The oldest OS to support, such as ios18.")
 ]
+PipelineOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:FUNCTION",
+        callback=not_empty,
+        help="Your own function, which calls the model and scores a sample.",
+    ),
+]
 TaskOption = Annotated[
     str | None,
     typer.Option(

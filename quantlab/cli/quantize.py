@@ -10,6 +10,7 @@ from quantlab.cli.options import (
     ModelArgument,
     OsOption,
     PackageOut,
+    PipelineOption,
     TrustOption,
     any_case,
     not_empty,
@@ -39,6 +40,7 @@ def quantize_command(
     data: Annotated[
         str | None, _text("Samples to calibrate on. A language model writes its own by default.")
     ] = None,
+    pipeline: PipelineOption = None,
     tokenizer: Annotated[
         str | None, _text("A hub id or a folder, for a package that was converted elsewhere.", "ID")
     ] = None,
@@ -80,6 +82,7 @@ def quantize_command(
         scheme=scheme,
         compute=compute,
         data=data,
+        pipeline=pipeline,
         tokenizer=tokenizer,
         layout=layout,
         effort=effort,

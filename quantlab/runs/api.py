@@ -1,7 +1,7 @@
 """The commands as Python functions. Each imports what it needs when it runs, as a command does."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
 from os import PathLike
@@ -60,6 +60,7 @@ def quantize(
     size: str | None = None,
     compute: str | None = None,
     data: Any = None,
+    pipeline: str | Callable[..., Any] | None = None,
     tokenizer: str | Path | None = None,
     layout: str | None = None,
     effort: str | None = None,
@@ -87,6 +88,7 @@ def quantize(
             Path(_place(out, "out")),
             bits=None if bits is None else float(bits),
             data=_data(data),
+            pipeline=pipeline,
             tokenizer=None if tokenizer is None else _place(tokenizer, "tokenizer"),
             repair=repair,
             protect=protect,
@@ -110,6 +112,7 @@ def evaluate(
     harness: str | Path | Sequence[str | Path] | None = None,
     fewshot: int | None = None,
     task: str | None = None,
+    pipeline: str | Callable[..., Any] | None = None,
     function: str | None = None,
     language: str | None = None,
     prompt: str | None = None,
@@ -152,7 +155,7 @@ def evaluate(
             opening,
             _data(data),
             {**reading, "rows": _count(rows, "rows", 1), "streaming": streaming},
-            {"language": language, "prompt": prompt},
+            {"language": language, "prompt": prompt, "pipeline": pipeline},
             harness=tasks if isinstance(tasks, str | None) else list(map(str, tasks)),
             fewshot=_count(fewshot, "fewshot", 0),
             samples=_count(samples, "samples", 1),

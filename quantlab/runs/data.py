@@ -91,7 +91,7 @@ def open_task(recipe: Recipe, package: Package) -> tuple[Task, Model]:
     name = recipe.task or infer_task(recipe.sources[0], package)
     model = load_model(package, recipe, "fp32")
     names = recipe.interface.names if recipe.interface else None
-    options = {"language": recipe.language, "prompt": recipe.prompt}
+    options = {"language": recipe.language, "prompt": recipe.prompt, "pipeline": recipe.settings}
     return TASKS[name](model, recipe.tokenizer, names, **options), model
 
 
@@ -127,6 +127,11 @@ def _check(data: RunData, generates: bool) -> None:
     """Generated passages share their prompts by design, and those that repeat are dropped."""
     for dataset in data.sets.values():
         data.task.check(dataset)
+    if data.calibration and (idle := data.task.uncalled(data.calibration)):
+        warn(
+            f"the pipeline never calls {', '.join(map(repr, idle))} on the calibration samples, so "
+            "the weights there are rounded, not calibrated."
+        )
     seen = [sample for dataset in data.fitted_on.values() for sample in dataset.samples]
     for name, evaluation in data.evaluations.items() if seen else ():
         if generates and data.division and evaluation is data.division.held_out:

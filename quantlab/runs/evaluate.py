@@ -1,6 +1,8 @@
 """Score one package, alone or against a reference."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from quantlab.models.convert import is_hugging_face, open_model
 from quantlab.models.convert.source import find_source
@@ -17,6 +19,7 @@ from quantlab.support import progress
 from quantlab.support.errors import InputError, unknown
 from quantlab.tasks import TASKS, implied_task, infer_task
 from quantlab.tasks.data.source import DataSource
+from quantlab.tasks.pipeline.settings import Settings
 from quantlab.tasks.score import Report, is_rebuilt, score
 from quantlab.tasks.tokenizer import own_folder, pinned_source
 from quantlab.weights.sites.parts import survey_parts
@@ -37,6 +40,7 @@ def evaluate(
     backend: str = "torch",
     compute: str | None = None,
     report: Report | None = None,
+    pipeline: str | Callable[..., Any] | None = None,
     **options: str | None,
 ) -> Row:
     """A row of results for a package, a folder of them, a model folder or a hub id.
@@ -47,6 +51,8 @@ def evaluate(
     check_backend(backend, compute, precision)
     if task is not None and task not in TASKS:
         raise unknown("task", task, TASKS)
+    settings = None if pipeline is None else Settings(pipeline)
+    task = task or ("pipeline" if settings else None)
     is_converted = any(map(is_hugging_face, filter(None, (model, reference))))
     is_implied = task is None
     purpose = task or (implied_task(source) if is_converted else None)
@@ -74,7 +80,7 @@ def evaluate(
         if TASKS[task].load().uses_tokenizer:
             tokenizer = tokenizer or own_folder(scored.package) or pinned_source(against.package)
 
-    chosen = TASKS[task](scored, tokenizer, None, **options)
+    chosen = TASKS[task](scored, tokenizer, None, pipeline=settings, **options)
     if against is not None:
         chosen.check_reference(against)
     elif chosen.needs_reference:

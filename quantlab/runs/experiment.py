@@ -137,7 +137,7 @@ def _search_problem(recipe: Recipe, model: FloatModel, data: RunData) -> SearchP
     if not (recipe.search and data.division and data.search):
         return None
     scheme, inputs = parse_scheme(recipe.quantize.scheme), (data.division.calibration, data.search)
-    partition = fix_unjudged(model.partition, scheme, data.reference, *inputs)
+    partition = fix_unjudged(model.partition, scheme, data, *inputs)
     goal = make_goal(recipe.search, make_space(partition, model.schemes))
     return SearchProblem(
         recipe.search, goal, data.task, data.reference, *inputs, data.division.spare

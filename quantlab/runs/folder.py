@@ -44,6 +44,7 @@ _RESUMABLE = (
     "device",
     "memory",
     "task",
+    "pipeline",
     "tokenizer",
     "model",
     "calibration.data",

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from quantlab.runs.data import RunData
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.graph import differentiable_ops
 from quantlab.search.goal import Goal, front_between, within_limit, within_size
 from quantlab.search.space import Space
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset
-from quantlab.tasks.runner import Runner
 from quantlab.weights.prepare import SitePartition
 from quantlab.weights.schemes import Scheme
 
@@ -26,7 +26,7 @@ def make_goal(config: SearchConfig, space: Space) -> Goal:
 
 
 def fix_unjudged(
-    partition: SitePartition, scheme: Scheme, runner: Runner, calibration: Dataset, search: Dataset
+    partition: SitePartition, scheme: Scheme, data: RunData, calibration: Dataset, search: Dataset
 ) -> SitePartition:
     """Give `scheme` to the weights that get no gradient, which a search would take as harmless."""
     if missing := _called(calibration) - _called(search):
@@ -35,7 +35,9 @@ def fix_unjudged(
             "measure it; give it as many files as the others."
         )
     named = [partition.package.stages[0].functions[name] for name in _called(calibration)]
-    functions = named or [executor.function for executor in runner.executors]
+    functions = set(named or [executor.function for executor in data.reference.executors])
+    for samples in (calibration, search):
+        functions = functions.difference(*data.task.uncalled(samples).values())
     judged = {op for function in functions for op in differentiable_ops(function)}
     unseen = [site for site in partition.free if judged.isdisjoint(use.op for use in site.uses)]
     if not unseen:

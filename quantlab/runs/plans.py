@@ -123,17 +123,17 @@ def _smallest_confirmed(
     goal, space = search.problem.goal, search.problem.goal.space
     for choices in dict.fromkeys(plans_to_confirm(goal, limit, search.losses, trials)):
         figure, loss = _confirm(recipe, search, limit, choices)
-        if figure <= limit.most:
+        if limit.excess(figure) <= 0:
             break
     else:
         raise InputError(
-            f"no plan keeps {limit.metric} within {limit.most:g}: the largest, of "
+            f"no plan keeps {limit}: the largest, of "
             f"{space.bits(space.total_bytes(choices)):.2f} bits per weight, gives {figure:.4g} on "
             "the search samples; loosen the limit, or allow larger schemes."
         )
     if smaller := smaller_plan(goal, limit, trials, choices, loss):
         again, _ = _confirm(recipe, search, limit, smaller)
-        if again <= limit.most:
+        if limit.excess(again) <= 0:
             return smaller, again
     return choices, figure
 
@@ -141,7 +141,7 @@ def _smallest_confirmed(
 def _confirm(
     recipe: Recipe, search: FinishedSearch, limit: Limit, choices: Choices
 ) -> tuple[float, float]:
-    """Fit, write and score a plan on the search samples. Returns the limit's figure and the KL."""
+    """Fit, write and score a plan on the search samples. Gives the limit's figure and the loss."""
     problem, space = search.problem, search.problem.goal.space
     variant = search.fitter.fit(space.plan(choices), search.fitter.method)
     with scratch_folder() as scratch:
@@ -152,4 +152,4 @@ def _confirm(
         release_constants(problem.reference)
     figure, bits = limit.judged(metrics), space.bits(space.total_bytes(choices))
     progress.say(f"Written at {bits:.3f} bits per weight: {limit.metric} {figure:.4g}")
-    return figure, float(metrics["kl"] or 0)
+    return figure, float(metrics[problem.task.objective] or 0)

@@ -52,7 +52,10 @@ def divide(
         return Division(calibration, parts)
     rests = [whole.without(calibration) for whole in wholes]
     if search and search.limit and search.limit.needs_transcripts:
-        rests = [_transcribed(task, source, data.context, calibration) for source in sources]
+        rests = [
+            task.for_scoring(rest) or _transcribed(task, source, data.context, calibration)
+            for rest, source in zip(rests, sources, strict=True)
+        ]
 
     def set_aside(count: int, asked: int | None, use: str) -> Dataset:
         drawn = _draw(name, rests, data.shares, count)
@@ -81,7 +84,7 @@ def divide(
         searched = set_aside(count, search.samples, "the search scores")
     if held:
         held_out = set_aside(held, held, f"`{HELD_OUT}` scores a run")
-        held_out = replace(held_out, name=f"{HELD_OUT} {name}")
+        held_out = replace(task.for_scoring(held_out) or held_out, name=f"{HELD_OUT} {name}")
     return Division(calibration, parts, searched, held_out, spare)
 
 

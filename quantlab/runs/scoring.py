@@ -109,10 +109,10 @@ def _models(
 
 def _warn_if_past(limit: Limit, metrics: Metrics) -> None:
     figure = metrics[limit.metric]
-    if isinstance(figure, float) and figure > limit.most:
+    if isinstance(figure, float) and limit.excess(figure) > 0:
         scored = f"the set {metrics['set']}" if metrics["set"] else "the evaluation data"
         warn(
-            f"the package keeps {limit.metric} within {limit.most:g} on the search samples, but "
+            f"the package keeps {limit} on the search samples, but "
             f"has {figure:.4g} on {scored}, which the search never sees; calibrate on "
             "data more like it, or raise `search.samples`."
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from quantlab.search.space import Space
 from quantlab.support.errors import InputError
 from quantlab.tasks import TASKS, FromTasks
+from quantlab.tasks.metrics import CHANGE, SCORE, LimitKind
 
 if TYPE_CHECKING:
     from quantlab.tasks.task import Task
@@ -22,15 +23,38 @@ class BudgetError(InputError):
 
 @dataclass(frozen=True)
 class Limit:
+    """`bound` is the most that the column `metric` may be or, if it `is_floor`, the least."""
+
     metric: str
-    most: float
+    bound: float
+    is_floor: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.metric} {'at or above' if self.is_floor else 'within'} {self.bound:g}"
+
+    @property
+    def own_score(self) -> str | None:
+        """The name of the score that is limited, if it is one of a pipeline's."""
+        return self.metric.partition(".")[2] if self.metric.startswith((SCORE, CHANGE)) else None
+
+    def excess(self, figure: float) -> float:
+        """Above zero if the figure breaks the limit."""
+        return self.bound - figure if self.is_floor else figure - self.bound
 
     @property
     def needs_transcripts(self) -> bool:
-        return LIMITS[self.metric].needs_transcripts
+        return self._kind.needs_transcripts
+
+    @property
+    def _kind(self) -> LimitKind:
+        if self.own_score is None:
+            return LIMITS[self.metric]
+        return LimitKind("", is_paired=self.metric.startswith(CHANGE), needs_transcripts=True)
 
     def check(self, task: "Task") -> None:
         """Raise unless the task reports this metric. Limits need KL as the objective."""
+        if self.own_score is not None:
+            return  # Only running the pipeline tells, so it checks this itself.
         offered = TASKS[task.name].limits if task.objective == "kl" else {}
         if not offered:
             raise InputError(
@@ -46,10 +70,11 @@ class Limit:
         """The figure that must stay within the limit.
 
         Picking the smallest passing plan overfits the search samples, so a paired metric is judged
-        by the top of its interval. An unpaired interval mostly shows how the samples differ.
+        by the worse end of its interval. An unpaired one mostly shows how the samples differ.
         """
-        high = metrics.get(f"{self.metric}_high") if LIMITS[self.metric].is_paired else None
-        figure = metrics[self.metric] if high is None else high
+        stem, dot, name = self.metric.partition(".")
+        end = metrics.get(f"{stem}_{'low' if self.is_floor else 'high'}{dot}{name}")
+        figure = end if self._kind.is_paired and end is not None else metrics[self.metric]
         assert isinstance(figure, float | int)
         return figure
 
@@ -71,7 +96,8 @@ class Goal:
     def describe(self) -> str:
         low, high = self.space.bits(self.low), self.space.bits(self.high)
         if self.limit:
-            return f"the smallest package with {self.limit.metric} at most {self.limit.most:g}"
+            side = "at least" if self.limit.is_floor else "at most"
+            return f"the smallest package with {self.limit.metric} {side} {self.limit.bound:g}"
         if self.is_front:
             return f"the Pareto front from {low:.2f} to {high:.2f} bits per weight"
         return f"the best package within {high:.2f} bits per weight ({self.high / 1e6:.2f} MB)"

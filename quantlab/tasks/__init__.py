@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from quantlab.support.errors import InputError
 from quantlab.tasks.metrics import COSINE, KL, SQNR, TOP1, LimitKind, Metric
@@ -54,13 +54,13 @@ class TaskEntry:
         return resolve_name(self.place)
 
     def __call__(
-        self, model: Model, tokenizer: str | None, names: Names | None = None, **options: str | None
+        self, model: Model, tokenizer: str | None, names: Names | None = None, **options: Any
     ) -> Task:
         if model.parts and not self.takes_parts:
             raise InputError(
                 f"the model has several packages ({', '.join(model.parts)}), which only the speech "
-                "and causal-lm tasks run together; give audio or text as the data, or one package "
-                "as the model."
+                "and causal-lm tasks run together; give audio or text as the data, a `pipeline` "
+                "that calls them, or one package as the model."
             )
         given = {key: value for key, value in options.items() if value is not None}
         for key in given.keys() - self.options:
@@ -160,6 +160,13 @@ TASKS = {
         reads=("text", "pairs", "images", "audio"),
         metrics={"sqnr_db": SQNR, "cosine": COSINE},
         converters=("general",),
+    ),
+    "pipeline": TaskEntry(
+        "quantlab.tasks.pipeline.pipeline:Pipeline",
+        reads=("anything",),
+        metrics={"sqnr_db": SQNR, "cosine": COSINE},
+        takes_parts=True,
+        options=("pipeline",),
     ),
 }
 

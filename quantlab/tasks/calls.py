@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantlab.mil.package import Package, pipeline_of
 from quantlab.mil.program import Function
 from quantlab.runtime.features import Shape, Shapes
 from quantlab.runtime.graph import MIXERS, downstream
@@ -9,6 +10,12 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 
 _MOVES = ("cast", "dequantize", "expand_dims", "identity", "quantize", "reshape", "squeeze")
+
+
+def function_names(package: Package) -> list[str]:
+    """The functions of a multifunction package; none for any other."""
+    names = list(package.stages[0].functions)
+    return names if len(names) > 1 and pipeline_of(package.spec) is None else []
 
 
 def longest(shapes: Shapes) -> int | None:
@@ -77,7 +84,8 @@ def signature(model: Model) -> str:
 def unfit(model: Model, task: str, wanted: str) -> InputError:
     return InputError(
         f"the {task} task needs a model from {wanted}, but {model.package.path.name} "
-        f"{signature(model)}. For any other model, give a folder of .npz files as the data."
+        f"{signature(model)}. For any other model, give a folder of .npz files as the data, or "
+        "write a `pipeline`."
     )
 
 

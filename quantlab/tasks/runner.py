@@ -86,16 +86,7 @@ class OneCall:
         ]
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
-        """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""
-        scores: dict[str, Tensor] = {}
-
-        def keep(op: Op, arguments: Mapping[str, Any]) -> None:
-            scores[list(op.outputs)[1]] = arguments["probabilities"]
-
-        last_ops = (op for executor in self.executors for op in executor.function.block.ops)
-        watchers = {op: partial(keep, op) for op in last_ops if op.type == "classify"}
-        outputs = self.model.forward(prepare_sample(self.model, sample), weights, watchers) | scores
-        return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+        return tensor_outputs(self.model, prepare_sample(self.model, sample), weights)
 
     def record_ops(
         self,
@@ -107,6 +98,21 @@ class OneCall:
         calls = [call for sample in samples for call in self.calls(sample)]
         values = [prepare_sample(self.model, call) for call in calls]
         return record_together(self.executors, values, calls, ops, record, weights)
+
+
+def tensor_outputs(
+    model: Model, values: Mapping[str, Any], weights: Weights | None
+) -> dict[str, Tensor]:
+    """The outputs that are tensors. A classifier's dictionary is given as its probabilities."""
+    scores: dict[str, Tensor] = {}
+
+    def keep(op: Op, arguments: Mapping[str, Any]) -> None:
+        scores[list(op.outputs)[1]] = arguments["probabilities"]
+
+    last_ops = (op for executor in model.executors for op in executor.function.block.ops)
+    watchers = {op: partial(keep, op) for op in last_ops if op.type == "classify"}
+    outputs = model.forward(values, weights, watchers) | scores
+    return {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
 
 
 def release_constants(runner: Runner) -> None:

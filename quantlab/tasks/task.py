@@ -1,6 +1,6 @@
 """The base class of tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.mil.program import Function
 from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
@@ -71,6 +72,14 @@ class Task:
 
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         raise NotImplementedError
+
+    def for_scoring(self, data: Dataset) -> Dataset | None:
+        """Calibration samples as ones to score, unless they must be read again for that."""
+        return None
+
+    def uncalled(self, data: Dataset) -> Mapping[str, Sequence[Function]]:
+        """By name, the parts of the model that turn out never to run on these samples."""
+        return {}
 
     def used(self, sample: Sample) -> object:
         """What decides a sample's measures besides its digest and the model, as JSON values.

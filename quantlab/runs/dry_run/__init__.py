@@ -13,7 +13,7 @@ from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.sweeps import Sweep, load_sweep
 from quantlab.runs.reports.tables import size_columns
 from quantlab.runs.sweep import placed, records
-from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
+from quantlab.runs.sweep.cells import failed_cells, identity_of, runs_own_code, with_own_study
 from quantlab.support.amounts import counted, duration, size_text
 from quantlab.support.errors import InputError, recorded_warnings
 from quantlab.support.memory import limited_to
@@ -89,7 +89,7 @@ def _lines(file: RecipeFile, out: Path, force: bool, clock: _Clock) -> Lines:
             clock.total += found[1]
             return found[0]
     with checked_experiment(file, out, force, writes=False) as ready:
-        is_finished = records.finished_rows(out, identity_of(ready))
+        is_finished = not runs_own_code(ready) and records.finished_rows(out, identity_of(ready))
         work = [("stages", "already finished")] if is_finished else clock.lines(ready)
         return [*_plan(ready), *resources(ready.needs), *work]
 

@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -54,6 +54,7 @@ class Request:
     protect: bool = True
     unsigned_codes: bool = False
     trust_remote_code: bool = False
+    pipeline: str | Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if self.bits is not None and not 0 < self.bits <= 32:
@@ -65,6 +66,8 @@ class Request:
         for value, parse in ((self.size, parse_size), (self.os, parse_os)):
             if value is not None:
                 parse(value)
+        if self.pipeline is not None and self.data is None:
+            raise InputError("--pipeline needs samples to run on; give them as --data.")
         if self.data is not None:
             _ = DataSource(self.data, is_reserved=self.data == GENERATED).kind
 
@@ -123,6 +126,7 @@ def _recipe(request: Request) -> tuple[Keys, list[str]]:
 def _given(request: Request) -> Keys:
     keys = {
         "model": request.model,
+        "pipeline": request.pipeline,
         "tokenizer": request.tokenizer,
         "convert": request.layout and {"layout": request.layout},
         "target": {"os": request.os, "compute": request.compute},

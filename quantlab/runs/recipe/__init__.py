@@ -90,6 +90,8 @@ def check(document: Document, methods: OwnMethods | None = None) -> RecipeFile:
         _resolve_path(document, key, shipped("evals"))
     for key in (*_task_files(document), ("quantize", "plan")):
         _resolve_path(document, key)
+    for key in (("pipeline",), ("pipeline", "function")):
+        _resolve_function(document, key)
     try:
         recipe = Recipe.model_validate(document.data, context=methods)
     except ValidationError as error:
@@ -182,6 +184,15 @@ def _resolve_path(document: Document, key: Key, names: Collection[str] = ()) -> 
     is_path = value.startswith((".", "~")) or path.suffix in (*PACKAGE_SUFFIXES, ".pt2")
     if exists or is_path or (Path(value).exists() and value not in (GENERATED, HELD_OUT)):
         parent[key[-1]] = str(path)
+
+
+def _resolve_function(document: Document, key: Key) -> None:
+    """Make the file of `FILE.py:FUNCTION` absolute, so that no other of that name is ever run."""
+    parent, value = value_at(document.data, key[:-1]), value_at(document.data, key)
+    file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    if file.endswith(".py"):
+        base = Path() if document.is_overridden(key) else document.path.parent
+        parent[key[-1]] = f"{(base / user_path(file)).absolute()}:{name}"
 
 
 def _explain(error: ValidationError, document: Document) -> InputError:

@@ -20,12 +20,14 @@ from quantlab.runs.recipe.fields import (
     one_of,
     shown_as,
 )
+from quantlab.runs.recipe.pipeline import Pipeline
 from quantlab.runs.recipe.search import SearchConfig
 from quantlab.runtime.names import COMPUTE_UNITS, DEVICES, PRECISIONS
 from quantlab.support.memory import parse_memory
 from quantlab.tasks import TASKS
 from quantlab.tasks.data.source import GENERATED, HELD_OUT, DataSource
 from quantlab.tasks.names import MASK_KINDS, Names
+from quantlab.tasks.pipeline.settings import Settings
 from quantlab.weights.sites.roles import ROLES
 
 
@@ -213,6 +215,9 @@ class Recipe(Section):
     task: Annotated[str, one_of("task", TASKS)] | None = Field(
         default=None, description="How the model is fed and scored; inferred by default."
     )
+    pipeline: Pipeline | None = Field(
+        default=None, description="Your own function, which calls the model and scores a sample."
+    )
     tokenizer: Text | None = Field(
         default=None,
         description="A hub id or a folder, for a package that was converted elsewhere.",
@@ -305,6 +310,33 @@ class Recipe(Section):
     @property
     def model_paths(self) -> list[str]:
         return [self.model] if isinstance(self.model, str) else list(self.model.values())
+
+    @property
+    def settings(self) -> Settings | None:
+        """All that the pipeline task needs to know, if there is a `pipeline`."""
+        if self.pipeline is None:
+            return None
+        limit = self.search.limit if self.search else None
+        alias = None if isinstance(self.model, str) else next(iter(self.model))
+        limited = limit.own_score if limit else None
+        return Settings(**dict(self.pipeline), limited=limited, alias=alias, seed=self.seed)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pipeline_is_the_task(cls, data: Any) -> Any:
+        has_one = isinstance(data, dict) and data.get("pipeline") is not None
+        return data | {"task": data.get("task") or "pipeline"} if has_one else data
+
+    @model_validator(mode="after")
+    def _suits_its_pipeline(self) -> Self:
+        limit = self.search.limit if self.search else None
+        if self.pipeline and not self.sources:
+            raise ValueError("a `pipeline` needs samples; add `calibration` or `evaluate`")
+        if self.pipeline and limit:
+            self.pipeline.check_limit(limit)
+        elif limit and limit.own_score:
+            raise ValueError("the budget limits a score of a `pipeline`, and there is none")
+        return self
 
     @model_validator(mode="after")
     def _has_calibration_if_needed(self) -> Self:

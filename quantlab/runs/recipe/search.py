@@ -17,6 +17,7 @@ from quantlab.search.goal import LIMITS, Limit
 from quantlab.search.study.address import Address, parse_address
 from quantlab.search.study.parameters import SPACES
 from quantlab.search.study.samplers import SAMPLERS
+from quantlab.tasks.metrics import CHANGE, SCORE
 
 Storage = Annotated[
     Address,
@@ -24,6 +25,7 @@ Storage = Annotated[
     PlainSerializer(str),
     WithJsonSchema({"type": "string"}),
 ]
+Bound = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(not_a_flag)]
 Range = Annotated[list[Amount], Field(min_length=2, max_length=2)]
 
 
@@ -40,14 +42,31 @@ _SizesAndLimits: Any = create_model("SizesAndLimits", __base__=_Sizes, **_LIMIT_
 
 
 class Budget(_SizesAndLimits):
+    score: Text | None = Field(None, description="A score of the `pipeline` to limit.")
+    score_change: Text | None = Field(
+        None, description="A score of the `pipeline` whose change from float is limited."
+    )
+    at_most: Bound | None = Field(None, description="The most that the score or change may be.")
+    at_least: Bound | None = Field(None, description="The least that the score or change may be.")
+
     @property
     def limit(self) -> Limit | None:
+        if (bound := self.at_least if self.at_most is None else self.at_most) is not None:
+            column = SCORE + self.score if self.score else f"{CHANGE}{self.score_change}"
+            return Limit(column, bound, is_floor=self.at_most is None)
         given = self.model_dump(exclude_none=True)
         return next((Limit(name, given[name]) for name in LIMITS if name in given), None)
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
-        if len(self.model_dump(exclude_none=True)) != 1:
+        given = self.model_dump(exclude_none=True).keys()
+        bounds = given & {"at_most", "at_least"}
+        if len(bounds) != bool(given & {"score", "score_change"}):
+            raise ValueError(
+                "limit a pipeline's `score` or `score_change` by one of `at_most` and `at_least`, "
+                "as in {score_change: wer, at_most: 0.5}"
+            )
+        if len(given - bounds) != 1:
             raise ValueError(
                 "give either `bits_per_weight` or `megabytes`, or one limit on quality: "
                 f"{', '.join(LIMITS)}. To swap them, write --set 'search.budget={{kl: 0.05}}'"

@@ -6,9 +6,19 @@ from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from statistics import median
 
-from quantlab.runs.reports.metrics import Cells, capital, counted, figure, number, plain
+from quantlab.runs.reports.metrics import (
+    Cells,
+    capital,
+    counted,
+    figure,
+    metric_of,
+    number,
+    plain,
+    present,
+)
 from quantlab.runs.reports.page import Block, Cell, Facts, Note, Table, Words, numeric
 from quantlab.runs.reports.reading import Run
+from quantlab.tasks.metrics import SCORE
 
 _SHOWN = 5
 _MOST_WORDS = 500
@@ -18,8 +28,13 @@ def worst_samples(run: Run) -> list[Block]:
     ours = [row for row in run.samples if row.get("variant") == "quantized"]
     if not ours:
         return []
+    floats = [row for row in run.samples if row.get("variant") == "float"]
+    # Names can repeat, but every variant is scored on the same samples in the same order.
+    sources: Sequence[Cells] = floats if len(floats) == len(ours) else [{}] * len(ours)
     if "transcript" in ours[0]:
-        return _utterances(ours, [row for row in run.samples if row.get("variant") == "float"])
+        return _utterances(ours, sources)
+    if own := [name for name in present([run.row("quantized")]) if name.startswith(SCORE)]:
+        return _by_own_score(own[0], run.row("quantized"), ours, sources)
     for label, loss in _LOSSES.items():
         losses = [(value, row) for row in ours if (value := loss(row)) is not None]
         if losses:
@@ -102,10 +117,35 @@ def _cells(row: Cells, label: str, loss: float) -> dict[str, Cell]:
     }
 
 
-def _utterances(ours: Sequence[Cells], floats: Sequence[Cells]) -> list[Block]:
+def _by_own_score(
+    column: str, totals: Cells, ours: Sequence[Cells], sources: Sequence[Cells]
+) -> list[Block]:
+    """A sample of a ratio counts by its denominator, as it does in the score."""
+    metric = metric_of(column, totals)
+    changes = [
+        (number(row, str(metric.change)) or 0) * (number(row, f"denominator.{metric.label}") or 1)
+        for row in ours
+    ]
+    if metric.is_loss is None:
+        excesses, moved = list(map(abs, changes)), sum(map(bool, changes))
+        tally = f"{_share(moved, ours, 'sample')} differ from float in {metric.label}."
+    else:
+        excesses = [change if metric.is_loss else -change for change in changes]
+        tally = _tally(excesses, "sample", metric.label)
+    groups = []
+    for index in sorted(range(len(ours)), key=lambda index: -excesses[index])[:_SHOWN]:
+        pair = {"Float": sources[index], "Quantized": ours[index]}
+        before, after = (figure(number(row, column), metric.style) for row in pair.values())
+        texts: dict[str, str | Words] = {metric.label: f"From {before} to {after}"}
+        for key in (key for key in ours[index] if key.startswith("text.")):
+            for variant, row in pair.items():
+                texts[f"{variant}: {key.removeprefix('text.')}"] = plain(row.get(key))[:400]
+        groups += [(plain(ours[index]["sample"]), texts)] * (excesses[index] > 0)
+    return [tally, Facts(groups)] if groups else [tally]
+
+
+def _utterances(ours: Sequence[Cells], sources: Sequence[Cells]) -> list[Block]:
     extra = [number(row, "extra_errors") or 0 for row in ours]
-    # Names can repeat, but every variant is scored on the same samples in the same order.
-    sources = floats if len(floats) == len(ours) else [{}] * len(ours)
     groups = []
     for index in sorted(range(len(ours)), key=lambda index: -extra[index])[:_SHOWN]:
         row, said = ours[index], plain(ours[index].get("reference"))

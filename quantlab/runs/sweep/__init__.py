@@ -15,7 +15,7 @@ from quantlab.runs.record import read_record
 from quantlab.runs.reports import tables
 from quantlab.runs.reports.report import write_report
 from quantlab.runs.sweep import records
-from quantlab.runs.sweep.cells import failed_cells, identity_of, with_own_study
+from quantlab.runs.sweep.cells import failed_cells, identity_of, runs_own_code, with_own_study
 from quantlab.runs.sweep.names import columns
 from quantlab.runtime.coreml import require_coreml
 from quantlab.support import cache, filenames, progress
@@ -127,9 +127,7 @@ def _check(job: _Job, force: bool) -> None:
             require_coreml()
         with checked_experiment(job.file, job.out, force) as experiment:
             job.packages = file_names(experiment.model.source)
-            # The code of a user's own method may have changed, so its cell is always run.
-            steps = (step for chain in experiment.model.chains.values() for step in chain)
-            job.identity, job.is_due = identity_of(experiment), not all(s.identity for s in steps)
+            job.identity, job.is_due = identity_of(experiment), runs_own_code(experiment)
     except InputError as error:
         job.error = str(error)
 

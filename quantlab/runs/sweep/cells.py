@@ -11,13 +11,15 @@ from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 
 # Models and data count by their content, so that files may move. `memory` changes no result.
+# The keys of a pipeline need not count, as its cells are always run.
 _PATHS: Any = {
     "memory": True,
     "model": True,
     "tokenizer": True,
     "calibration": {"data", "mix"},
     "evaluate": {"data", "sets", "harness", "examples"},
-    "search": {"storage"},
+    "search": {"storage": True, "budget": {"score", "score_change", "at_most", "at_least"}},
+    "pipeline": True,
 }
 
 
@@ -34,6 +36,12 @@ def identity_of(experiment: Experiment) -> str:
         *experiment.harness_digests,
         *(() if section is None or section.examples is None else [section.examples]),
     )
+
+
+def runs_own_code(experiment: Experiment) -> bool:
+    """A user's own method or pipeline may have changed in any way, so its cell is always run."""
+    steps = (step for chain in experiment.model.chains.values() for step in chain)
+    return experiment.recipe.pipeline is not None or not all(step.identity for step in steps)
 
 
 def with_own_study(file: RecipeFile, name: str) -> RecipeFile:

@@ -51,7 +51,7 @@ class Objective:
         losses, judged = _repeat(trial, twin) if twin else self._measured(trial, others)
         if judged is not None and self.goal.limit:
             trial.set_user_attr("judged", judged)
-            trial.set_constraint(self.goal.limit.metric, judged - self.goal.limit.most)
+            trial.set_constraint(self.goal.limit.metric, self.goal.limit.excess(judged))
         loss = float(np.mean(losses))
         return loss if self.goal.is_budget else (loss, self.goal.space.bits(size))
 

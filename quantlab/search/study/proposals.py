@@ -38,7 +38,7 @@ def propose(goal: Goal, losses: np.ndarray, trials: Sequence[TrialRecord]) -> Pr
 
 
 def passes(trial: TrialRecord, limit: Limit) -> bool:
-    return trial.is_complete and trial.judged is not None and trial.judged <= limit.most
+    return trial.is_complete and trial.judged is not None and limit.excess(trial.judged) <= 0
 
 
 def _bracket(

@@ -58,6 +58,24 @@ def read_delimited(path: Path, fields: Fields) -> Iterator[Row]:
         yield Row(where, {field: cells[index] for field, index in places.items()}, columns)
 
 
+def delimited_records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line and all its cells, by the names in the first row."""
+    file = CsvFile(path)
+    if (header := file.header(lambda cells: True)) is None:
+        return
+    names = [cell.strip() for cell in header.cells]
+    if again := [name for index, name in enumerate(names) if name and name in names[:index]]:
+        raise InputError(f"{path} has two columns '{again[0]}'; its first row must name each once.")
+    for line in file.below(header.delimiter, header.number):
+        if len(line.cells) < len(names) or filled(line.cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line.number}: the row has {len(line.cells)} cells, not "
+                f"{len(names)}; fill it in, or put quotes around text that holds "
+                f"{header.delimiter!r}."
+            )
+        yield line.number, {n: cell for n, cell in zip(names, line.cells, strict=False) if n}
+
+
 def _by_name(file: CsvFile, fields: Fields) -> _Shape:
     def named(cells: list[str]) -> dict[str, int]:
         return fields.by_name(dict(enumerate(cells)))

@@ -45,7 +45,7 @@ class Split:
     def rows(self, fields: Fields) -> Iterator[Row]:
         """Read a few rows at a time, so that a stream is never held in memory."""
         given, where = fields.given(self.source), self.source.data
-        return with_notation(lambda: keyed_rows(enumerate(self._read(), 1), given, where))
+        return with_notation(lambda: keyed_rows(enumerate(self.read(), 1), given, where))
 
     @property
     def classes(self) -> dict[str, list[str]]:
@@ -57,7 +57,8 @@ class Split:
         """Where the paths in its cells start from."""
         return self.source.path
 
-    def _read(self) -> Iterator[Mapping[str, Any]]:
+    def read(self) -> Iterator[Mapping[str, Any]]:
+        """The records as they are stored, with every column."""
         source = self.source
         left = source.rows or (STREAMED_ROWS if source.streaming else sys.maxsize)
         features, stored = (

@@ -21,8 +21,15 @@ _SPACE = re.compile(r"[ \t\n]*")
 
 
 def read_json_rows(path: Path, fields: Fields) -> Iterator[Row]:
+    records, unit = json_records(path, reads_chats=fields.required == ["text"])
+    return keyed_rows(records, fields, str(path), unit)
+
+
+def json_records(path: Path, reads_chats: bool = False) -> tuple[Iterable[tuple[int, Any]], str]:
+    """The numbered records, and what the numbers count. An array may be one chat's messages."""
+
     def is_one_row(items: list[Any]) -> bool:
-        return is_chat(items) and fields.required == ["text"]
+        return reads_chats and is_chat(items)
 
     pieces = read_pieces(path)
     text, limit = extended("", pieces, _SHORT), _SHORT
@@ -30,17 +37,17 @@ def read_json_rows(path: Path, fields: Fields) -> Iterator[Row]:
         if text.lstrip().startswith("["):
             start = text.index("[") + 1
             if not is_one_row([(_value_at(text, start) or [None])[0]]):
-                return keyed_rows(_items(path, text[start:], pieces), fields, str(path), "item")
+                return _items(path, text[start:], pieces), "item"
         text, limit = extended(text, pieces, LONGEST_ROW), LONGEST_ROW
     found = _value_at(text, 0)
     if found and found[1] == len(text) >= limit:  # Only what follows tells if there are more rows.
         text += next(filter(str.strip, pieces), "")
     if found is None or text[found[1] :].strip():
         # If this is not JSON at all, the error then has a line number.
-        return keyed_rows(_lines(path, chain([text], pieces)), fields, str(path), "line")
+        return _lines(path, chain([text], pieces)), "line"
     if isinstance(whole := found[0], list) and not is_one_row(whole):
-        return keyed_rows(enumerate(whole, 1), fields, str(path), "item")
-    return keyed_rows([(1, whole)], fields, str(path), "line")
+        return enumerate(whole, 1), "item"
+    return [(1, whole)], "line"
 
 
 def _value_at(text: str, start: int) -> tuple[Any, int] | None:

@@ -18,8 +18,8 @@ from quantlab.support.file_formats import (
 from quantlab.support.spool import Spool
 from quantlab.support.text_file import read_pieces
 from quantlab.tasks.data.columns import Fields, Row, keyed_rows, with_notation
-from quantlab.tasks.data.delimited import read_delimited
-from quantlab.tasks.data.json_rows import read_json_rows
+from quantlab.tasks.data.delimited import delimited_records, read_delimited
+from quantlab.tasks.data.json_rows import json_records, read_json_rows
 from quantlab.tasks.data.plain import AS_IT_IS, RAW, looks_delimited, looks_like_json, opening_of
 from quantlab.tasks.data.source import DataSource
 
@@ -49,6 +49,18 @@ def read_table(source: DataSource, fields: Fields, path: Path | None = None) -> 
     reader = _reader(path)
     assert reader is not None
     return islice(with_notation(partial(reader, path, fields.given(source))), source.rows)
+
+
+def whole_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each row of a table with all its columns, after a name such as `line 2`."""
+    reader = _reader(path)
+    if reader is read_json_rows:
+        records, unit = json_records(path)
+    elif reader is read_delimited:
+        records, unit = delimited_records(path), "line"
+    else:
+        records, unit = enumerate(parquet_records(path), 1), "row"
+    return ((f"{unit} {number}", record) for number, record in records)
 
 
 def _reader(path: Path) -> Reader | None:

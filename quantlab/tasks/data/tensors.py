@@ -48,7 +48,7 @@ def read_tensors(
         files += [file for file in _in_subfolders(root) if file.parent.name in subfolders]
     try:
         names = {file: file.relative_to(root).as_posix() for file in files}
-        samples = [Sample(names[f], file_digest(f), partial(_load, f)) for f in files]
+        samples = [Sample(names[f], file_digest(f), partial(load_arrays, f)) for f in files]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from error
     return Dataset(source.path.resolve().name, samples)
@@ -67,7 +67,7 @@ def _held_sample(source: DataSource, index: int, inputs: Collection[str]) -> Sam
 def _arrays(item: Any, root: Path, inputs: Collection[str]) -> dict[str, np.ndarray]:
     """Copies, so that nothing done to them reaches the user's own."""
     if isinstance(item, str | Path) and is_inputs(item):
-        return _load(root / item)
+        return load_arrays(root / item)
     if not isinstance(item, Mapping):
         if len(inputs) != 1:
             raise ValueError(f"give a dictionary with an array for each input, {list(inputs)}")
@@ -86,7 +86,7 @@ def _in_order(files: Iterable[Path]) -> list[Path]:
     return in_order(f for f in files if f.suffix.lower() == ".npz" and not is_hidden(f.name))
 
 
-def _load(file: Path) -> dict[str, np.ndarray]:
+def load_arrays(file: Path) -> dict[str, np.ndarray]:
     try:
         with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}

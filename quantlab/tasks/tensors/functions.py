@@ -6,21 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from quantlab.mil.package import Package, pipeline_of
+from quantlab.mil.package import Package
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Executor, Weights
 from quantlab.runtime.features import Feature, read_feature
 from quantlab.runtime.model import Model
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError, unknown
+from quantlab.tasks.calls import function_names
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import OneCall, Outputs, Recorder
-
-
-def function_names(package: Package) -> list[str]:
-    """The functions of a multifunction package; none for any other."""
-    names = list(package.stages[0].functions)
-    return names if len(names) > 1 and pipeline_of(package.spec) is None else []
 
 
 class EachFunction:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
+from quantlab.tasks.calls import function_names
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.data.tensors import read_tensors
@@ -13,7 +14,7 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import SquaredError
 from quantlab.tasks.runner import OneCall, Runner, prepare_sample
 from quantlab.tasks.task import Task
-from quantlab.tasks.tensors.functions import EachFunction, bundled, by_function, function_names
+from quantlab.tasks.tensors.functions import EachFunction, bundled, by_function
 
 
 class Tensors(Task):
