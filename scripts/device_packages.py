@@ -15,8 +15,11 @@ import transformers
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import get_new_symbol
 
+from quantlab.fitting.activations.eligible import find_eligible
+from quantlab.fitting.activations.placement import place
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
+from quantlab.mil.pairs import Pair, with_pairs
 from quantlab.mil.read import read_package
 from quantlab.mil.repair import KINDS as REPAIRS
 from quantlab.mil.repair import repair
@@ -41,7 +44,8 @@ LENGTHS = (256, 64, ROWS)
 
 @dataclass(frozen=True)
 class Subject:
-    """`source` gives the float model. `shapes` are tried in turn, if its input is flexible."""
+    """`source` gives the float model. `shapes` are tried in turn, if its input is flexible.
+    With `activations`, every op that can takes its inputs through that pair."""
 
     name: str
     source: Callable[[], Package]
@@ -50,14 +54,19 @@ class Subject:
     codes: Callable[[Site, Scheme], Codes] = rounded
     unsigned_codes: bool = False
     shapes: Sequence[tuple[int, ...]] = ()
+    activations: Pair | None = None
 
     def write(self, folder: Path) -> Package:
         scheme = parse_scheme(self.scheme)
         prepared = prepare(self.source(), [scheme], [], self.os)
         plan, stem = prepared.uniform(scheme), re.sub(r"[ ,]+", "_", self.name)
         out = folder / (stem if len(prepared.package.parts) > 1 else f"{stem}.mlpackage")
+        package, paired = prepared.package, None
+        if self.activations:
+            readers = place(package, find_eligible(package))
+            paired = with_pairs(package, readers, _unequal(self.activations, list(readers)))
         return write_plan(
-            prepared.package, plan, out, self.codes, unsigned_codes=self.unsigned_codes
+            package, plan, out, self.codes, unsigned_codes=self.unsigned_codes, edited=paired
         )
 
 
@@ -86,6 +95,11 @@ def subjects() -> Iterator[Subject]:
         yield Subject(f"{layout} layout", partial(decoder, layout=layout))
         fused = partial(decoder, layout=layout, fused_attention=True)
         yield Subject(f"{layout} layout, fused attention", fused)
+    for pair in (Pair(1 / 16), Pair(1 / 16, 100)):
+        for os in (17, 18):
+            yield Subject(f"{pair.scheme} activations, iOS {os}", _block, os=os, activations=pair)
+    stateful = partial(decoder, layout="stateful")
+    yield Subject("int8 activations, with state", stateful, activations=Pair(1 / 32))
     for kind in sorted((CONVERTERS | SAVERS).keys() - {"causal-lm"}):
         yield Subject(f"{kind} model", partial(_converted, kind))
 
@@ -99,6 +113,12 @@ def _half_negated(site: Site, scheme: Scheme) -> Codes:
     codes = np.clip(zero + signs[..., None] * steps, *scheme.code_range)
     codes = codes.reshape(plain.codes.shape).astype(plain.codes.dtype)
     return replace(plain, codes=codes, scale=(signs * plain.scale).astype(plain.scale.dtype))
+
+
+def _unequal(pair: Pair, variables: list) -> dict:
+    """Neighbours differ in scale, so that a misplaced one shows."""
+    factors = np.resize([1, 1.25, 0.75], len(variables))
+    return {v: replace(pair, scale=f * pair.scale) for v, f in zip(variables, factors, strict=True)}
 
 
 def _weight(*shape: int, inputs: int = WIDTH) -> np.ndarray:
@@ -125,6 +145,20 @@ def _layers(precision: str = "fp16") -> Package:
     ids = mb.TensorSpec((1, 32), ct.converters.mil.mil.types.int32)
     specs = [mb.TensorSpec((1, WIDTH, 32, ROWS // 32)), ids]
     return _built(f"layers-{precision}", body, specs, precision)
+
+
+def _block() -> Package:
+    """Each op that takes quantized activations, and a `mul` between pairs."""
+
+    def body(x):
+        window = {"kernel_sizes": (1, 2), "strides": (1, 2), "pad_type": "valid"}
+        first = mb.conv(x=x, weight=_weight(WIDTH, WIDTH, 1, 3, inputs=3 * WIDTH), pad_type="same")
+        pooled = mb.max_pool(x=mb.relu(x=first), **window)
+        gate = mb.sigmoid(x=mb.conv(x=pooled, weight=_weight(WIDTH, WIDTH, 1, 1)))
+        mean = mb.avg_pool(x=mb.add(x=mb.mul(x=gate, y=pooled), y=pooled), **window)
+        return _mlp(mb.transpose(x=mb.reshape(x=mean, shape=(1, WIDTH, -1)), perm=(0, 2, 1)))
+
+    return _built("block", body, [mb.TensorSpec((1, WIDTH, 32, ROWS // 32))])
 
 
 def _experts() -> Package:

@@ -10,8 +10,10 @@ from builders import decoded_by_coremltools
 from coreml_stand_in import pretend_to_be_a_mac
 
 from quantlab.mil.constexpr import constant_value
+from quantlab.mil.pairs import OPERANDS
 from quantlab.mil.validate import validate
 from quantlab.models.convert import CONVERTERS, LAYOUTS
+from quantlab.models.inspect.activations import count_inputs
 from quantlab.runs.verify.child import Child, CrashError, HangError
 from quantlab.support.errors import InputError
 from quantlab.weights.schemes import SCHEMES
@@ -52,6 +54,14 @@ def operands(row, parameter):
     (function,) = row.package.functions
     ops = [op for op in function.ops if op.type.startswith("constexpr_")]
     return [constant_value(function, op.argument(parameter)) for op in ops]
+
+
+def test_packages_with_pairs_round_every_kind_of_op(script):
+    rows = written(script, "activations, iOS 17")
+    assert list(rows) == ["int8 activations, iOS 17", "uint8 activations, iOS 17"]
+    for row in rows.values():
+        counts = count_inputs(row.package.functions)
+        assert counts == {"conv": (2, 2)} | dict.fromkeys(OPERANDS.keys() - {"conv"}, (1, 1))
 
 
 def test_the_registries_decide_what_is_written(subjects, monkeypatch):

@@ -102,7 +102,7 @@ def load_model(package: Package, recipe: Recipe, precision: str | None = None) -
 
 
 def _divided(task: Task, recipe: Recipe, written: Callable[[], Dataset]) -> Division | None:
-    if recipe.calibration and (recipe.search or recipe.calibrated_method):
+    if recipe.calibration and recipe.calibrates:
         own, held = recipe.calibration, recipe.held_out
         if held and (held.context not in (None, own.context) or held.bos < own.bos):
             warn(

@@ -63,7 +63,8 @@ def outputs_of(recipe: Recipe, packages: Sequence[str] = ()) -> list[str]:
     is_written = {
         filenames.SAMPLES: recipe.evaluate and recipe.evaluate.each,
         filenames.GENERATIONS: recipe.evaluate and recipe.evaluate.examples != 0,
-        filenames.STEPS: recipe.calibrated_method,
+        filenames.STEPS: recipe.calibrated_method or recipe.quantize.activations,
+        filenames.ACTIVATIONS: recipe.quantize.activations,
         filenames.REPAIRS: recipe.repairs,
         filenames.PARETO: search and (search.pareto or search.limit),
     } | dict.fromkeys((filenames.TRIALS, filenames.SENSITIVITY, STUDY), search)

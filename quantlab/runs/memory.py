@@ -128,6 +128,7 @@ def checked_needs(recipe: Recipe, sizes: Extents, chains: Iterable[Sequence[Step
 def _needs(recipe: Recipe, sizes: Extents, chains: Sequence[Sequence[Step]]) -> Needs:
     methods = {method.name for steps in chains for step in steps for method in step.methods}
     has_gradients = bool(recipe.search or methods & {"fisher", "tied", "awq", "distill"})
+    has_gradients |= recipe.quantize.activations is not None
     weights, largest, hessian = sizes.weights, sizes.largest, sizes.inputs**2
     names = [recipe.quantize.scheme, *((recipe.search and recipe.search.schemes) or ())]
     # Rows that all share one table cannot be encoded in parts.

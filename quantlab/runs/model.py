@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from quantlab.fitting.activations.eligible import Eligible
 from quantlab.fitting.chain.steps import Step, label, resolve
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.package import Package
 from quantlab.mil.repair import Repair, repair
 from quantlab.models.convert import CONVERTERS, check_fusing, is_hugging_face, open_model
+from quantlab.runs.activations import eligible_ops, raised_for_pairs
 from quantlab.runs.given_plan import with_matched_plan
 from quantlab.runs.goals import make_goal
 from quantlab.runs.recipe import RecipeFile
@@ -30,7 +32,8 @@ class FloatModel:
 
     `repaired` is the same model after `repairs`, and all else is made from it. The free sites of
     `partition` may take `schemes`. `chains` holds the steps of each method, the recipe's own first,
-    and `baselines` the partition for each baseline scheme.
+    and `baselines` the partition for each baseline scheme. `eligible` are the ops that could take
+    quantized activations, if the recipe asks for those.
     """
 
     source: Package
@@ -42,6 +45,7 @@ class FloatModel:
     schemes: Sequence[Scheme]
     chains: Mapping[str, Sequence[Step]]
     baselines: Mapping[Scheme, SitePartition]
+    eligible: Sequence[Eligible] = ()
 
 
 def open_float_model(file: RecipeFile) -> FloatModel:
@@ -52,15 +56,17 @@ def open_float_model(file: RecipeFile) -> FloatModel:
     file.check_parts(source.parts)
     repaired, repairs = repair(source) if recipe.repairs else (source, [])
     file = with_matched_plan(file, repaired)
-    schemes = _schemes(file, repaired)
-    partition = prepare(repaired, schemes, file.rules, os, protect)
+    raised = raised_for_pairs(repaired) if recipe.quantize.activations and not os else repaired
+    schemes = _schemes(file, raised)
+    partition = prepare(raised, schemes, file.rules, os, protect)
     narrowed = (scheme for rule in partition.limits.values() for scheme in rule.schemes)
     used = [*schemes, *narrowed, *partition.fixed.values()]
     chains = {label(method): resolve(method, used, file.methods) for method in recipe.methods}
     baselines = {
-        scheme: prepare(repaired, [scheme], [], os, protect)
+        scheme: prepare(raised, [scheme], [], os, protect)
         for scheme in (parse_scheme(b.scheme) for b in recipe.baselines if b.scheme)
     }
+    eligible = eligible_ops(file, partition) if recipe.quantize.activations else ()
     return FloatModel(
         source,
         convert,
@@ -71,6 +77,7 @@ def open_float_model(file: RecipeFile) -> FloatModel:
         schemes,
         chains,
         baselines,
+        eligible,
     )
 
 

@@ -13,6 +13,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.part_files import files_beside, holds
 from quantlab.mil.write import write_package
 from quantlab.runs import folder
+from quantlab.runs.activations import activation_columns, activation_rows
 from quantlab.runs.advice import why_plan_unsuited
 from quantlab.runs.experiment import Experiment
 from quantlab.runs.record import read_record
@@ -105,8 +106,13 @@ def write_details(
     """Write the tables of layers, steps and repairs, and the cases that `verify` replays."""
     recipe, data, chosen = experiment.recipe, experiment.data, variants["quantized"]
     sites, source = experiment.partition.survey.sites, chosen.source
-    layers = tables.layer_rows(sites, chosen.plan, source.codes, source.method_of, chosen.method)
+    layers = tables.layer_rows(
+        sites, chosen.plan, source.codes, source.method_of, chosen.method, chosen.matrix
+    )
     tables.write_csv(out / filenames.LAYERS, layers)
+    if chosen.activations:
+        ops = activation_rows(chosen.activations, chosen.package)
+        tables.write_csv(out / filenames.ACTIVATIONS, ops)
     steps = {name: variant.steps for name, variant in variants.items() if variant.steps}
     if steps and data:
         tables.write_csv(out / filenames.STEPS, tables.step_rows(steps, data.task.objective))
@@ -179,6 +185,7 @@ def _variant_columns(
         "model": " + ".join(names),
         "os": f"ios{package.os}",
         "schemes": tables.scheme_counts(schemes),
+        **activation_columns(package),
         "method": variant and variant.method,
         "calibration": calibration and calibration.name,
         "calibration_samples": calibration and len(calibration.samples),

@@ -5,6 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
+from quantlab.fitting.activations.eligible import Eligible, find_eligible
+from quantlab.fitting.activations.fit import Options, fit_pairs
+from quantlab.fitting.activations.plan import ActivationPlan
+from quantlab.fitting.activations.smoothing import with_smoothing
 from quantlab.fitting.chain.candidates import Candidates
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import ChainResult, fit_plan, split_off
@@ -12,11 +18,15 @@ from quantlab.fitting.chain.state import Record
 from quantlab.fitting.chain.steps import ROUNDING, candidate_step, is_single_pass
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement
-from quantlab.runs.data import RunData
+from quantlab.runs.activations import options_of, tell_of
+from quantlab.runs.data import RunData, load_model
 from quantlab.runs.experiment import Experiment
+from quantlab.runs.folder import model_path
+from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Dataset
+from quantlab.tasks.runner import Runner, release_constants
 from quantlab.weights.plan import Plan, changes
-from quantlab.weights.schemes import Codes, Scheme
+from quantlab.weights.schemes import Codes, Scheme, parse_scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
 
@@ -62,15 +72,26 @@ class Variant:
     extra: Sequence[Replacement] = ()
     steps: Sequence[Record] = ()
     columns: Mapping[str, object] = field(default_factory=dict)
+    activations: ActivationPlan | None = None
 
     def write(
         self, out: Path, unsigned_codes: bool, metadata: Mapping[str, str] | None = None
     ) -> Package:
-        codes = self.source.codes
-        return write_plan(self.package, self.plan, out, codes, metadata, self.extra, unsigned_codes)
+        paired = self.activations.applied(self.package) if self.activations else None
+        options = metadata, self.extra, unsigned_codes, paired
+        return write_plan(self.package, self.plan, out, self.source.codes, *options)
+
+    def matrix(self, site: Site) -> np.ndarray:
+        """The float matrix that a site's codes stand for, whose channels may be rescaled."""
+        if not isinstance(self.source, ChainResult):
+            return site.matrix()
+        rows, columns = self.source.state.rows.get(site), self.source.state.columns.get(site)
+        matrix = site.matrix() if rows is None else site.matrix() * rows[:, None]
+        return matrix if columns is None else matrix * columns
 
     def is_same_package(self, other: "Variant") -> bool:
         is_alike = self.source is other.source or self.source == Rounding() == other.source
+        is_alike &= self.activations is other.activations
         return is_alike and self.package is other.package and self.plan == other.plan
 
 
@@ -79,22 +100,52 @@ class Fitter:
 
     def __init__(self, experiment: Experiment, data: RunData, samples: Dataset) -> None:
         recipe, partition = experiment.recipe, experiment.partition
-        self._package, self._chains = partition.package, experiment.model.chains
+        self._recipe, self._package = recipe, partition.package
+        self._chains, self._eligible = experiment.model.chains, experiment.model.eligible
         self._samples, self._is_searched = samples, recipe.search is not None
         self._results: dict[object, ChainResult] = {}
-        self.method, steps = next(iter(self._chains.items()))
-        self.is_single_pass = is_single_pass(steps)
+        self._paired: dict[object, Variant] = {}
         sites = [s for s in partition.survey.sites if s.is_weight or s in partition.fixed]
         options = sites, recipe.seed, recipe.quantize.negative_scales
-        whole = Calibration(data.reference, data.task, samples, *options)
+        self._whole = whole = Calibration(data.reference, data.task, samples, *options)
         fitted_on, self._validation_samples = split_off(samples)
         self._calibration = replace(whole, data=fitted_on)
+        if recipe.quantize.activations and recipe.quantize.activations.value("smooth"):
+            self._chains = {
+                method: with_smoothing(steps, self._calibration, self._eligible)
+                for method, steps in self._chains.items()
+            }
+        self.method, steps = next(iter(self._chains.items()))
+        self.is_single_pass = is_single_pass(steps)
         # A chain's candidates are fitted on the chain's own samples, to share its gradients.
         self.candidates = Candidates(
             candidate_step(steps), whole if self.is_single_pass else self._calibration
         )
 
     def fit(self, plan: Plan, method: str | None) -> Variant:
+        """With the recipe's activations, unless it takes the search's candidates as they are."""
+        config, key = self._recipe.quantize.activations, (method, frozenset(plan.items()))
+        if config is None or method is None:
+            return self._fit_weights(plan, method)
+        if key not in self._paired:
+            variant = self._fit_weights(plan, method)
+            self._paired[key] = self.paired(variant, self._eligible, options_of(config))
+        return self._paired[key]
+
+    def paired(self, variant: Variant, ops: Sequence[Eligible], options: Options) -> Variant:
+        """The variant with pairs, which are fitted to its weights as they will be written."""
+        task = self._whole.task
+
+        def runner(package: Package) -> Runner:
+            return task.runner(load_model(package, self._recipe, "fp32"))
+
+        release_constants(self._whole.runner)
+        with scratch_folder() as scratch:
+            written = variant.write(model_path(scratch / "weights", variant.package), False)
+            plan = fit_pairs(written, ops, options, self._whole, runner)
+        return replace(variant, activations=plan, calibration=self._samples)
+
+    def _fit_weights(self, plan: Plan, method: str | None) -> Variant:
         if method is None or (method == self.method and self.is_single_pass):
             return self._from_candidates(plan)
         steps, key = self._chains[method], (method, frozenset(plan.items()))
@@ -103,6 +154,8 @@ class Fitter:
         if key not in self._results:
             # A baseline must show its own method, and a user's method is what they came to see.
             is_replaceable = method == self.method and all(step.identity for step in steps)
+            # The candidates are not smoothed, and the loss that they compete on would not show it.
+            is_replaceable &= all(step.kind != "prepares" for step in steps)
             rival = self.candidates if self._is_searched and is_replaceable else None
             inputs = self._calibration, self._validation_samples
             self._results[key] = fit_plan(*inputs, steps, plan, rival)
@@ -133,6 +186,14 @@ def fit_variants(
         plain = Variant(experiment.partition.package, chosen.plan)
         fitted = fitter.fit(chosen.plan, chosen.method) if fitter else plain
         variants[name] = replace(fitted, columns=chosen.columns)
-    for scheme, partition in model.baselines.items():
-        variants[scheme.name] = Variant(partition.package, partition.uniform(scheme))
+    for baseline in (own for own in experiment.recipe.baselines if own.scheme):
+        partition = model.baselines[scheme := parse_scheme(str(baseline.scheme))]
+        plain = Variant(partition.package, partition.uniform(scheme))
+        if fitter and baseline.activations:
+            ops = find_eligible(partition.package, partition.survey.sites)
+            plain = fitter.paired(plain, ops, Options(baseline.activations, is_plain=True))
+        variants[baseline.name] = plain
+    own, config = variants["quantized"].activations, experiment.recipe.quantize.activations
+    if own and config and experiment.data:
+        tell_of(own, config, experiment.data.task.objective)
     return variants

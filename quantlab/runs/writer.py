@@ -60,9 +60,10 @@ def _key(experiment: Experiment, search: FinishedSearch) -> str:
         sum(trial.counts for trial in search.trials),
         folder.what_is_made(recipe, experiment.digests),
         search.problem.config.point,
-        [baseline.model_dump() for baseline in recipe.baselines],
+        [baseline.model_dump(exclude={"activations"}) for baseline in recipe.baselines],
         evaluation and evaluation.digest,
         recipe.backend,
         *((name, data.digest) for name, data in named.items() if name),
         *experiment.harness_digests,
+        *(baseline.name for baseline in recipe.baselines if baseline.activations),
     )

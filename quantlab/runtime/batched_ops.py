@@ -54,6 +54,8 @@ def batched(step: Instruction, function: Function, varying: Collection[str]) -> 
         return replace(step, function=_softmax)
     if op.type == "linear" and moving == {"x"}:
         return step
+    if op.type in ("quantize", "dequantize") and moving == {"input"} and not ranks["scale"]:
+        return step
     if op.type == "matmul":
         if min(ranks["x"], ranks["y"]) < 2:
             raise UnbatchableError(f"the {op} has an operand of rank 1")

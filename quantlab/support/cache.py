@@ -36,6 +36,7 @@ KINDS = (
     "candidates",
     "steps",
     "gradients",
+    "activations",
     "sensitivity",
     "transcripts",
     "checks",

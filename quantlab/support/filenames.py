@@ -6,6 +6,7 @@ SAMPLES = "samples.csv"
 GENERATIONS = "generations.csv"
 STEPS = "steps.csv"
 LAYERS = "layers.csv"
+ACTIVATIONS = "activations.csv"
 REPAIRS = "repairs.csv"
 TRIALS = "trials.csv"
 PARETO = "pareto.csv"
@@ -17,7 +18,10 @@ REPORT = "report.html"
 RECORD = ".run.json"
 """Marks a run's folder and lists its outputs. `recipe.yaml` cannot, because users copy it."""
 
-ABOUT_THE_PACKAGE = (RESULTS, REPORT, CASES, SAMPLES, GENERATIONS, LAYERS, STEPS, REPAIRS)
+ABOUT_THE_PACKAGE = (
+    *(RESULTS, REPORT, CASES, SAMPLES, GENERATIONS),
+    *(LAYERS, ACTIVATIONS, STEPS, REPAIRS),
+)
 """These describe the package, so they are removed when it is replaced."""
 
 ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)

@@ -10,6 +10,7 @@ from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError
 
 _MOVES = ("cast", "dequantize", "expand_dims", "identity", "quantize", "reshape", "squeeze")
+_SAME = ("dequantize", "identity", "quantize")
 
 
 def function_names(package: Package) -> list[str]:
@@ -61,12 +62,12 @@ def needed_inputs(model: Model) -> list[str]:
 
 
 def is_same_graph(first: Model, second: Model) -> bool:
-    """Whether they differ at most in their constants, as a model and its quantized copy do."""
+    """Whether only constants and rounding differ, as between a model and its quantized copy."""
 
     def outline(model: Model) -> list[object]:
         ops = (op for function in model.package.functions for op in function.ops)
         shapes = [feature.shapes for feature in model.input_features.values()]
-        steps = [(op.type, op.outputs) for op in ops if not op.is_constant]
+        steps = [(op.type, op.outputs) for op in ops if not op.is_constant and op.type not in _SAME]
         return [list(model.parts), model.inputs, model.states, model.outputs, shapes, steps]
 
     return outline(first) == outline(second)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from quantlab.mil.package import Package
+from quantlab.mil.program import Op
 from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
 from quantlab.support.errors import warn
@@ -28,11 +29,13 @@ def write_plan(
     metadata: Mapping[str, str] | None = None,
     extra: Sequence[Replacement] = (),
     unsigned_codes: bool = False,
+    edited: Package | None = None,
 ) -> Package:
     """Write the package with each site stored as planned, and return it as read back.
 
     `extra` replaces constants that are not sites. Several packages go in the folder `out`.
     `unsigned_codes` avoids signed codes before iOS 18, which some devices are reported to misread.
+    `edited` is written in the package's place: a copy with more ops, and all of its constants.
     """
     changed = changes(plan)
     losses: dict[str, list[str]] = {}
@@ -49,7 +52,20 @@ def write_plan(
         replacements = [
             Replacement(site.ops, partial(build, site, s)) for site, s in changed.items()
         ]
-        written = write_package(package, out, [*replacements, *extra], metadata)
+        replacements += extra
+        if edited is not None:
+            twins = _twins(package, edited)
+            replacements = [Replacement([twins[op] for op in r.ops], r.build) for r in replacements]
+        written = write_package(edited or package, out, replacements, metadata)
     for loss, cases in losses.items():
         warn(f"{len(cases)} weight(s) are {loss}: {cases[0]}.")
     return written
+
+
+def _twins(package: Package, edited: Package) -> dict[Op, Op]:
+    """By their order, as sibling blocks may use one name twice."""
+    twins: dict[Op, Op] = {}
+    for old, new in zip(package.functions, edited.functions, strict=True):
+        kept = (op for op in new.ops if op.is_constant and op.output in old.producers)
+        twins.update(zip((op for op in old.ops if op.is_constant), kept, strict=True))
+    return twins

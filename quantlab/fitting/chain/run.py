@@ -111,7 +111,8 @@ def fit_plan(
             else:
                 with reading(cached(f"steps/{key}.npz", partial(_save, take, key))) as entry:
                     state = load_state(entry, schemes, vectors)
-        state = _or_rounding(state)
+        if all(step.kind != "prepares" for step in steps):
+            state = _or_rounding(state)
         if candidates and checker:
             state = _or_candidates(candidates, schemes, network, state)
     for index, record in enumerate(state.records):
@@ -144,7 +145,7 @@ def _take(
         records += (Record("gradients", before.loss, True, *calibration.profile_seconds),)
         saved.begin()
     network = network_of(before.copy(), saved)
-    if step.kind in ("rescales", "tunes"):
+    if step.kind in ("rescales", "prepares", "tunes"):
         step.methods[0](network)
         network.settle()
         changed = [s for s, codes in network.codes.items() if codes is not before.codes[s]]
@@ -154,7 +155,7 @@ def _take(
     for site in changed:
         earlier = network.state.methods.get(site, ROUNDING.name if step.kind == "tunes" else None)
         network.state.methods[site] = f"{earlier}+{step.name}" if earlier else step.name
-    kept = _is_kept(loss, before.loss and allowance * before.loss)
+    kept = step.kind == "prepares" or _is_kept(loss, before.loss and allowance * before.loss)
     record = Record(step.name, loss, kept, *saved.seconds)
     if loss is not None:
         progress.say(f"After {step.name}: validation {calibration.task.objective} {loss:.4g}")

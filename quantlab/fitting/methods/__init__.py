@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from quantlab.weights.schemes import Scheme
 
-Kind = Literal["informs", "adjusts", "encodes", "own", "rescales", "tunes"]
+Kind = Literal["informs", "adjusts", "encodes", "own", "rescales", "prepares", "tunes"]
 """The first four take a layer. A method that `informs` adds statistics for a later one, one that
 `adjusts` changes the matrix to encode, one that `encodes` chooses the codes, and a user's `own` may
-do any of these. The last two take a network: one `rescales` the float model, and one `tunes` the
-encoded model."""
+do any of these. The last three take a network: one `rescales` the float model, one `prepares` it
+for quantized activations and so is never undone for its weights' loss, and one `tunes` the encoded
+model."""
 
 Need = Literal["weighted inputs", "lookups", "quantized inputs"]
 
@@ -53,7 +54,7 @@ METHODS = {
     for method in (
         Method("rtn", "encodes", None, cost=0),
         Method("gptq", "encodes", "gptq", cost=2, version=2),
-        Method("awq", "rescales", "scale_channels"),
+        Method("awq", "rescales", "scale_channels", version=2),
         Method("fisher", "informs", "weigh_by_loss", "weighted inputs", cost=2),
         Method("tied", "informs", "fit_both_uses", "lookups"),
         Method("upstream", "adjusts", "correct", "quantized inputs", version=2),

@@ -32,7 +32,7 @@ _LEAST_GAIN = 0.02
 
 
 @dataclass
-class _Costs:
+class Costs:
     """An error e in row i and column j adds rows[i] * columns[j] * e^2 to the loss."""
 
     rows: Tensor
@@ -46,17 +46,17 @@ def scale_channels(network: Network) -> None:
     folds = [fold for fold in folds if exact.isdisjoint([*fold.readers, *fold.writers])]
     keys = list(dict.fromkeys(key for fold in folds for key in (*fold.readers, *fold.writers)))
     saved = (network.saved.state or {}).items()
-    costs = {keys[i]: _Costs(*(t.to(network.device, copy=True) for t in own)) for i, own in saved}
+    costs = {keys[i]: Costs(*(t.to(network.device, copy=True) for t in own)) for i, own in saved}
     for key, layer in network.layers(keys, set(costs)):
         rows = None if layer.gradients is None else layer.gradients.rows
         if layer.statistics is not None and rows is not None and rows.any():
             # Under GPTQ, an error costs only what the columns after it cannot make up for.
             columns = layer.statistics.derived(factor).D[0] / layer.weight.shape[1]
-            costs[key] = _Costs(rows + 0.1 * rows.mean(), columns)
+            costs[key] = Costs(rows + 0.1 * rows.mean(), columns)
         network.saved.offer(lambda: {keys.index(k): (c.rows, c.columns) for k, c in costs.items()})
     for fold in progress.track(folds, "Scaling channels"):
         if all(key in costs for key in (*fold.readers, *fold.writers)):
-            factors = _Search(network, fold, costs).best()
+            factors = FoldSearch(network, fold, costs).best()
             network.rescale(fold, factors)
             for key, channels in fold.readers.items():
                 costs[key].columns /= factors[channels] ** 2
@@ -64,8 +64,8 @@ def scale_channels(network: Network) -> None:
                 costs[key].rows *= factors[channels] ** 2
 
 
-class _Search:
-    def __init__(self, network: Network, fold: Fold, costs: Mapping[Hashable, _Costs]) -> None:
+class FoldSearch:
+    def __init__(self, network: Network, fold: Fold, costs: Mapping[Hashable, Costs]) -> None:
         self._fold, self._costs, self._formats = fold, costs, network.formats
         # A scale per row absorbs any factor on that row, so only a table's rows can gain.
         self._writers = [k for k in fold.writers if self._formats[k].scheme.uses_tables]
@@ -73,11 +73,11 @@ class _Search:
         self._ones = torch.ones(len(fold.pinned), device=network.device)
 
     def best(self) -> Tensor:
-        plain = self._loss(self._ones)
+        plain = self.loss(self._ones)
         best, least = self._ones, plain
         for tries in (self._for_readers, self._for_writers):
             for factors in [self._usable(best * step) for step in tries()]:
-                if (loss := self._loss(factors)) < least:
+                if (loss := self.loss(factors)) < least:
                     best, least = factors, loss
         return best if least < (1 - _LEAST_GAIN) * plain else self._ones
 
@@ -101,7 +101,8 @@ class _Search:
         centred = factors / factors[free].log().mean().exp()
         return torch.where(free, centred.clamp(1 / MAX_FACTOR, MAX_FACTOR), 1.0)
 
-    def _loss(self, factors: Tensor) -> float:
+    def loss(self, factors: Tensor) -> float:
+        """What rounding the fold's weights would cost under these factors."""
         total = 0.0
         for key, weight in self._weights.items():
             form, rows = _some_rows(self._formats[key], len(weight))

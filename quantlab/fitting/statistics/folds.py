@@ -26,6 +26,7 @@ _ANY_SIZE = 3
 """Stands for a size that is known only as the model runs."""
 
 _COMMUTING = ("cast", "identity", "leaky_relu", "relu")
+_POOLS = ("avg_pool", "max_pool")
 _RESHAPES = ("expand_dims", "reshape", "squeeze")
 _MOVES = ("slice_by_index", "split", "tile", "transpose")
 
@@ -121,6 +122,10 @@ class _Trace:
             return None
         if op.type in _COMMUTING:
             return [labels]
+        if op.type in _POOLS:
+            channels = _along(labels, 1)
+            spread = [1] * (len(shape) - 2)
+            return None if channels is None else _broadcast(channels.view(-1, *spread), shape)
         if op.type in _RESHAPES:
             return [labels.reshape(shape)] if labels.numel() == torch.Size(shape).numel() else None
         is_sized = op.type == "transpose" or None not in (graph.function.types[name].shape or ())

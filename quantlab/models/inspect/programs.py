@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from quantlab.mil.blobs import ALIGNMENT
 from quantlab.mil.package import Package
+from quantlab.mil.pairs import recorded_reasons
 from quantlab.mil.program import Function
 from quantlab.mil.text.salvage import UNNAMED, SalvagedProgram, salvage
 from quantlab.mil.text.tokens import Source
 from quantlab.mil.upgrade import upgrade
 from quantlab.mil.validate import validate_program
 from quantlab.mil.values import AbsentWeights
+from quantlab.models.inspect.activations import count_inputs, float_ops
 from quantlab.models.inspect.dump import read_functions
 from quantlab.models.inspect.hazards import find_hazards, lookalikes
 from quantlab.models.inspect.neural_engine import Finding, neural_engine_findings, text_findings
@@ -46,6 +48,7 @@ def inspect_package(package: Package, format_name: str) -> Report:
         # An invalid package is still worth describing, so it is validated only if that fails.
         validate_program(upgrade(package, package.os))
         raise
+    report = replace(report, float_ops=float_ops(package.functions, recorded_reasons(package)))
     unknown = [
         f"The stage '{stage.name}' ({stage.kind}) is not an ML Program, and is left out."
         for stage in package.stages
@@ -85,6 +88,10 @@ def inspect_parts(package: Package, source: str) -> Report:
         inferred=notes("inferred"),
         unknown=notes("unknown"),
         unlisted=sum(own.unlisted for own in reports.values()),
+        activations=count_inputs(package.functions),
+        float_ops={
+            in_part(n, op): why for n, own in reports.items() for op, why in own.float_ops.items()
+        },
     )
 
 
@@ -150,6 +157,8 @@ def _report(
         warnings=warnings,
         inferred=[*zero_points.inferences(), *inferred_tables(sites)],
         unlisted=unlisted,
+        activations=count_inputs(listed),
+        float_ops=float_ops(listed, {}),
     )
 
 

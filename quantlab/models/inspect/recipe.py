@@ -153,8 +153,11 @@ def _caveats(report: Report, weights: Sequence[Weight], rules: Sequence[Rule]) -
             f"NOT EXACT: {counted(report.unlisted, 'compressed constant')} of one axis, or of "
             f"fewer than {MIN_ELEMENTS:,} elements, will stay in float."
         )
-    if ops := [name for name in ("quantize", "dequantize") if name in report.ops]:
-        yield f"NOT EXACT: quantlab cannot yet write `{ops[0]}` ops, which quantize activations."
+    if "quantize" in report.ops or "dequantize" in report.ops:
+        yield (
+            "NOT EXACT: the model quantizes activations, whose ranges come from data. To do so, "
+            "add `activations: int8` under `quantize`, and `calibration`."
+        )
     for scheme, other in {w.scheme: w.alternative for w in weights if w.alternative}.items():
         yield f"The dump has lost its types, so {scheme} may as well be {other}."
     if any(site.is_compressed for site in sites):

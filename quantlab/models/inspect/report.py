@@ -58,7 +58,8 @@ class Report:
 
     `unlisted` counts the compressed constants that are too small, or too flat, to be sites.
     For a language model, `feeding` says what fills each input. If that is in doubt, `interface` is
-    a recipe's section for the user to fill in.
+    a recipe's section for the user to fill in. If any activation is quantized, `activations` has
+    how many ops of each type take such inputs and how many could, and `float_ops` the rest.
     """
 
     source: str
@@ -77,6 +78,8 @@ class Report:
     unlisted: int = 0
     feeding: Mapping[str, str] = field(default_factory=dict)
     interface: str | None = None
+    activations: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    float_ops: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -93,6 +96,11 @@ class Report:
             "custom_ops": list(self.custom_ops),
             "weight_bytes": self.weight_bytes,
             "weights": [weight.to_json() for weight in self.weights],
+            "activations": {
+                kind: {"quantized": own, "ops": total}
+                for kind, (own, total) in self.activations.items()
+            },
+            "float_ops": dict(self.float_ops),
             "buffers": list(self.buffers),
             "warnings": list(self.warnings),
             "inferred": list(self.inferred),

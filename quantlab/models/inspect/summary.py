@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from quantlab.models.inspect.activations import describe_counts
 from quantlab.models.inspect.report import Report, Weight, named, wrapped
 from quantlab.support.amounts import counted, size_text
 
@@ -27,6 +28,8 @@ def summarize(report: Report) -> str:
         sections[-1] += _wrapped("custom: ", ", ".join(report.custom_ops))
     noun = "Parameters" if report.format == "torch graph" else "Weights"
     sections.append([f"{noun}: {len(report.weights):,}", *_weight_lines(report)])
+    if report.activations:
+        sections.append(["Activations", *_activation_lines(report)])
     notes = {
         "Inferred": report.inferred,
         "Cannot be known": report.unknown,
@@ -64,6 +67,13 @@ def _weight_lines(report: Report) -> Iterator[str]:
         yield from _wrapped("buffers and constants: ", ", ".join(report.buffers))
     if report.unlisted:
         yield f"  Not listed: {counted(report.unlisted, 'small compressed constant')}."
+
+
+def _activation_lines(report: Report) -> Iterator[str]:
+    yield from _wrapped("8-bit inputs: ", describe_counts(report.activations))
+    for reason in dict.fromkeys(report.float_ops.values()):
+        names = named([name for name, own in report.float_ops.items() if own == reason])
+        yield from _wrapped("In float: ", f"{names}; {reason}.")
 
 
 def _by_role(weights: Sequence[Weight]) -> Iterator[tuple[str, ...]]:

@@ -28,6 +28,7 @@ _PROBES = 4
 _TRIAL = 0.8
 _SCORING = 1.1
 _WRITING = 1.4
+_ACTIVATIONS = 12
 
 _SEARCH_VARIANTS = 3
 _TIMED_ELEMENTS = 2**18
@@ -64,7 +65,7 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
     """`passing` gives the seconds of one forward pass over all of a data set."""
     model, data, search = experiment.model, experiment.data, experiment.search
     chains = dict(model.chains)
-    variants = 1 + len(chains) + len(model.baselines)
+    variants = 1 + len(chains) + sum(bool(own.scheme) for own in experiment.recipe.baselines)
     if data and data.calibration and (share := _generated_share(experiment.recipe)):
         seconds = sum(passing(data.reference, own) for own in data.fitted_on.values())
         work: Hashable = model.source.digest, experiment.recipe.seed, data.calibration.digest
@@ -95,6 +96,8 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
             yield Stage(f"quantize with {method}", seconds)
         else:
             yield Stage("round the weights", _rounding_seconds(experiment.uniform_plan))
+    if data and data.calibration and (each := _activation_passes(experiment.recipe)):
+        yield Stage("quantize activations", each * passing(data.reference, data.calibration))
     for scheme, own in model.baselines.items():
         yield Stage(f"round to {scheme.name}", _rounding_seconds(own.uniform(scheme)))
     if data and data.evaluation:
@@ -108,7 +111,7 @@ def passes(recipe: Recipe, needs: Needs) -> float:
     sets = recipe.evaluate.each.values() if recipe.evaluate else ()
     evaluation = sum(data.samples or USUAL_SAMPLES for data in sets)
     total = calibration * sum(step.cost for steps in needs.chains for step in steps)
-    total += calibration * _WRITING * _generated_share(recipe)
+    total += calibration * (_WRITING * _generated_share(recipe) + _activation_passes(recipe))
     variants = 1 + len(needs.chains) + sum(not baseline.method for baseline in recipe.baselines)
     if search := recipe.search:
         count = len(
@@ -119,6 +122,13 @@ def passes(recipe: Recipe, needs: Needs) -> float:
         total += _TRIAL * search.trials * (search.samples or Task.search_samples)
         variants += _SEARCH_VARIANTS
     return total + _SCORING * variants * evaluation
+
+
+def _activation_passes(recipe: Recipe) -> float:
+    if (own := recipe.quantize.activations) is None:
+        return 0
+    plain = sum(bool(baseline.activations) for baseline in recipe.baselines)
+    return plain + len(recipe.methods) * (1 if own.is_plain else _ACTIVATIONS)
 
 
 def _generated_share(recipe: Recipe) -> float:

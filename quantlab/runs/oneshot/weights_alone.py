@@ -35,4 +35,4 @@ def rules_within(space: Space, size: int) -> list[dict[str, str]]:
 
 def _noise(site: Site, scheme: Scheme) -> float:
     fitted = changes({site: scheme}).get(site)
-    return 10 ** (-sqnr_db(site, rounded(site, fitted)) / 10) if fitted else 0.0
+    return 10 ** (-sqnr_db(site.matrix(), rounded(site, fitted)) / 10) if fitted else 0.0

@@ -57,6 +57,7 @@ class RecipeFile:
                 bool(rule.tie),
             )
             for index, rule in enumerate(self.recipe.quantize.rules)
+            if rule.is_for_weights
         ] + planned
 
     def check_parts(self, parts: Collection[str]) -> None:

@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from quantlab.fitting.chain.steps import label, resolve
 from quantlab.fitting.methods import BEST, METHODS
+from quantlab.mil.pairs import MIN_OS
 from quantlab.mil.versions import OPSET_NAMES, parse_os
 from quantlab.models.convert import EVERY_LAYOUT, is_hugging_face
+from quantlab.runs.recipe.activations import FLOAT, Activations, ActivationScheme, RuledActivations
 from quantlab.runs.recipe.data import Calibration, Data, Evaluate
 from quantlab.runs.recipe.fields import (
     Count,
@@ -143,13 +145,24 @@ class RuleConfig(Section):
         default=None, description="The only schemes that a search may give the sites."
     )
     tie: bool | None = Field(default=None, description="A search gives all the sites one scheme.")
+    activations: RuledActivations | None = Field(
+        default=None,
+        description="float keeps the inputs of the sites' ops, or of ops of this name, in float.",
+    )
+
+    @property
+    def is_for_weights(self) -> bool:
+        return bool(self.scheme or self.schemes or self.tie)
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
         if self.role is None and self.name is None and self.part is None:
             raise ValueError("a rule needs a `role` or a `name`, or a `part`, to select sites by")
-        if self.scheme is None and self.schemes is None and not self.tie:
-            raise ValueError("a rule needs a `scheme` or, for a search, `schemes` or `tie: true`")
+        if not self.is_for_weights and self.activations is None:
+            raise ValueError(
+                "a rule needs a `scheme` or, for a search, `schemes` or `tie: true`; or "
+                "`activations`"
+            )
         if self.scheme is not None and (self.schemes or self.tie):
             raise ValueError("`scheme` fixes the sites, so leave out `schemes` and `tie`")
         return self
@@ -161,6 +174,9 @@ class Quantize(Section):
     )
     method: Methods = Field(
         default="rtn", description="How the codes are chosen. A list is a chain of methods."
+    )
+    activations: Activations | None = Field(
+        default=None, description="Quantize activations too: int8, uint8, or a section."
     )
     negative_scales: bool = Field(
         default=False, description="Whether gptq may give 4-bit symmetric scales a minus sign."
@@ -188,11 +204,23 @@ class Baseline(Section):
         default=None, description="A scheme to round every weight to."
     )
     method: Methods | None = Field(default=None, description="A method for the run's own plan.")
+    activations: ActivationScheme | None = Field(
+        default=None, description="With `scheme`: activations in minimum and maximum ranges."
+    )
+
+    @property
+    def name(self) -> str:
+        """That of a scheme's row in the results."""
+        return f"{self.scheme}+minmax-{self.activations}" if self.activations else str(self.scheme)
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
         if (self.scheme is None) == (self.method is None):
             raise ValueError("a baseline is a scheme, such as int8, or a method, as {method: gptq}")
+        if self.activations and self.method:
+            raise ValueError(
+                "a method's baseline has the run's own `activations`; remove them here"
+            )
         return self
 
 
@@ -283,6 +311,11 @@ class Recipe(Section):
         return next((label(method) for method in self.methods if method not in free), None)
 
     @property
+    def calibrates(self) -> bool:
+        """Whether anything is fitted on `calibration`."""
+        return bool(self.search or self.calibrated_method or self.quantize.activations)
+
+    @property
     def converts(self) -> bool:
         """Whether the model, or a part of it, is not a package yet."""
         return is_hugging_face(self.model) or any(p.endswith(".pt2") for p in self.model_paths)
@@ -339,15 +372,38 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _can_quantize_activations(self) -> Self:
+        own, ruled = self.quantize.activations, {rule.activations for rule in self.quantize.rules}
+        if own is None:
+            if any(ruled) or any(baseline.activations for baseline in self.baselines):
+                raise ValueError(
+                    "`activations` in a rule or a baseline needs `quantize.activations` too"
+                )
+        elif self.calibration is None:
+            raise ValueError(
+                "`quantize.activations` takes its ranges from data, so it needs `calibration`, "
+                "such as {data: wikitext2-valid}"
+            )
+        elif (self.target.os_number or MIN_OS) < MIN_OS:
+            raise ValueError(
+                f"quantized activations need iOS {MIN_OS}, but the target is iOS "
+                f"{self.target.os_number}; raise `target.os`, or remove `quantize.activations`"
+            )
+        elif ruled - {None, FLOAT, own.scheme}:
+            raise ValueError(
+                f"a rule's `activations` must be {FLOAT} or the run's own {own.scheme}"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _has_calibration_if_needed(self) -> Self:
         if self.calibration is None and self.search is not None:
             raise ValueError("a search needs `calibration`, such as {data: wikitext2-valid}")
-        is_divided = self.calibration and (self.search or self.calibrated_method)
-        if self.held_out and not is_divided:
+        if self.held_out and not (self.calibration and self.calibrates):
             raise ValueError(
                 f"`{HELD_OUT}` needs `calibration`, and a method or search that uses it"
             )
-        if self.search is None and any(rule.scheme is None for rule in self.quantize.rules):
+        if self.search is None and any(rule.schemes or rule.tie for rule in self.quantize.rules):
             raise ValueError("a rule with `schemes` or `tie` needs a `search`; give it a `scheme`")
         if self.calibration is None and self.calibrated_method:
             raise ValueError(

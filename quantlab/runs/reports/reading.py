@@ -24,6 +24,7 @@ TABLES = {
     filenames.SAMPLES: ("sample", "variant"),
     filenames.GENERATIONS: ("sample", "prompt"),
     filenames.STEPS: ("step", "variant"),
+    filenames.ACTIVATIONS: ("op", "inputs"),
     filenames.REPAIRS: ("op", "kind"),
     filenames.TRIALS: ("number", "origin"),
     filenames.PARETO: ("point", "bits_per_weight"),
@@ -61,6 +62,7 @@ class Run:
     sensitivity: Sequence[Row]
     recipe: str
     generations: Sequence[Row] = ()
+    activations: Sequence[Row] = ()
 
     def row(self, variant: str) -> Row:
         """Return a variant's results, or an empty row if the run has no such variant."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from quantlab.runs.record import read_record
+from quantlab.runs.reports.activations import quantized_activations
 from quantlab.runs.reports.comparison import comparison_page, labels, merged, swept_keys
 from quantlab.runs.reports.layers import by_layer
 from quantlab.runs.reports.metrics import plain
@@ -40,6 +41,7 @@ def report_page(folder: Path) -> str:
         "Core ML": core_ml(run),
         "Repairs": repairs(run),
         "Layers": by_layer(run),
+        "Activations": quantized_activations(run),
         "Search": study_progress(run),
         "Fitting": fitting_steps(run),
         **{

@@ -58,6 +58,7 @@ def layer_rows(
     codes: Callable[[Site, Scheme], Codes],
     method_of: Callable[[Site, Scheme], str],
     asked_method: str,
+    matrix: Callable[[Site], np.ndarray],
 ) -> list[Row]:
     changed, rows = changes(plan), []
     for site in sites:
@@ -77,15 +78,15 @@ def layer_rows(
                 "method": method,
                 "bytes": size,
                 "bits_per_weight": 8 * size / site.layout.size,
-                "weight_sqnr_db": sqnr_db(site, codes(site, scheme)) if scheme else None,
+                "weight_sqnr_db": sqnr_db(matrix(site), codes(site, scheme)) if scheme else None,
                 "note": "; ".join(filter(None, notes)),
             }
         )
     return rows
 
 
-def sqnr_db(site: Site, encoded: Codes) -> float:
-    matrix, signal, noise = site.matrix(), 0.0, 0.0
+def sqnr_db(matrix: np.ndarray, encoded: Codes) -> float:
+    signal, noise = 0.0, 0.0
     step = max(1, 2**18 // matrix.shape[1])
     for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
         weight = matrix[rows].astype(np.float64)

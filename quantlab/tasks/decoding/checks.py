@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.mil.pairs import has_pairs, without_pairs
 from quantlab.runtime.cache_writes import UnbatchableError
 from quantlab.runtime.model import Model
 from quantlab.runtime.tensors import to_tensor
@@ -18,7 +19,7 @@ from quantlab.tasks.decoding.find import find_interface
 from quantlab.tasks.decoding.interface import DoubtError, Interface, quoted
 from quantlab.tasks.names import Names
 
-_VERSION = 2
+_VERSION = 3
 """Part of the cache key: raise it when the same model could get another verdict."""
 
 _TOLERANCE = 1e-3
@@ -76,15 +77,14 @@ def _check_causal(model: Model, interface: Interface, names: Names | None) -> No
 
 
 def _verdict(decoder: Decoder, tokens: int, find: Callable[..., str], *options: object) -> str:
-    """What `find` says of the model in fp32, as rounding would amplify the last bits."""
+    """What `find` says of the model in fp32 and with no pairs, as rounding amplifies last bits."""
     model = decoder.model
 
     def found() -> str:
         own = decoder
-        if model.precision != "fp32" or model.runs_whole:
-            exact = Model(
-                model.package, model.function, "fp32", model.device.type, leading_programs=True
-            )
+        if model.precision != "fp32" or model.runs_whole or has_pairs(model.package.functions):
+            package = without_pairs(model.package)
+            exact = Model(package, model.function, "fp32", model.device.type, leading_programs=True)
             own = Decoder(exact, decoder.interface)
         with torch.no_grad():
             return find(own, *options)

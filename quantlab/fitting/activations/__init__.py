@@ -1,0 +1,1 @@
+"""Quantizing activations: where the pairs go, their ranges, and smoothing outlier channels."""
