@@ -128,6 +128,7 @@ class Tower(torch.nn.Linear):
 def variables():
     """What Python examples use without defining it."""
     return {
+        "__file__": "example.py",
         "quantlab": quantlab,
         "numpy": np,
         "Tensor": torch.Tensor,

@@ -96,7 +96,8 @@ class Experiment:
 
     def _digests(self, digest: Callable[[Dataset], str]) -> dict[str, str]:
         fitted_on = map(digest, self.data.fitted_on.values() if self.data else ())
-        return {"model": self.model.source.digest, "calibration data": " ".join(fitted_on)}
+        fed = "pipeline or calibration data" if self.recipe.pipeline else "calibration data"
+        return {"model": self.model.source.digest, fed: " ".join(fitted_on)}
 
 
 def set_up(file: RecipeFile, writes: bool = True) -> Experiment:

@@ -1,14 +1,15 @@
 """Scores models on a data set one sample at a time, keeping measures and not outputs."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from quantlab.mil.package import Package
 from quantlab.runtime.half import HalfPrecisionError
 from quantlab.support import progress
-from quantlab.support.errors import warn
+from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.runner import Rows, Runner
 from quantlab.tasks.task import Measures, Metrics, Task
@@ -43,7 +44,8 @@ def score(
                 if model not in found:
                     start = time.process_time() - (for_reference if model is reference else 0)
                     reuse = expected if model is reference else None
-                    measured = task.measure(sample, reuse or model.run(sample), expected)
+                    with _naming(name) if len(models) > 1 else nullcontext():
+                        measured = task.measure(sample, reuse or model.run(sample), expected)
                     found[model] = {**measured, "cpu_seconds": time.process_time() - start}
                 measures[name].append(found[model])
                 if report is not None:
@@ -60,6 +62,15 @@ def score(
         }
         for name, runner in models.items()
     }
+
+
+@contextmanager
+def _naming(variant: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{error} The variant being scored was {variant}.",)
+        raise
 
 
 def is_rebuilt(package: Package) -> bool:

@@ -89,7 +89,8 @@ def _reporting(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
-        own = [f for f in frames if f.filename == frames[0].filename and f.filename[0] != "<"]
+        frames = [f for f in frames if not f.filename.startswith(_LIBRARIES)]
+        own = [f for f in frames if f.filename == frames[0].filename]
         line = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
         if isinstance(error, InputError):
             kind = type(error) if isinstance(error, _PLAN_FAULTS) else InputError

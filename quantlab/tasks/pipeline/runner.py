@@ -13,6 +13,8 @@ from torch import Tensor
 from quantlab.mil.program import Op
 from quantlab.runtime.executor import Executor, Weights
 from quantlab.runtime.model import Model
+from quantlab.runtime.state import StateCell
+from quantlab.runtime.store import kept
 from quantlab.support.cache import fingerprint
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.samples import Sample
@@ -104,15 +106,22 @@ def _check_ends(expected: int, calls: int) -> None:
     if calls > _RUNAWAY[0] + _RUNAWAY[1] * expected:
         raise NonFiniteOutputError(
             f"its loop has not ended after {calls - 1:,} calls, where the float model made "
-            f"{expected:,}; give the loop a most number of steps."
+            f"{expected:,}; limit the loop's steps."
         )
 
 
 class ScoredOutputs(Mapping[str, Tensor]):
-    """What the function did with this model, and the model's outputs on the float one's calls."""
+    """A model's outputs on the float model's calls, and what the function does with the model
+    itself. Each is computed when it is asked for, so only scoring lets the function run freely."""
 
-    def __init__(self, played: Played, recording: Recording, parts: Mapping[str, Model]) -> None:
-        self.played, self._recording, self._parts = played, recording, parts
+    def __init__(self, player: Player, sample: Sample, parts: Mapping[str, Model]) -> None:
+        self._player, self._sample, self._parts = player, sample, parts
+        self._recording = player.recording(sample)
+
+    @cached_property
+    def played(self) -> Played:
+        is_float = self._parts is self._player.parts
+        return self._recording if is_float else self._player.play(self._sample, self._parts)
 
     @cached_property
     def _outputs(self) -> dict[str, Tensor]:
@@ -128,6 +137,7 @@ class ScoredOutputs(Mapping[str, Tensor]):
         return len(self._outputs)
 
     def __bool__(self) -> bool:
+        """Even with no calls, there are scores."""
         return True
 
 
@@ -149,12 +159,9 @@ class PipelineRunner:
 
     def run(self, sample: Sample, weights: Weights | None = None) -> Outputs:
         assert isinstance(sample, Item)
-        recording = self._player.recording(sample)
-        if weights is not None or not sample.is_scored:
-            return Replay(self.parts, weights).outputs(recording.tape)
-        is_float = self.parts is self._player.parts
-        played = recording if is_float else self._player.play(sample, self.parts)
-        return ScoredOutputs(played, recording, self.parts)
+        if sample.is_scored and weights is None:
+            return ScoredOutputs(self._player, sample, self.parts)
+        return Replay(self.parts, weights).outputs(self._player.recording(sample).tape)
 
     def record_ops(
         self,
@@ -171,8 +178,8 @@ class PipelineRunner:
             if not (wanted := {op for e in stages for op in e.function.ops if op in ops}):
                 continue
             calls = [[call for call in tape.calls if call.part == name] for tape in tapes]
-            kept = [call for own in calls for call in own]
-            if len(kept) < sum(t.counts[name] for t in tapes) and self._gives_few_rows(kept):
+            every = [call for own in calls for call in own]
+            if len(every) < sum(t.counts[name] for t in tapes) and self._gives_few_rows(every):
                 starved[name] = wanted
                 continue
             values = [inputs for own in calls for inputs in self._inputs(own, weights)]
@@ -187,7 +194,14 @@ class PipelineRunner:
 
     @torch.no_grad()
     def _inputs(self, calls: Sequence[Call], weights: Weights | None) -> list[dict[str, Any]]:
-        return list(map(Replay(self.parts, weights).inputs, calls))
+        """Those of all the samples are held at once, so they go to the store."""
+        return [
+            {
+                n: StateCell(kept(v.value)) if isinstance(v, StateCell) else kept(v)
+                for n, v in own.items()
+            }
+            for own in map(Replay(self.parts, weights).inputs, calls)
+        ]
 
     @torch.no_grad()
     def _gives_few_rows(self, calls: Sequence[Call]) -> bool:
@@ -196,7 +210,7 @@ class PipelineRunner:
 
         def see(op: Op, arguments: Mapping[str, Any]) -> None:
             x, weight = arguments["x"], arguments.get("weight")
-            width = x.shape[1 if op.type == "conv" else -1]
+            width = x.shape[1 if op.type == "conv" else -1] or 1
             ratios.append(x.numel() / width / (width if weight is None else weight[0].numel()))
 
         ops = (op for executor in model.executors for op in executor.function.ops)

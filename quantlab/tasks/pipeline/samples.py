@@ -47,7 +47,7 @@ def read_items(source: DataSource, purpose: Purpose) -> Dataset:
         items = [_item(f"index {i}", digest_of(own), partial(_copy, own, i)) for i, own in held]
     elif source.kind == "named" or _is_librispeech(source):
         items = list(map(_spoken, read_utterances(source, "evaluation").utterances))
-    elif manifest := find_manifest(source):
+    elif not _is_text(source) and (manifest := find_manifest(source)):
         source.refuse_options("split", "config", "streaming")
         rows = islice(whole_rows(manifest), source.rows)
         items = _spooled((place, _with_files(row, manifest.parent)) for place, row in rows)
@@ -77,6 +77,11 @@ def _copy(value: Any, index: int) -> Any:
         ) from error
 
 
+def _is_text(source: DataSource) -> bool:
+    """Prompts with commas can look like a table, so here the file's name decides."""
+    return source.kind == "file" and inner_suffix(source.path) == ".txt"
+
+
 def _is_librispeech(source: DataSource) -> bool:
     return source.kind == "folder" and any(f.name.endswith(".trans.txt") for f in walk(source.path))
 
@@ -90,7 +95,7 @@ def _spoken(utterance: Utterance) -> Item:
 
 
 def _of_files(source: DataSource) -> list[Item]:
-    if source.kind == "file" and inner_suffix(source.path) == ".txt":
+    if _is_text(source):
         lines = enumerate(lines_of(source.path, read_pieces(source.path)), 1)
         filled = ((f"line {n}", line.removesuffix("\n")) for n, line in lines if line.strip())
         return _spooled(islice(filled, source.rows))

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -23,6 +24,7 @@ _VERSION = 1
 _BYTES_A_CALL = 2**23
 """The room for each call that may be kept. Fewer are kept of larger ones."""
 
+_ALIGNMENT = 16
 _GOLDEN = (5**0.5 - 1) / 2
 """Its multiples fall evenly modulo 1, and keep in step with no loop of the user's."""
 
@@ -119,8 +121,7 @@ class TapeRecorder:
 
     def finish(self) -> Tape:
         calls = with_sources(call for own in self._chosen.values() for _, call in own)
-        held = {id(value): value for call in calls for value in call.given.values()}
-        stored = {key: kept(value, is_cold=True) for key, value in held.items()}
+        stored = _kept_together({id(own): own for call in calls for own in call.given.values()})
         for call in calls:
             call.given = {name: stored[id(value)] for name, value in call.given.items()}
         inner = {(link.call.part, link.name) for call in calls for link in call.links.values()}
@@ -158,6 +159,20 @@ class TapeRecorder:
         room = _size(chosen[:1]) + (self._most - 1) * _BYTES_A_CALL
         while _size(chosen) > room:
             chosen.pop()
+
+
+def _kept_together(arrays: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+    """In one block, as the store does not bound small arrays, and a process can map few files."""
+    starts = [0, *accumulate(-(-own.nbytes // _ALIGNMENT) * _ALIGNMENT for own in arrays.values())]
+
+    def views(block: np.ndarray) -> dict[int, np.ndarray]:
+        places = zip(arrays.items(), starts, strict=False)
+        return {key: np.ndarray(own.shape, own.dtype, block, at) for (key, own), at in places}
+
+    block = np.zeros(starts[-1], np.uint8)
+    for key, view in views(block).items():
+        view[...] = arrays[key]
+    return views(kept(block, is_cold=True))
 
 
 def _size(chosen: Iterable[tuple[float, Call]]) -> int:

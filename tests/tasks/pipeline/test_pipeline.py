@@ -139,10 +139,13 @@ def test_a_goal_on_a_score_is_kept_in_either_direction(budget, is_kept, run):
     assert (schemes(result)["for_text"][0], schemes(result)["for_style"][0]) == ("int8", "int4")
 
 
-def test_a_goal_that_no_plan_keeps_is_refused(run):
+def test_a_goal_that_no_plan_keeps_is_refused_and_its_trials_serve_no_other_function(run):
     search = SEARCH | {"budget": {"score_change": "fit", "at_least": 0}}
+    calibration = {"data": CALIBRATION, "samples": 2}
     with pytest.raises(quantlab.InputError, match=r"no plan keeps score_change\.fit at or above 0"):
-        run(error, calibration={"data": CALIBRATION, "samples": 2}, search=search)
+        run(error, calibration=calibration, search=search)
+    with pytest.raises(quantlab.InputError, match="a run with another pipeline"):
+        run(lambda *given: error(*given) | {"fit": 0}, calibration=calibration, search=search)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +210,7 @@ def test_a_loop_that_never_ends_is_stopped(run, parts, monkeypatch):
             pass
         return 1
 
-    with pytest.raises(quantlab.InputError, match=r"index 0 with a model .* not ended after 7"):
+    with pytest.raises(quantlab.InputError, match=r"index 0 with a model .* after 7 .* quantized"):
         run(until_exact)
 
 

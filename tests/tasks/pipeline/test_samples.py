@@ -50,6 +50,8 @@ def test_files_are_paths_or_arrays_and_lines_are_text(tmp_path):
     assert values(tmp_path) == [{"x": 5}, tmp_path / "10.txt"]
     lines = items(tmp_path / "10.txt")
     assert {i.name: i.value() for i in lines} == {"line 1": "a cat", "line 3": "  a dog, running"}
+    (tmp_path / "10.txt").write_text("text\tlabel\n" + "a cat\t1\n" * 30)
+    assert values(tmp_path / "10.txt")[:2] == ["text\tlabel", "a cat\t1"]
 
 
 def test_librispeech_gives_sound_and_text(tmp_path):

@@ -8,6 +8,7 @@ from builders import normal
 
 import quantlab
 from quantlab.mil.parts import read_model
+from quantlab.runtime import store
 from quantlab.runtime.model import Model
 from quantlab.tasks.pipeline import tape
 from quantlab.tasks.pipeline.parts import Models, parts_of
@@ -56,6 +57,16 @@ def test_memory_does_not_grow_with_the_loop(monkeypatch):
     # A step has 64 KiB in and out, so there is room for the first and three more.
     assert len(steps_of(kept, "step")) == len(steps_of(kept, "head")) == 4
     assert peak < 16 * 2**15
+
+
+def test_a_tape_that_does_not_fit_is_mapped_and_reads_the_same():
+    plain = stepped(8, most=8, width=2**12 + 1)
+    with store.bounded(1):
+        mapped = stepped(8, most=8, width=2**12 + 1)
+    assert mapped.calls[0].given["cache"].base.base.untyped_storage().filename
+    for ours, theirs in zip(mapped.calls, plain.calls, strict=True):
+        np.testing.assert_equal(ours.given, theirs.given)
+    assert np.array_equal(mapped.calls[2].given["cache"], values((1, 0), 2**12 + 1))
 
 
 def test_the_digest_covers_calls_that_are_not_kept():

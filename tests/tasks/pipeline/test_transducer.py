@@ -145,7 +145,7 @@ def test_a_fault_on_one_sample_loses_nothing(monkeypatch):
 def test_a_change_to_what_is_fed_is_noticed():
     first = quantlab.run("asr.yaml", "first", overrides=QUICK)
     edit("audio[None]", "audio[None, ::-1]")
-    with pytest.raises(quantlab.InputError, match="holds a run with another calibration data"):
+    with pytest.raises(quantlab.InputError, match="holds a run with another pipeline or"):
         quantlab.run("asr.yaml", "first", overrides=QUICK)
     second = quantlab.run("asr.yaml", "second", overrides=QUICK)
     one, other = (decoded_by_coremltools(r.folder / "encoder.mlpackage") for r in (first, second))
