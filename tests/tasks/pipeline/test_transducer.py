@@ -123,10 +123,10 @@ def test_a_dry_run_shows_the_samples_and_writes_nothing(cli):
 
 
 def test_a_fault_on_one_sample_loses_nothing(monkeypatch):
-    before = Path("searched/results.csv").read_bytes()
+    before, bare = Path("searched/results.csv").read_bytes(), SMALL | {"baselines": None}
     edit("    found =", "    assert sample['audio'].stem != '53', 'no such word'\n    found =")
     with pytest.raises(quantlab.InputError, match=r"on line 5 \(transducer.py, line 27\)") as stop:
-        quantlab.run("asr.yaml", "searched", overrides=SMALL)
+        quantlab.run("asr.yaml", "searched", overrides=bare)
     assert str(stop.value.__cause__) == "no such word"
     assert Path("searched/results.csv").read_bytes() == before
 
@@ -136,7 +136,7 @@ def test_a_fault_on_one_sample_loses_nothing(monkeypatch):
     monkeypatch.delattr("quantlab.fitting.chain.layers.site_statistics")
     monkeypatch.delattr("quantlab.search.sensitivity.estimate_losses")
     old = read_csv(Path("searched/results.csv"), "variant")["quantized"]
-    new = quantlab.run("asr.yaml", "searched", overrides=SMALL).rows["quantized"]
+    new = quantlab.run("asr.yaml", "searched", overrides=bare).rows["quantized"]
     assert new["score.wer"] == pytest.approx(float(old["score.wer"]) / 100)
     assert new["pipeline_hash"] != old["pipeline_hash"]
     assert len(load_study("searched").trials) == 2
