@@ -93,7 +93,7 @@ def _rows(path: Path) -> Iterator[_Entry]:
 def _matched(entries: Sequence[_Entry], sites: Sequence[Site], origin: str) -> dict[str, str]:
     """In the order of the sites. One error lists the rows that do not fit."""
     by_name, plan = {site.name: site for site in sites}, dict[str, str]()
-    faults = []
+    faults: list[str] = []
     for entry in (entry for entry in entries if entry.scheme):
         site = by_name.get(entry.name)
         try:
