@@ -19,6 +19,7 @@ from quantlab.tasks.data.audio import Utterance, read_utterances
 from quantlab.tasks.data.folders import in_order, walk
 from quantlab.tasks.data.hub import open_split
 from quantlab.tasks.data.media import find_manifest, is_repository
+from quantlab.tasks.data.named import definition_of
 from quantlab.tasks.data.sample_file import digest_of
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -41,6 +42,11 @@ class Item(Sample):
 def read_items(source: DataSource, purpose: Purpose) -> Dataset:
     source.refuse_options("column", "columns")
     name, items = source.name, list[Item]()
+    if source.kind == "named" and definition_of(source.data)["holds"] != "audio":
+        raise InputError(
+            f"of the named sets, a pipeline reads only those of audio; in place of {source.data}, "
+            "give a file, a folder or a Hugging Face data set."
+        )
     if source.kind == "memory":
         source.refuse_options("split", "config", "streaming")
         held = enumerate(islice(source.held.items, source.rows))

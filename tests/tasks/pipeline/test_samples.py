@@ -60,6 +60,8 @@ def test_librispeech_gives_sound_and_text(tmp_path):
     (found,) = values(tmp_path)
     assert (found["text"], found["audio"]["sampling_rate"]) == ("SOME WORDS", 16_000)
     assert found["audio"]["array"].shape == (8000,)
+    with pytest.raises(InputError, match="only those of audio"):
+        items("wikitext2-test")
 
 
 @pytest.mark.slow
