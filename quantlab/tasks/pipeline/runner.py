@@ -125,7 +125,9 @@ class ScoredOutputs(Mapping[str, Tensor]):
 
     @cached_property
     def _outputs(self) -> dict[str, Tensor]:
-        return Replay(self._parts, None).outputs(self._recording.tape)
+        """A search for a goal holds the float model's for all of its samples."""
+        outputs = Replay(self._parts, None).outputs(self._recording.tape)
+        return {name: kept(value) for name, value in outputs.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._outputs[name]

@@ -13,6 +13,7 @@ from run_files import read_csv
 
 import quantlab
 from quantlab.runs.recipe import load_recipe
+from quantlab.runtime import store
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
@@ -108,6 +109,17 @@ def test_every_variant_meets_the_same_noise(run):
     assert "(0.0%) differ from float in number" in (result.folder / "report.html").read_text()
     with pytest.raises(quantlab.InputError, match="given in Python as draw"):
         quantlab.run(result.folder / "recipe.yaml")
+
+
+def test_scores_are_the_same_when_nothing_fits_in_memory(run, monkeypatch, tmp_path):
+    keys = {"calibration": {"data": CALIBRATION[:2]}, "quantize": {"method": "gptq"}}
+    monkeypatch.setattr("quantlab.runtime.store.SMALLEST_MAPPED", 64)
+    with monkeypatch.context() as patch:
+        patch.setattr("quantlab.runs.memory.Needs.applied", lambda _: store.bounded(1))
+        patch.setenv("QUANTLAB_CACHE", str(tmp_path / "cache"))
+        mapped = run(draw, "mapped", **keys).rows["quantized"]
+    plain = run(draw, **keys).rows["quantized"]
+    assert all(0 < mapped[key] == plain[key] for key in ("score.image", "relative_error"))
 
 
 def test_a_part_is_judged_by_its_effect_on_the_next(run):
