@@ -31,6 +31,8 @@ def test_a_limit_holds_on_the_written_package_and_nothing_smaller_passed(
     recipe, on_the_searchs_samples, cli, tmp_path, metric, most
 ):
     overrides = on_the_searchs_samples | {"search.budget": {metric: most}, "search.trials": 10}
+    # A random model's perplexity can fall by chance in lut3, and then no plan fails the limit.
+    overrides["search.schemes"] = ["lut2-g16", "int4-b32", "lut6-g16", "int8"]
     result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
     row, trials = result.rows["quantized"], read_csv(result.folder / "trials.csv")
     reference = json.loads(recipe.read_text())["model"]
