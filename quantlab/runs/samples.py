@@ -124,7 +124,7 @@ def _draw(name: str, sources: Sequence[Dataset], shares: Sequence[float], count:
 
 
 def _transcribed(task: Task, source: DataSource, context: int | None, used: Dataset) -> Dataset:
-    scored = task.read(source, "evaluation", context)
+    scored = task.read(replace(source, split_for="calibration"), "evaluation", context)
     return replace(
         scored, samples=[s for s in scored.samples if not task.overlap(used.samples, [s])]
     )

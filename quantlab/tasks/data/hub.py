@@ -103,6 +103,7 @@ def open_split(source: DataSource, purpose: Purpose | None) -> Split:
     """Open the split that suits the purpose, or the first one if there is no purpose."""
     if source.kind == "memory":
         return _HeldSplit(source, source.name, source.held)
+    purpose = source.split_for or purpose
     with progress.stage(f"Opening {source.data}") if purpose else nullcontext(), _loading(source):
         builder = _builder(source, purpose)
         files = builder.config.data_files  # None for a set that was found in the cache, offline.

@@ -36,6 +36,7 @@ class DataSource:
     `column` is short for the field `text`. `rows` limits how many rows are read. With `bos`,
     every window of text starts with the beginning-of-text token, if the tokenizer adds one.
     `needed` is the most samples that will be taken, so that a long text need not all be read.
+    Without `split`, a data set gives the usual split of `split_for`, or of the reader's purpose.
     If it `is_reserved`, `data` is `GENERATED` or `HELD_OUT`, and no reader takes it."""
 
     data: str
@@ -48,6 +49,7 @@ class DataSource:
     bos: bool = True
     needed: int | None = None
     is_reserved: bool = False
+    split_for: Purpose | None = None
 
     @property
     def path(self) -> Path:

@@ -2,6 +2,7 @@
 
 import tarfile
 import zipfile
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -9,9 +10,11 @@ import soundfile
 from data_files import fake_hub, write_csv, write_json_lines, write_repository
 from PIL import Image
 
+from quantlab.runs.samples import _transcribed
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.audio import read_utterances
 from quantlab.tasks.data.images import read_images
+from quantlab.tasks.data.samples import Dataset
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.data.text import read_text
 
@@ -111,3 +114,14 @@ def test_a_table_in_a_tar_archive(folder):
     with tarfile.open(folder / "test.jsonl.tar.gz", "w:gz") as archive:
         archive.add(file, "a.jsonl")
     assert read(folder, rows=3) == ROWS[:3]
+
+
+def test_a_search_that_needs_labels_stays_on_the_calibration_split(folder):
+    for split in ("train", "test"):
+        write_repository(folder, split, {"text": [split]})
+    task = SimpleNamespace(
+        read=lambda source, purpose, _: Dataset("", [read_text(source, purpose).content]),
+        overlap=lambda *_: False,
+    )
+    assert read(folder) == ["test"]
+    assert _transcribed(task, DataSource(str(folder)), None, Dataset("", [])).samples == ["train"]
