@@ -37,6 +37,8 @@ def warn_if_poor(row: Cells, recipe: Recipe | None = None) -> None:
 
 def _remedies(recipe: Recipe) -> Iterator[str]:
     needs = "" if recipe.calibration else " with `calibration` data"
+    if recipe.quantize.activations:
+        yield "keeping the costliest ops of activations.csv in float with a rule"
     if recipe.quantize.method in ("rtn", "gptq"):
         better = "gptq" if recipe.quantize.method == "rtn" else "best"
         yield f"`quantize.method: {better}`{needs}"

@@ -108,6 +108,8 @@ def test_the_tables_and_inspect_say_what_stays_in_float(result, cli):
     for text in (cli("inspect", result.package)[1], (result.folder / "report.html").read_text()):
         assert "9 of 10 linear" in text
         assert MEASURED in text
+    assert "Quantized activations are estimated to cost most at l" in text
+    assert "Use the settings of the variant" not in text
 
 
 def test_smoothing_helps_and_keeps_the_float_function(result, keys, tmp_path):

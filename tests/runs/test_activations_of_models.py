@@ -15,6 +15,7 @@ import quantlab
 from quantlab.mil.parts import read_model
 from quantlab.runtime.model import Model
 from quantlab.tasks.language.model import LanguageModel
+from quantlab.weights.sites.parts import survey_parts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")]
 
@@ -52,6 +53,10 @@ def check_decoder(folder, model, texts, cli, **keys):
     assert json.loads(printed)["perplexity"] == pytest.approx(
         result.rows["quantized"]["perplexity"]
     )
+    roles = {
+        site.name: "+".join(site.roles) for site in survey_parts(read_model(result.package)).sites
+    }
+    assert roles == {row["name"]: row["role"] for row in read_csv(result.folder / "layers.csv")}
     decoder, tokens = LanguageModel(Model(read_model(result.package))), list(range(8))
     with torch.no_grad():
         at_once, in_turn = decoder.logits(tokens)[:][-1], decoder.start()(tokens)

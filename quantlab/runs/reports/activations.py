@@ -23,6 +23,13 @@ def quantized_activations(run: Run) -> list[Block]:
     return [*blocks, Table("All ops", [*map(_cells, run.activations)], is_folded=True), Note(note)]
 
 
+def costliest_ops(run: Run) -> list[str]:
+    """The ops with quantized inputs, by the estimated loss of those."""
+    rows = [r for r in run.activations if r.get("inputs") != "float" and number(r, "input_loss")]
+    rows.sort(key=lambda row: number(row, "input_loss") or 0, reverse=True)
+    return [plain(row.get("op")) for row in rows]
+
+
 def _cells(row: Cells) -> dict[str, Cell]:
     return {
         "Op": Cell(plain(row.get("op")), plain(row.get("weight"))),

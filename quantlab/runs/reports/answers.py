@@ -5,6 +5,7 @@ All of it comes from a run's tables, so the report of an old run can say it too.
 
 from collections.abc import Iterator, Sequence
 
+from quantlab.runs.reports.activations import costliest_ops
 from quantlab.runs.reports.blocks import has_blocks, loss_shares, noisiest
 from quantlab.runs.reports.judging import faults, has_bounds, is_worse
 from quantlab.runs.reports.metrics import (
@@ -122,6 +123,8 @@ def _where(run: Run) -> Iterator[str]:
         listed = _listed([f"{name} ({figure(db, '.1f')} dB)" for name, db in sites])
         yield f"The weights that changed most, by their SQNR, are {listed}."
         yield "They need not be those that matter most to the output."
+    if costliest := costliest_ops(run)[:_NAMED]:
+        yield f"Quantized activations are estimated to cost most at {_listed(costliest)}."
 
 
 def _largest(shares: Sequence[tuple[str, float]]) -> str:
@@ -161,6 +164,7 @@ def _better_variants(ours: Cells, rows: Sequence[Cells]) -> Iterator[str]:
     metric = metric_of(name)
     for row in rows:
         is_rival = row["variant"] not in _OWN_VARIANTS and not differences(row, ours)
+        is_rival &= bool(row.get("activations")) == bool(ours.get("activations"))
         if is_rival and (ends := bounds(row, name)) and not row.get("unsuited"):
             is_closer = ends[1] < own[0] if metric.is_loss else ends[0] > own[1]
             if is_closer and 0 < (number(row, "weight_bytes") or 0) <= stored:
@@ -174,6 +178,8 @@ def _better_variants(ours: Cells, rows: Sequence[Cells]) -> Iterator[str]:
 
 def _remedies(run: Run, ours: Cells, is_poor: bool) -> Iterator[str]:
     method, bits = plain(ours.get("method")), figure(number(ours, "bits_per_weight"), ".2f")
+    if costliest_ops(run) and is_poor:
+        yield "Keep the costliest ops of activations.csv in float with a rule, or raise max_float."
     if method == "rtn":
         yield "Calibrate in place of plain rounding: add calibration and quantize.method: gptq."
     elif method == "gptq":

@@ -13,7 +13,8 @@ from quantlab.runtime.ops.slices import crop
 
 
 def identity(x: Tensor) -> Tensor:
-    return x
+    """A view, so that an observer can ask for its gradient and leave `x` as it is."""
+    return x.view_as(x) if isinstance(x, Tensor) else x
 
 
 def shape(x: Tensor) -> Tensor:

@@ -11,13 +11,17 @@ MOVES = (
     *("split", "squeeze", "tile", "transpose"),
 )
 
+PAIR = ("quantize", "dequantize")
+
 
 def producer(
     function: Function, argument: Argument | None, through: Collection[str] = ()
 ) -> Op | None:
-    """The op that makes a value. For an op of a type in `through`, the op that makes its `x`."""
+    """The op that makes a value. For an op of a type in `through`, the op that makes its input."""
     op = function.producers.get(argument) if isinstance(argument, str) else None
-    while op is not None and op.type in through and isinstance(moved := op.argument("x"), str):
+    while op is not None and op.type in through:
+        if not isinstance(moved := op.argument("input" if op.type in PAIR else "x"), str):
+            break
         op = function.producers.get(moved)
     return op
 

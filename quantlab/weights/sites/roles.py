@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from quantlab.mil.program import Function, Op
-from quantlab.weights.sites.graph import MOVES, producer, readers
+from quantlab.weights.sites.graph import MOVES, PAIR, producer, readers
 from quantlab.weights.sites.routers import find_choices
 from quantlab.weights.sites.uses import ATTENTION, CONVOLUTIONS, GATHERS, PRODUCTS, RECURRENT, Use
 
@@ -91,8 +91,8 @@ class Flow:
         """Whether `op` is one of the two products in `x * cos + rotated(x) * sin`."""
         if op.type != "mul" or len(self._varying(op)) < 2:
             return False
-        sums = [reader for reader, _ in self._function.consumers(op.output)]
-        terms = [self._function.producers.get(name) for total in sums for name in total.reads()]
+        sums = [r for r, _ in readers(self._function, op.outputs, PAIR) if r.type not in PAIR]
+        terms = [producer(self._function, name, PAIR) for total in sums for name in total.reads()]
         return (
             bool(sums)
             and all(total.type in ("add", "sub") for total in sums)

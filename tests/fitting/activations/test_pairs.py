@@ -15,11 +15,16 @@ from coremltools.optimize.coreml.experimental._post_training_quantization import
 import quantlab
 from quantlab.fitting.activations.eligible import find_eligible
 from quantlab.fitting.activations.placement import place
+from quantlab.fitting.activations.ranges import Histogram
 from quantlab.mil.constexpr import constant_value
-from quantlab.mil.pairs import Pair, with_pairs, without_pairs
+from quantlab.mil.pairs import Pair, with_pairs, with_probes, without_pairs
 from quantlab.mil.read import read_package
 from quantlab.mil.write import write_package
+from quantlab.models.inspect.activations import count_inputs
+from quantlab.runtime import store
+from quantlab.runtime.executor import observed
 from quantlab.runtime.model import Model
+from quantlab.weights.sites import survey
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +146,42 @@ def test_taking_the_pairs_out_gives_the_float_model_again(source, tmp_path):
     assert (again == exact).all()
     assert (rounded != exact).any()
     assert all(op.is_done for op in find_eligible(written))
+
+
+def test_histograms_do_not_depend_on_the_memory_and_leave_the_inputs_alone(tmp_path):
+    """The input is read before its own pair, by an op that saves it for the backward pass."""
+
+    def body(x):
+        hidden = mb.linear(x=mb.tanh(x=x), weight=normal(64, 64))
+        return mb.linear(x=mb.add(x=hidden, y=x), weight=normal(64, 64, seed=1), name="y")
+
+    package = read_package(build(tmp_path / "m.mlpackage", body, [((512, 64), "fp16")]))
+    probed, probes = with_probes(package, place(package, find_eligible(package)))
+    model, found = Model(probed), []
+    for room in (1e9, 1):
+        values = model.prepare({"x": normal(512, 64, scale=1)})
+        histograms = {op: Histogram() for op in probes}
+        with store.bounded(room), observed({op: own.see for op, own in histograms.items()}):
+            model.forward(values)["y"].square().sum().backward()
+        assert not values["x"].requires_grad
+        found.append(np.stack([own.squares for own in histograms.values()]))
+    assert found[0].any(axis=(1, 2)).tolist() == [True] * 4
+    assert (found[0] == found[1]).all()
+
+
+def test_a_rotary_table_is_still_known_between_pairs(tmp_path):
+    def body(x, position):
+        cos, sin = (mb.gather(x=normal(128, 32, seed=seed), indices=position) for seed in (1, 2))
+        query = mb.linear(x=x, weight=normal(32, 32))
+        return mb.add(x=mb.mul(x=query, y=cos), y=mb.mul(x=mb.reverse(x=query), y=sin))
+
+    package = read_package(
+        build(tmp_path / "m.mlpackage", body, [((1, 32), "fp16"), ((1,), "int32")])
+    )
+    readers = place(package, find_eligible(package))
+    paired = with_pairs(package, readers, dict.fromkeys(readers, Pair(0.125)))
+    assert count_inputs(paired.functions)["add"] == (1, 1)
+    assert [site.roles for site in survey(paired).sites] == [("table",)] * 2
 
 
 def test_masks_caches_states_and_branches_stay_in_float(tmp_path):

@@ -1,5 +1,7 @@
 """A fold must leave the float model as it is, and be found only where it would."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -78,11 +80,15 @@ def normed(x):
     return second(mb.layer_norm(x=x, axes=[-1], gamma=gamma, beta=beta))
 
 
-def convolved(x):
+def convolved(x, between=mb.relu):
     kernels = [normal(32, 32, 3, seed=seed, dtype=np.float32) for seed in (0, 1)]
     x = mb.reshape(x=x, shape=[1, 32, 8])
-    x = mb.relu(x=mb.conv(x=x, weight=kernels[0], pad_type="same"))
+    x = between(x=mb.conv(x=x, weight=kernels[0], pad_type="same"))
     return mb.conv(x=x, weight=kernels[1], pad_type="same")
+
+
+def pooled(pool):
+    return partial(convolved, between=partial(pool, kernel_sizes=[3], strides=[2], pad_type="same"))
 
 
 GRAPHS = {
@@ -92,7 +98,9 @@ GRAPHS = {
     "shared heads": (shared_heads, 64),
     "fused attention": (attended, 64),
     "layer norm": (normed, 64),
-    "conv": (convolved, 32),
+    "conv": (lambda x: convolved(x), 32),
+    "max pool": (lambda x: pooled(mb.max_pool)(x), 32),
+    "average pool": (lambda x: pooled(mb.avg_pool)(x), 32),
     "gelu": (lambda x: second(mb.gelu(x=first(x))), 0),
     "residual": (lambda x: second(mb.add(x=first(x), y=x)), 0),
     "added scalar": (lambda x: second(mb.add(x=first(x), y=1.0)), 0),
