@@ -7,7 +7,7 @@ from quantlab.fitting.activations.eligible import Eligible, Rule, find_eligible
 from quantlab.fitting.activations.fit import UNREACHED, Options
 from quantlab.fitting.activations.plan import ActivationPlan, Choice
 from quantlab.mil.package import Package
-from quantlab.mil.pairs import MIN_OS, Variable
+from quantlab.mil.pairs import MIN_OS, Pair
 from quantlab.models.inspect.activations import count_inputs, describe_counts
 from quantlab.runs.recipe import RecipeFile
 from quantlab.runs.recipe.activations import FLOAT, ActivationsConfig
@@ -66,6 +66,11 @@ def tell_of(plan: ActivationPlan, config: ActivationsConfig, objective: str) -> 
             f"{counted(len(unreached), 'op')}, such as '{unreached[0]}', stay in float, as "
             "calibration never reaches them; give data for every function and part."
         )
+    if plan.loss is not None and all(own.cost is None for own in plan.choices.values()):
+        warn(
+            "the model's outputs have no usable gradient, so activations get minimum and maximum "
+            "ranges, and none is left in float for its loss."
+        )
     if plan.loss is not None and plan.loss > _FAR_PAST * config.value("tolerance") > 0:
         warn(
             f"quantized activations add {objective} {plan.loss:.3g} on the calibration samples; "
@@ -94,9 +99,8 @@ def activation_rows(plan: ActivationPlan, package: Package) -> list[Row]:
         costs = [own.cost for own in choices if own.cost is not None]
         return sum(costs) if costs else None
 
-    def scheme(variable: Variable) -> str:
-        pair = plan.choices[variable].pair if variable in paired else None
-        return pair.scheme if pair else FLOAT
+    def scheme(op: Eligible, pair: Pair | None) -> str:
+        return "as given" if op.is_done else pair.scheme if pair else FLOAT
 
     rows = []
     for op in plan.ops:
@@ -112,12 +116,8 @@ def activation_rows(plan: ActivationPlan, package: Package) -> list[Row]:
                 "op": op.name,
                 "type": op.type,
                 "weight": op.site and op.site.name,
-                "inputs": "as given" if op.is_done else pair.scheme if pair else FLOAT,
-                "result": "as given"
-                if op.is_done
-                else scheme(op.result)
-                if op.result and result
-                else FLOAT,
+                "inputs": scheme(op, pair),
+                "result": scheme(op, result.pair if result and op.result in paired else None),
                 "scale": pair and pair.scale,
                 "zero_point": pair and pair.zero_point,
                 "input_loss": total(inputs),

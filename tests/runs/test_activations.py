@@ -298,6 +298,25 @@ def test_a_users_pipeline_calibrates_the_ranges(keys):
     )
 
 
+def run_ending_in(last, keys, folder):
+    def body(x):
+        return last(mb.linear(x=x, weight=normal(WIDTH, WIDTH)))
+
+    model = build(folder / "m.mlpackage", body, [((32, WIDTH), "fp16")])
+    return run(folder, keys | {"model": model, "evaluate": None})
+
+
+def test_a_model_with_no_gradient_gets_plain_ranges_and_a_warning(keys, tmp_path):
+    found = run_ending_in(lambda y: mb.reduce_argmax(x=y, axis=-1), keys, tmp_path)
+    assert found.rows["quantized"]["activations"] == "1 of 1 linear"
+    assert any("no usable gradient" in warning for warning in found.warnings)
+
+
+def test_pairs_that_break_the_model_are_refused(keys, tmp_path):
+    with pytest.raises(InputError, match="gives NaN or inf on the calibration samples"):
+        run_ending_in(lambda y: mb.real_div(x=y, y=mb.abs(x=y)), keys, tmp_path)
+
+
 def test_a_dry_run_counts_the_stage(keys, tmp_path, cli):
     recipe = write_recipe(tmp_path / "dry.yaml", **keys)
     status, printed, _ = cli("run", recipe, "--out", tmp_path / "run", "--dry-run")

@@ -22,6 +22,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.pairs import Pair, Variable, with_pairs, with_probes
 from quantlab.support import progress
 from quantlab.support.cache import cached, fingerprint, reading
+from quantlab.support.errors import InputError
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.runner import Runner, release_constants
 from quantlab.tasks.task import NonFiniteOutputError
@@ -104,9 +105,15 @@ class _Fit:
                 if (plain_loss := measure(plain, left, loss / _CLEARLY)) < loss / _CLEARLY:
                     progress.say("Minimum and maximum ranges measure far better, so they are used.")
                     best, loss = plain, plain_loss
+        if not math.isfinite(loss):
+            raise InputError(
+                "with quantized activations the model gives NaN or inf on the calibration samples; "
+                "keep the ops before any division or logarithm in float, with a rule that has "
+                "`activations: float`."
+            )
         why = "rounding its input measurably raises the loss"
         best |= {variable: replace(best[variable], pair=None, reason=why) for variable in left}
-        return best, loss if math.isfinite(loss) else None
+        return best, loss
 
     def _histograms(self) -> dict[Variable, Histogram]:
         own, found = self.calibration, dict[Variable, Histogram]()
@@ -180,10 +187,8 @@ class _Fit:
         Infinite as soon as it is sure to pass `most`."""
         pairs = {v: own.pair for v, own in choices.items() if own.pair and v not in left}
         readers = place(self.package, self.ops, choices.keys() - pairs.keys())
-        runner, data = (
-            self.runner_of(with_pairs(self.package, readers, pairs)),
-            self.calibration.data,
-        )
+        runner = self.runner_of(with_pairs(self.package, readers, pairs))
+        data = self.calibration.data
         samples = data.take(min(MEASURED_SAMPLES, len(data.samples))).samples
         scorer, mean = WeightScorer(runner, reference, self.calibration.task, samples, scratch), 0.0
         try:

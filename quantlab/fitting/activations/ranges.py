@@ -161,8 +161,5 @@ def _pair(up: float, down: float, scheme: str, dtype: DType) -> Pair:
 def _usable(scale: Any, dtype: DType) -> np.ndarray:
     """As it is stored: not so small that a device may flush it to zero, nor int8 overflow."""
     limits = np.finfo(np.dtype(dtype.numpy).name)
-    return (
-        np.clip(scale, float(limits.tiny), float(limits.max) / 128)
-        .astype(dtype.numpy)
-        .astype(float)
-    )
+    clipped = np.clip(scale, float(limits.tiny), float(limits.max) / 128)
+    return clipped.astype(dtype.numpy).astype(float)
