@@ -134,7 +134,7 @@ TASKS = {
     ),
     "text-classification": TaskEntry(
         "quantlab.tasks.classification.classification:TextClassification",
-        reads=("text", "pairs"),
+        reads=("labelled", "text", "pairs"),
         metrics={
             "accuracy": _ACCURACY,
             "mrr": Metric("MRR", ".4f", False, "mrr_change"),
@@ -157,7 +157,7 @@ TASKS = {
     ),
     "general": TaskEntry(
         "quantlab.tasks.general.general:General",
-        reads=("text", "pairs", "images", "audio"),
+        reads=("text", "pairs", "labelled", "images", "audio"),
         metrics={"sqnr_db": SQNR, "cosine": COSINE},
         converters=("general",),
     ),

@@ -77,6 +77,8 @@ def write_program(
     if is_half:
         cast = EXACT_CAST_PASS if is_simplified else CAST_PASS
         passes.passes[passes.passes.index("common::add_fp16_cast")] = cast
+    if is_simplified and program.range_constraints:
+        passes.remove_passes(["common::add_int16_cast"])  # A length of sound needs more bits.
     with scratch_folder(out.parent) as scratch:
         raw = scratch / "raw.mlpackage"
         with conversion_errors(), _converting_in(scratch):

@@ -21,6 +21,7 @@ from quantlab.models.convert.export import conversion_errors
 from quantlab.models.convert.heads import has_trained_pooler
 from quantlab.models.convert.kinds import has_head
 from quantlab.models.convert.pretrained import Job
+from quantlab.models.convert.rewrites import fold_batch_norms
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError
 
@@ -89,6 +90,8 @@ def _convert(
     reads_last = _LastRow() if hasattr(model, "classification_head") else nullcontext()
     with dense_experts(model):
         program = export_encoder(_Called(model, call, reads_last), cases[0], examples.ranges)
+    with conversion_errors():
+        fold_batch_norms(program)
     weights = named_weights(model)
     package = job.write(program, expected[0], weights, notes=notes, is_simplified=True)
     check_outputs(package, cases, expected, job.source.title)

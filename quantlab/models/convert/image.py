@@ -14,6 +14,7 @@ from quantlab.models.convert.heads import has_trained_pooler
 from quantlab.models.convert.kinds import is_timm
 from quantlab.models.convert.lazy_tensor import tracing_lazily
 from quantlab.models.convert.pretrained import Job
+from quantlab.models.convert.rewrites import fold_batch_norms
 from quantlab.models.convert.source import Source
 from quantlab.models.convert.specialize import specialize
 from quantlab.support.errors import InputError
@@ -22,6 +23,8 @@ from quantlab.tasks.preprocessors import load_image_processor, pixels_of
 
 def convert_image(job: Job) -> None:
     source = job.source
+    if is_timm(source.config) and not transformers.utils.is_timm_available():
+        raise InputError(f"{source.name} is a timm model; run `pip install 'quantlab[timm]'`.")
     cases = [{"pixel_values": pixels} for pixels in _examples(source)]
     model = _load(job)
     has_pooler = has_trained_pooler(model, source.folder)
@@ -44,7 +47,11 @@ def convert_image(job: Job) -> None:
         # Position tables are resized to the image, in ways that Core ML has no op for.
         with finite_masks(), tracing_lazily():
             graph = specialize(lambda pixels: list(outputs(pixels).values()), cases[0], model)
-    package = job.write(export_encoder(graph, cases[0]), expected[0], model.named_parameters())
+    program = export_encoder(graph, cases[0])
+    if is_timm(source.config):
+        with conversion_errors():
+            fold_batch_norms(program)
+    package = job.write(program, expected[0], model.named_parameters())
     firsts = [next(iter(found.values())) for found in expected]
     check_encoder(package, cases, firsts, source.name)
 

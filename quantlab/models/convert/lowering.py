@@ -14,6 +14,8 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram, default_decompositions
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 
+from quantlab.models.convert import rewrites
+
 aten = torch.ops.aten
 
 _MOST_ROUNDS = 4
@@ -58,7 +60,9 @@ _OWN: dict[Any, Callable[..., Any]] = {
 def lowered(program: ExportedProgram, folds_all: bool = False) -> ExportedProgram:
     """The program in the ATen dialect, which is the only one that coremltools takes."""
     program = program.run_decompositions({})
-    if not folds_all and not _lacking(program.graph):
+    rewrites.plain_arguments(program.graph)
+    is_wide = rewrites.has_too_many_axes(program.graph, _constant_nodes(program))
+    if not (folds_all or is_wide or _lacking(program.graph)):
         return program
     for _ in range(_MOST_ROUNDS):
         _drop_assertions(program)
@@ -67,6 +71,10 @@ def lowered(program: ExportedProgram, folds_all: bool = False) -> ExportedProgra
         if not (table := _decompositions(targets)):
             break
         program = program.run_decompositions(table)
+    rewrites.plain_arguments(program.graph)
+    rewrites.state_types(program.graph)
+    if is_wide:
+        rewrites.drop_batch_axes(program.graph)
     _fold(program)
     return program
 

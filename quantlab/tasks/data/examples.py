@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.data.columns import Fields, Opening, Row, as_number, option_for
 from quantlab.tasks.data.hub import open_split
+from quantlab.tasks.data.named import definition_of, local_or_hub, open_named
 from quantlab.tasks.data.pairs import limited, read_sentences
 from quantlab.tasks.data.prose import is_prose, is_words
 from quantlab.tasks.data.source import DataSource, Purpose
@@ -88,6 +90,9 @@ def read_examples(source: DataSource, purpose: Purpose, fields: Fields) -> Examp
     """A text file gives a row for each line, as a list of strings does for each. A named set of
     pairs has scores for labels."""
     first, second, *_ = fields.usual
+    if source.kind == "named" and definition_of(source.data)["holds"] == "labelled":
+        read = partial(read_examples, purpose=purpose, fields=fields)
+        return replace(local_or_hub(open_named(source, "labelled"), read), name=source.name)
     is_plain = source.kind == "named" or (source.kind == "file" and not is_table(source.path))
     is_plain = is_plain or (source.kind == "memory" and isinstance(source.held.items[0], str))
     if is_plain or (source.column is not None and "text" not in fields.usual):

@@ -27,7 +27,7 @@ from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.data.tables import read_table
 from quantlab.tasks.data.tensors import npz_files
 
-Kind = Literal["tensors", "audio", "images", "pairs", "text"]
+Kind = Literal["tensors", "audio", "images", "pairs", "labelled", "text"]
 
 _BY_SUFFIX: dict[str, Kind] = {
     **dict.fromkeys(AUDIO_SUFFIXES, "audio"),

@@ -87,7 +87,7 @@ class General(RowsTask):
     def samples(self, source: DataSource, purpose: Purpose) -> Dataset:
         kind, medium = holds(source), self._inputs.medium
         wanted = "text" if medium is None else "images" if medium == _PIXELS else "audio"
-        if kind.replace("pairs", "text") != wanted:
+        if (kind if kind in ("images", "audio", "tensors") else "text") != wanted:
             raise InputError(f"the model takes {wanted}, but the data {source.data} holds {kind}.")
         if medium is None:
             table = read_examples(source, purpose, LABELLED)
