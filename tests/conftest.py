@@ -15,7 +15,7 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"llama", "postgres"}.intersection(item.fixturenames):
+        if {"llama", "architecture", "postgres"}.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -82,6 +82,14 @@ def llama_package(llama, private_cache):
     from quantlab.models.convert import open_model
 
     return open_model(str(llama), length=LENGTH).path
+
+
+@pytest.fixture(scope="session")
+def architecture(tmp_path_factory, private_cache):
+    """Gives the tiny model of a class, its folder and its package."""
+    from architectures import converted
+
+    return lambda name: converted(tmp_path_factory.getbasetemp(), name)
 
 
 @pytest.fixture(scope="session")

@@ -72,9 +72,11 @@ def lowered(program: ExportedProgram, folds_all: bool = False) -> ExportedProgra
             break
         program = program.run_decompositions(table)
     rewrites.plain_arguments(program.graph)
-    rewrites.state_types(program.graph)
-    if is_wide:
-        rewrites.drop_batch_axes(program.graph)
+    # The signature names the outputs' nodes, so it must follow when one is replaced.
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        rewrites.state_types(program.graph)
+        if is_wide:
+            rewrites.drop_batch_axes(program.graph)
     _fold(program)
     return program
 
