@@ -152,7 +152,12 @@ ARCHITECTURES = {
     "SiglipModel": Architecture("Two towers", TOWERS, {}),
     "DetrForObjectDetection": Architecture(
         "Detection",
-        HALVES | {"backbone_config": RESNET | {"out_indices": [1]}, "encoder_ffn_dim": 128},
+        HALVES
+        | {
+            "backbone_config": RESNET | {"out_indices": [1]},
+            "encoder_ffn_dim": 128,
+            "num_queries": 5,
+        },
         _KEEPS_PROPORTIONS,
     ),
     "YolosForObjectDetection": _extra(
@@ -175,7 +180,7 @@ ARCHITECTURES = {
         }
         | {"patch_size": 8, "reassemble_hidden_size": 32, "reassemble_factors": [2]}
         | {"neck_hidden_sizes": [8], "fusion_hidden_size": 16, "head_hidden_size": 32}
-        | {"initializer_range": 0.1},
+        | {"initializer_range": 0.3},
         {},
     ),
     "SegformerForSemanticSegmentation": Architecture(
@@ -196,13 +201,15 @@ ARCHITECTURES = {
 }
 
 
-def save(folder, name, settings, processor=None):
+def save(folder, name, settings, processor=None, edit=None):
     """Returns the model. Its weights are fp16 values, so that a conversion loses nothing of them.
     `processor` is the name of a feature extractor, or the settings of an image processor."""
     torch.manual_seed(0)
     kind = getattr(transformers, name)
     model = kind(kind.config_class(**json.loads(json.dumps(settings)))).eval()
     with torch.no_grad():
+        if edit:
+            edit(model)
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.05 * torch.randn_like(parameter))

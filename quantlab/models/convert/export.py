@@ -68,12 +68,14 @@ def write_program(
     inputs: Sequence[Any] | None = None,
     is_half: bool = True,
     is_simplified: bool = False,
+    stream_divisor: float = 1,
 ) -> Package:
     """Write a package whose weights are named after `parameters`. `inputs` are coremltools' types,
     and by default the program's. Without `is_half`, only the outputs are fp16. If it
     `is_simplified`, torch computes all that follows from constants, and positions stay in fp32."""
     passes = ct.PassPipeline.DEFAULT
     passes.insert_pass(passes.passes.index("common::const_elimination") + 1, PASS_NAME)
+    passes.set_options(PASS_NAME, {"divisor": str(stream_divisor)})
     if is_half:
         cast = EXACT_CAST_PASS if is_simplified else CAST_PASS
         passes.passes[passes.passes.index("common::add_fp16_cast")] = cast

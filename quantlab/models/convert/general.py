@@ -23,6 +23,7 @@ from quantlab.models.convert.kinds import has_head
 from quantlab.models.convert.pretrained import Job
 from quantlab.models.convert.rewrites import fold_batch_norms
 from quantlab.models.convert.source import Source
+from quantlab.models.convert.streams import needed_divisor
 from quantlab.support.errors import InputError
 
 Call = Callable[..., Mapping[str, Tensor]]
@@ -83,7 +84,8 @@ def _convert(
 ) -> None:
     cases = examples.cases
     with conversion_errors():
-        expected = [call(**_widened(case)) for case in cases]
+        with needed_divisor(model) as divisor:
+            expected = [call(**_widened(case)) for case in cases]
         if job.task == "text-classification" and not examples.ranges:
             _check_padding(job.source, call, cases, expected)
         simplify_norms(model)
@@ -93,7 +95,9 @@ def _convert(
     with conversion_errors():
         fold_batch_norms(program)
     weights = named_weights(model)
-    package = job.write(program, expected[0], weights, notes=notes, is_simplified=True)
+    package = job.write(
+        program, expected[0], weights, notes=notes, is_simplified=True, stream_divisor=divisor()
+    )
     check_outputs(package, cases, expected, job.source.title)
 
 

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 
 from quantlab.runs.reports.metrics import METRICS, Cells, change, metric_of, number, present
 
-POOR = {"kl": 0.2, "top1": 0.9, "cosine": 0.98, "recall": 0.8, "sqnr_db": 15}
+POOR = {
+    "kl": 0.2,
+    "top1": 0.9,
+    "cosine": 0.98,
+    "recall": 0.8,
+    "rank_agreement": 0.95,
+    "sqnr_db": 15,
+}
 """Past these, a package is called poor. They are rules of thumb, with no use in view."""
 
-POOR_CHANGE = {"perplexity": 15, "wer": 2, "accuracy": 2, "spearman": 0.02}
+POOR_CHANGE = {"perplexity": 15, "wer": 2, "accuracy": 2, "spearman": 0.02, "mrr": 0.02}
 """The same for a paired change, in the report's units. It counts only if it is measurable."""
 
 

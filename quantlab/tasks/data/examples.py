@@ -29,7 +29,10 @@ def _by_place(row: Mapping[Any, Any], fields: Sequence[str], labels: int) -> dic
     return found if is_data else {}
 
 
-def _noting_unread(found: dict[str, str], opening: Opening) -> dict[str, str]:
+def _reviewed(found: dict[str, str], opening: Opening) -> dict[str, str]:
+    # In Python, a text with the name of its label looks like a pair of texts.
+    if list(opening) == ["sentence1", "sentence2"] and is_words(opening["sentence2"]):
+        return {"text": "sentence1", "label": "sentence2"}
     unread = [n for n, cells in opening.items() if n not in found.values() and is_prose(n, cells)]
     if unread and "second" not in found:
         warn(f"the column '{unread[0]}' is not read; for pairs of texts, set `columns.second`.")
@@ -44,11 +47,20 @@ LABELLED = Fields(
     {
         "text": (*_FIRSTS, "premise", "query", "question", *_PLAIN, "review", "comment", "tweet"),
         "second": (*_SECONDS, "text_pair", "hypothesis", "context", *_PLAIN, "answer"),
-        "label": ("label", "labels", "class", "sentiment", "category", "relevance", "score"),
+        "label": (
+            "label",
+            "labels",
+            "class",
+            "sentiment",
+            "category",
+            "relevance",
+            "score",
+            "target",
+        ),
     },
     ["text"],
     lambda row: _by_place(row, ("text", "second"), 1),
-    review=_noting_unread,
+    review=_reviewed,
 )
 
 SOURCES_AND_TARGETS = Fields(

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from architectures import ARCHITECTURES, DECODER, TEXT, TOKENS, VISION, save, table_row
+from architectures import ARCHITECTURES, DECODER, T5, TEXT, TOKENS, VISION, save, table_row
 
 import quantlab
 from quantlab.models.convert import ConversionError, general, open_model
@@ -65,6 +65,26 @@ def test_relative_positions_are_exact_at_any_length(architecture):
     model, _, package = architecture("T5ForConditionalGeneration")
     assert_agrees(model, package, other_inputs(package, 140), tolerance=5e-4)
     assert_agrees(model, package, other_inputs(package, 140), "fp16", 1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::quantlab.QuantlabWarning")
+def test_a_stream_beyond_fp16_is_scaled_into_it(tmp_path):
+    """The first norm's input is so small that its epsilon matters."""
+
+    def enlarge(model):
+        model.shared.weight.mul_(2e-3)
+        feed_forward = model.encoder.block[0].layer[1].DenseReluDense
+        feed_forward.wi_1.weight.mul_(300)
+        feed_forward.wo.weight.mul_(300)
+
+    model = save(tmp_path, "T5EncoderModel", T5, edit=enlarge)
+    package = open_model(str(tmp_path), length=8)
+    inputs, peaks = other_inputs(package), []
+    model.encoder.block[0].register_forward_hook(lambda *a: peaks.append(a[2][0].abs().max()))
+    assert_agrees(model, package, inputs)
+    assert_agrees(model, package, inputs, "fp16", 2e-2)
+    assert min(peaks) > 65504
 
 
 def test_a_tower_converts_alone_for_its_task(architecture):

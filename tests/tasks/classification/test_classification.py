@@ -81,6 +81,22 @@ def test_accuracy_is_that_of_transformers_with_no_task_given(classifier, tmp_pat
 
 
 @slow
+def test_labelled_samples_may_be_given_in_python(classifier):
+    sentences = texts(6, 5)
+    chosen = logits_of(classifier, sentences).argmax(1).tolist()
+    for labels in (chosen, [CLASSES[index] for index in chosen]):
+        data = list(zip(sentences, labels, strict=True))
+        assert quantlab.evaluate(classifier, data=data)["accuracy"] == 1
+
+
+def test_the_named_sets_hold_labelled_sentences(shared, monkeypatch):
+    monkeypatch.setenv("QUANTLAB_DATA", str(shared / "data"))
+    found = read_examples(DataSource("sst2-dev"), "evaluation", LABELLED)
+    assert (found.name, len(found.rows)) == ("sst2-dev", 872)
+    assert set(class_numbers(found, ["NEGATIVE", "POSITIVE"])) == {0, 1}
+
+
+@slow
 def test_a_search_calibrates_on_plain_text_and_reports_paired_accuracy(classifier, tmp_path):
     (tmp_path / "plain.txt").write_text("\n".join(texts(1, 200)))
     table(tmp_path / "a.tsv", *zip(texts(2, 12), np.arange(12) % 3, strict=True))

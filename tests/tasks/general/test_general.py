@@ -120,4 +120,4 @@ def test_experts_are_calibrated_and_their_router_is_kept(architecture, tmp_path)
             "gptq",
             True,
         )
-    assert layers["model_layers_0_mlp_gate_weight"]["role"] == "router"
+    assert layers["model_layers_0_mlp_gate_weight"]["method"] == ""
