@@ -5,10 +5,10 @@ import random
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ import torch
 
 from quantlab.runtime.executor import observed, steered
 from quantlab.runtime.half import HalfPrecisionError
-from quantlab.support.cache import fingerprint
+from quantlab.support.cache import file_digest, fingerprint
 from quantlab.support.errors import DiskFullError, InputError, first_line, unknown
 from quantlab.support.files import user_path
 from quantlab.support.trust import is_trusted
@@ -29,6 +29,9 @@ _PLAN_FAULTS = (HalfPrecisionError, NonFiniteOutputError)
 """These keep their class, by which a search tells a bad plan from a bad function."""
 
 _LIBRARIES = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+_beside: dict[str, tuple[str, Path, str]] = {}
+"""The modules that pipelines imported from their folders, each with that, its file and its hash."""
 
 
 class UserFunction:
@@ -63,6 +66,7 @@ class UserFunction:
         if path and not path.is_file():
             raise InputError(f"the pipeline's file {place} does not exist; check the path.")
         self._folder = str(path.parent) if path else None
+        _forget_stale_modules(self._folder)
         with _reporting(f"loading the pipeline {place} failed"), _importing_from(self._folder):
             module = _executed(path) if path else import_module(place)
         if not callable(found := getattr(module, name, None)):
@@ -104,10 +108,40 @@ def _importing_from(folder: str | None) -> Iterator[None]:
     """A file may import those beside it, as a script may."""
     added = [folder] if folder and folder not in sys.path else []
     sys.path[:0] = added
+    known = set(sys.modules) if folder else set()
     try:
         yield
     finally:
         sys.path[:] = [entry for entry in sys.path if entry not in added]
+        if folder:
+            _note_modules(folder, sys.modules.keys() - known, known)
+
+
+def _note_modules(folder: str, names: Collection[str], known: Collection[str]) -> None:
+    """A library may lie in the folder too, but it was imported before or is not at the top."""
+    for name in names:
+        top, file = (
+            name.partition(".")[0],
+            getattr(sys.modules[name], "__dict__", {}).get("__file__"),
+        )
+        path, place = Path(file or ""), Path(folder, top)
+        is_own = path == place.with_suffix(".py") or path.is_relative_to(place)
+        if is_own and (top not in known or any(own.partition(".")[0] == top for own in _beside)):
+            _beside[name] = folder, path, _content(path)
+
+
+def _forget_stale_modules(folder: str | None) -> None:
+    """Python would keep a module that has been edited, or another folder's of the same name."""
+    if any(own != folder or _content(file) != then for own, file, then in _beside.values()):
+        for name in _beside:
+            sys.modules.pop(name, None)
+            sys.modules.pop(name.partition(".")[0], None)
+        _beside.clear()
+        invalidate_caches()
+
+
+def _content(file: Path) -> str:
+    return file_digest(file) if file.is_file() else ""
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import SquaredError
 from quantlab.tasks.pipeline.runner import PipelineRunner, Player, ScoredOutputs
 from quantlab.tasks.pipeline.samples import Item, read_items
-from quantlab.tasks.pipeline.scores import measure_scores, summarize_scores
+from quantlab.tasks.pipeline.scores import measure_scores, roughly, summarize_scores
 from quantlab.tasks.pipeline.settings import Settings
 from quantlab.tasks.runner import Outputs, Runner
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, Task
@@ -72,10 +72,18 @@ class Pipeline(Task):
         return replace(data, samples=[replace(_item(s), is_scored=True) for s in data.samples])
 
     def used(self, sample: Sample) -> object:
-        """Fitting depends only on the calls, so it survives a change to how they are scored."""
+        """Fitting depends only on the calls, so it survives a change to how they are scored.
+
+        The hash of the code misses a change to the tables, objects or files that a score is made
+        from, so the float model's own figure counts too where trials are judged by it.
+        """
         item, player = _item(sample), self._player
-        calls = player.recording(item).tape.digest if item.purpose == "calibration" else None
-        return calls, player.function.digest if item.is_scored else None
+        code = player.function.digest if item.is_scored else None
+        if item.purpose != "calibration":
+            return None, code
+        recording, limited = player.recording(item), player.settings.limited
+        figure = [roughly(recording.scores[limited])] if limited and item.is_scored else []
+        return recording.tape.digest, code, *figure
 
     def check(self, data: Dataset) -> None:
         """Of an evaluation's samples, only the first is tried."""

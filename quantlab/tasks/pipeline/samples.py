@@ -5,7 +5,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -49,8 +49,10 @@ def read_items(source: DataSource, purpose: Purpose) -> Dataset:
         )
     if source.kind == "memory":
         source.refuse_options("split", "config", "streaming")
-        held = enumerate(islice(source.held.items, source.rows))
-        items = [_item(f"index {i}", digest_of(own), partial(_copy, own, i)) for i, own in held]
+        held, hashed = enumerate(islice(source.held.items, source.rows)), cache(_content)
+        items = [
+            _item(f"index {i}", _digest(own, hashed), partial(_copy, own, i)) for i, own in held
+        ]
     elif source.kind == "named" or _is_librispeech(source):
         items = list(map(_spoken, read_utterances(source, "evaluation").utterances))
     elif not _is_text(source) and (manifest := find_manifest(source)):
@@ -131,23 +133,37 @@ def _with_files(row: Any, root: Path) -> Any:
     """The function does not know where the table is, so a file's name becomes its path."""
 
     def resolved(cell: Any) -> Any:
-        is_name = isinstance(cell, str) and os.path.splitext(cell)[1][1:].isalnum()  # noqa: PTH122
-        # Unlike Path.is_file, this takes an overlong name.
-        return (root / cell).absolute() if is_name and os.path.isfile(root / cell) else cell  # noqa: PTH113
+        return (root / cell).absolute() if _names_file(cell, root) else cell
 
     return {key: resolved(cell) for key, cell in row.items()} if isinstance(row, dict) else row
 
 
+def _names_file(cell: Any, root: Path) -> bool:
+    is_name = isinstance(cell, str) and os.path.splitext(cell)[1][1:].isalnum()  # noqa: PTH122
+    # Unlike Path.is_file, this takes an overlong name.
+    return (is_name or isinstance(cell, Path)) and os.path.isfile(root / cell)  # noqa: PTH113
+
+
+def _digest(sample: Any, hashed: Callable[[Path], str]) -> str:
+    """A file that is the sample, or one of its parts, counts by its content. Many may share it."""
+
+    def content(cell: Any) -> Any:
+        return hashed(Path(cell)) if _names_file(cell, Path()) else cell
+
+    if type(sample) is dict:
+        return digest_of({key: content(cell) for key, cell in sample.items()})
+    is_row = type(sample) in (list, tuple)
+    return digest_of(type(sample)(map(content, sample)) if is_row else content(sample))
+
+
 def _spooled(rows: Iterable[tuple[str, Any]]) -> list[Item]:
-    """Rows may hold recordings, so they wait on disk. A file counts by its content."""
-    places: list[tuple[str, str, int]] = []
+    """Rows may hold recordings, so they wait on disk."""
+    places, hashed = list[tuple[str, str, int]](), cache(_content)
 
     def blocks() -> Iterator[bytes]:
         for name, row in rows:
-            cells = row.items() if isinstance(row, dict) else ()
-            files = {key: _content(cell) for key, cell in cells if isinstance(cell, Path)}
             block = pickle.dumps(row)
-            places.append((name, digest_of(row | files if files else row), len(block)))
+            places.append((name, _digest(row, hashed), len(block)))
             yield block
 
     def read(start: int, count: int) -> Any:

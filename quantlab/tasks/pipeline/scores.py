@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantlab.support.errors import InputError, unknown
+from quantlab.support.errors import InputError, unknown, warn
 from quantlab.tasks.data.sample_file import as_array
 from quantlab.tasks.intervals import with_interval
 from quantlab.tasks.metrics import BETTER, CHANGE, SCORE, Measures, Metrics, NonFiniteOutputError
@@ -110,6 +110,12 @@ def _numbers(value: Any) -> np.ndarray:
     return array
 
 
+def roughly(value: Value) -> list[str]:
+    """A score without the last digits, in which processors differ. An array gives its energy."""
+    figures = _distance(value, value) if isinstance(value, np.ndarray) else _pair(value)
+    return [f"{figure:.3g}" for figure in figures]
+
+
 def measure_scores(ours: Scores, theirs: Scores | None) -> Measures:
     """One sample's cells. `theirs` are the float model's, without which an array has no score."""
     measures: dict[str, Any] = {_TERMS: {}, _ARRAYS: []}
@@ -120,6 +126,10 @@ def measure_scores(ours: Scores, theirs: Scores | None) -> Measures:
             continue
         if isinstance(value, np.ndarray):
             if not isinstance(before, np.ndarray):
+                warn(
+                    f"the pipeline's '{name}' is an array, so it has no score without the float "
+                    "model; give that as --reference."
+                )
                 continue
             value, before = _distance(value, before), _distance(before, before)
             measures[_ARRAYS].append(name)

@@ -34,7 +34,6 @@ def load(tmp_path):
     def load(program=PROGRAM, offset=100, name="run"):
         (tmp_path / "mine.py").write_text(program)
         (tmp_path / "beside.py").write_text(f"def offset():\n    return {offset}\n")
-        sys.modules.pop("beside", None)
         with trusting(True):
             return UserFunction(f"{tmp_path}/mine.py:{name}")
 
@@ -46,6 +45,19 @@ def test_a_file_may_import_those_beside_it(load):
     path = list(sys.path)
     assert load()({}, "sample", 0, "here") == 109
     assert sys.path == path
+
+
+def test_a_module_beside_it_is_never_an_older_one_or_another_folders(tmp_path):
+    def offset_in(folder, offset):
+        (tmp_path / folder / "my_tools").mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "my_tools/sums.py").write_text(f"OFFSET = {offset}\n")
+        (tmp_path / folder / "mine.py").write_text(
+            "def run(models, sample):\n    from my_tools import sums\n    return sums.OFFSET\n"
+        )
+        with trusting(True):
+            return UserFunction(f"{tmp_path}/{folder}/mine.py:run")({}, None, 0, "here")
+
+    assert [offset_in("a", 1), offset_in("b", 2), offset_in("b", 30)] == [1, 2, 30]
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,20 @@ def test_a_goal_that_no_plan_keeps_is_refused_and_its_trials_serve_no_other_func
         run(lambda *given: error(*given) | {"fit": 0}, calibration=calibration, search=search)
 
 
+def test_trials_serve_no_other_scores_of_the_same_code(run):
+    settings = {"scale": 1}
+
+    def scaled(models, prompt):
+        return {"fit": settings["scale"] * error(models, prompt)["fit"]}
+
+    search = SEARCH | {"budget": {"score": "fit", "at_least": -1}}
+    keys = {"calibration": {"data": CALIBRATION, "samples": 2}, "search": search, "evaluate": None}
+    assert run(scaled, **keys).rows.keys() == run(scaled, **keys).rows.keys()
+    settings["scale"] = 1000
+    with pytest.raises(quantlab.InputError, match="a run with another pipeline"):
+        run(scaled, **keys)
+
+
 @pytest.mark.parametrize(
     ("better", "word"), [({"fit": "higher"}, "worse"), ({"fit": "lower"}, "better"), ({}, "lower")]
 )
@@ -294,4 +308,6 @@ def test_quantize_and_evaluate_take_a_function(parts, tmp_path):
     assert row["bits_per_weight"] <= 7
     assert 0 < row["score.image"] < 0.1
     assert 0 < float(held_out["score.image"]) < 0.1
-    assert "score.image" not in quantlab.evaluate(path, TEST, pipeline=draw)
+    alone = quantlab.evaluate(path, TEST, pipeline=draw)
+    assert "score.image" not in alone
+    assert "'image' is an array, so it has no score" in " ".join(alone["warnings"])

@@ -71,6 +71,14 @@ def test_a_data_set_gives_its_rows(tmp_path):
     assert values(data) == values(tmp_path) == ROWS
 
 
+def test_a_file_in_a_python_sample_counts_by_its_content(tmp_path):
+    file, digests = tmp_path / "a.wav", set()
+    for content in ("first", "second"):
+        file.write_text(content)
+        digests |= {item.digest for item in items([file, (str(file), 1), {"clip": file}])}
+    assert len(digests) == 6
+
+
 def test_the_function_cannot_change_a_sample():
     given = [{"x": np.zeros(2)}]
     (item,) = items(given)
