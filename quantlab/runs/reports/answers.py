@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from quantlab.runs.reports.activations import costliest_ops
 from quantlab.runs.reports.blocks import has_blocks, loss_shares, noisiest
-from quantlab.runs.reports.judging import faults, has_bounds, is_worse
+from quantlab.runs.reports.judging import faults, has_bounds, is_worse, may_be_poor
 from quantlab.runs.reports.metrics import (
     Cells,
     bounds,
@@ -57,10 +57,14 @@ def how_much_smaller(rows: Sequence[Cells]) -> str:
     return f"The weights are {amount} smaller than the float model's: {sizes}."
 
 
+def _on_each_set(run: Run) -> list[Cells]:
+    return [package_row(own.results) for own in run.by_set.values()]
+
+
 def _worst_set(run: Run) -> Run:
     """The run as scored on the set that is furthest from float, or on its only data."""
     sets = run.by_set
-    rows = [package_row(own.results) for own in sets.values()]
+    rows = _on_each_set(run)
     name = common_metric(rows)
     if len(rows) < 2 or name is None or metric_of(name).change:
         return max(sets.values(), key=lambda own: _loss(package_row(own.results)))
@@ -83,13 +87,15 @@ def _how_much_worse(run: Run, worst: Run) -> Iterator[str]:
     if not (metrics := present([ours])):
         yield "See Benchmarks." if harness_scores([ours]) else "Not known."
         return
-    rows = [package_row(own.results) for own in run.by_set.values()]
+    rows = _on_each_set(run)
     if len(rows) > 1:
         yield f"Of the {len(rows)} sets, {ours.get('set')} shows the loss most."
     yield _quality(metrics[0], ours, source)
     if poor := [row for row in rows if any(faults(row))]:
         on = f" on {', '.join(plain(row.get('set')) for row in poor)}" * (len(rows) > 1)
         yield f"By quantlab's rules of thumb, the result{on} is poor: {next(faults(poor[0]))}."
+    elif any(map(may_be_poor, rows)):
+        yield "The samples are too few to rule out a poor result."
     elif has_bounds(ours):
         yield "Nothing is past quantlab's rules of thumb for a poor result."
 
@@ -105,12 +111,12 @@ def _quality(name: str, ours: Cells, source: Cells) -> str:
         same = "100%" if metric.style.endswith("%") else same
         return f"{metric.label} against the float model is {now}{unit}; a perfect copy's is {same}."
     (value, ends), levels = found, f"{now}{unit}{before and f', against {before}{unit}'}"
-    if value == 0 and ends is None:
-        return f"{metric.label} is the same as the float model's: {now}{unit}."
+    doubt = " That may be chance." * (ends is None or ends[0] <= 0 <= ends[1])
+    if value == 0:
+        return f"{metric.label} is the same as the float model's: {now}{unit}.{doubt * bool(ends)}"
     words = ("higher", "lower") if metric.is_loss is None else ("worse", "better")
     direction = words[(value > 0) == (metric.is_loss is False)]
     amount = change_text(name, ours)[0].lstrip("+\N{MINUS SIGN}")
-    doubt = " That may be chance." * (ends is None or ends[0] <= 0 <= ends[1])
     return f"{metric.label} is {amount} {direction} than the float model's: {levels}.{doubt}"
 
 
@@ -137,17 +143,19 @@ def _listed(texts: Sequence[str]) -> str:
 
 def _next_steps(run: Run, worst: Run) -> Iterator[str]:
     """The likeliest gain comes first."""
-    ours = package_row(worst.results)
+    ours, rows = package_row(worst.results), _on_each_set(run)
+    is_poor = any(any(faults(row)) for row in rows)
+    is_in_doubt = not is_poor and any(map(may_be_poor, rows))
     if ours.get("rebuilt"):
         yield "Run the recipe on the real model."
         return
     if not present([ours]) and not harness_scores([ours]):
         yield "Measure the loss: add evaluate to the recipe, or run quantlab eval with --reference."
-    elif (count := number(ours, "samples")) and count < _FEW_SAMPLES:
+    elif (count := number(ours, "samples")) and (count < _FEW_SAMPLES or is_in_doubt):
         yield f"Score on more than {counted(count, 'sample')} before you trust these figures."
     yield from _better_variants(ours, worst.results)
-    is_poor = any(any(faults(package_row(own.results))) for own in run.by_set.values())
-    if is_worse(ours) is False and has_bounds(ours) and not is_poor:
+    is_unharmed = is_worse(ours) is False and not any(map(is_worse, rows))
+    if is_unharmed and has_bounds(ours) and not (is_poor or is_in_doubt):
         yield "No loss shows on these samples, so try fewer bits."
     else:
         yield from _remedies(run, ours, is_poor)
@@ -156,7 +164,10 @@ def _next_steps(run: Run, worst: Run) -> Iterator[str]:
 
 
 def _better_variants(ours: Cells, rows: Sequence[Cells]) -> Iterator[str]:
-    """A variant that is no larger, and so much closer to float that the intervals do not meet."""
+    """A variant that is no larger, and so much closer to float that the intervals do not meet.
+
+    One with float activations is no rival to a package that quantizes them.
+    """
     name = next((name for name in present([ours]) if metric_of(name).rank == 1), None)
     stored = number(ours, "weight_bytes")
     if name is None or stored is None or (own := bounds(ours, name)) is None:
@@ -165,6 +176,7 @@ def _better_variants(ours: Cells, rows: Sequence[Cells]) -> Iterator[str]:
     for row in rows:
         is_rival = row["variant"] not in _OWN_VARIANTS and not differences(row, ours)
         is_rival &= bool(row.get("activations")) == bool(ours.get("activations"))
+        is_rival = is_rival and bool(row.get("activations")) == bool(ours.get("activations"))
         if is_rival and (ends := bounds(row, name)) and not row.get("unsuited"):
             is_closer = ends[1] < own[0] if metric.is_loss else ends[0] > own[1]
             if is_closer and 0 < (number(row, "weight_bytes") or 0) <= stored:

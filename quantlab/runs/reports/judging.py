@@ -40,6 +40,15 @@ def has_bounds(row: Cells) -> bool:
     )
 
 
+def may_be_poor(row: Cells) -> bool:
+    """Whether a change, or its interval, reaches past its rule of thumb."""
+    for name, most in POOR_CHANGE.items():
+        value, ends = change(name, row) or (0, None)
+        if any((own if METRICS[name].is_loss else -own) > most for own in ends or [value]):
+            return True
+    return False
+
+
 def faults(row: Cells) -> Iterator[str]:
     for name, most in POOR_CHANGE.items():
         metric, (value, ends) = METRICS[name], change(name, row) or (0, None)

@@ -80,8 +80,37 @@ def test_the_report_opens_with_four_answers(tmp_path):
             ["rules of thumb", "fewer bits"],
         ),
         ([result("quantized", 4.0, 0.5, rebuilt=True)], ["stand-ins", "real model"], ["poor"]),
+        (
+            [
+                result("quantized", 4.0, 0.1, samples=20)
+                | interval("perplexity_ratio", 1.2, 0.99, 1.4)
+            ],
+            ["too few to rule out a poor result", "Score on more than 20 samples"],
+            ["Nothing is past", "fewer bits"],
+        ),
+        (
+            [result("quantized", 8.0, 0.01) | interval("perplexity_ratio", 1.0, 0.99, 1.01)],
+            ["is the same as the float model's: 20.20. That may be chance."],
+            ["% better", "% worse"],
+        ),
+        (
+            [
+                result("quantized", 8.0, 0.02, set="a") | interval("perplexity_ratio", 1, 0.9, 1.1),
+                result("quantized", 8.0, 0.01, set="b"),
+            ],
+            ["a shows the loss most"],
+            ["fewer bits"],
+        ),
+        (
+            [result("quantized", 8.0, 0.1, activations="9 of 9"), result("int8", 8.0, 0.01)],
+            [],
+            ["settings of the variant"],
+        ),
     ],
-    ids=["poor", "no loss", "beaten", "not beaten", "unscored", "rebuilt"],
+    ids=[
+        *("poor", "no loss", "beaten", "not beaten", "unscored", "rebuilt"),
+        *("in doubt", "no change", "a loss on another set", "float activations"),
+    ],
 )
 def test_the_answers_follow_the_figures(tmp_path, rows, said, unsaid):
     text = verdict(tmp_path, results=[FLOAT, *rows])
