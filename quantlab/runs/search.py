@@ -29,6 +29,7 @@ from quantlab.support.cache import cache_lock, fingerprint
 from quantlab.support.files import is_same, scratch_folder
 from quantlab.tasks.data.samples import Sample
 from quantlab.tasks.runner import Runner
+from quantlab.weights.plan import KEEP
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ def _identity(
     """What must be equal for a study to resume. Studies store these phrases, so keep them."""
     recipe, goal, space = experiment.recipe, problem.goal, problem.goal.space
     fixed = {site.name: scheme.name for site, scheme in space.partition.fixed.items()}
+    unchosen = {*space.partition.survey.sites} - {*space.partition.fixed, *space.sites}
+    fixed |= dict.fromkeys(sorted(site.name for site in unchosen if site.is_weight), KEEP)
     narrowed = {s.name: [x.name for x in r.schemes] for s, r in space.partition.limits.items()}
     return {
         "the model": space.partition.package.digest,

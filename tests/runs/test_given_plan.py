@@ -87,6 +87,24 @@ def test_an_edited_plan_wins_over_rules_and_counts_by_its_content(model):
 
 
 @pytest.mark.slow
+def test_a_sweeps_cell_is_run_again_when_its_plan_changes(model):
+    keys = {"model": model, "quantize": {"plan": "plan.csv"}, "seed": [0]}
+    for scheme in ("lut4", "lut6"):
+        Path("plan.csv").write_text(PLAN.replace("lut4", scheme))
+        assert scheme in quantlab.run(keys, "a", force=True).rows["seed=0/quantized"]["schemes"]
+
+
+@pytest.mark.slow
+def test_a_study_does_not_serve_a_plan_that_keeps_other_weights(model):
+    search = {"budget": {"bits_per_weight": 31}, "schemes": ["int4", "int8"], "trials": 1}
+    keys = {"model": model, "calibration": {"data": ARRAYS}}
+    keys["search"] = search | {"storage": "sqlite:///shared.db"}
+    quantlab.run(keys | {"quantize": {"plan": {"up": "keep"}}}, "a")
+    with pytest.raises(quantlab.InputError, match="the rules"):
+        quantlab.run(keys | {"quantize": {"plan": {"down": "keep"}}}, "b")
+
+
+@pytest.mark.slow
 def test_a_package_that_is_quantized_already_is_not_rounded_twice(model):
     source = quantlab.quantize(model, "small.mlpackage", scheme="lut4")
     first = quantlab.run({"model": source, "quantize": {"scheme": "int8"}}, "a")

@@ -21,7 +21,7 @@ _PATHS: Any = {
     "search": {"storage": True, "budget": {"score", "score_change", "at_most", "at_least"}},
     "pipeline": True,
     # These count only where they are set, so that other cells keep their identity.
-    "quantize": {"activations": True, "rules": {"__all__": {"activations"}}},
+    "quantize": {"activations": True, "plan": True, "rules": {"__all__": {"activations"}}},
     "baselines": {"__all__": {"activations"}},
 }
 
@@ -30,7 +30,8 @@ def identity_of(experiment: Experiment) -> str:
     """A digest of a cell's recipe, its inputs' content, and the libraries that run it."""
     sets, section = dict(experiment.sets), experiment.recipe.evaluate
     data = [sets.pop(use, None) for use in ("calibration", "search", "evaluation")]
-    paired = experiment.recipe.model_dump(mode="json", include={"quantize", "baselines"})
+    own = experiment.recipe.quantize
+    whole = experiment.recipe.model_dump(mode="json", include={"quantize", "baselines"})
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
         experiment.digests,
@@ -39,7 +40,7 @@ def identity_of(experiment: Experiment) -> str:
         *((use, each.name, each.digest) for use, each in sets.items()),
         *experiment.harness_digests,
         *(() if section is None or section.examples is None else [section.examples]),
-        *([paired] if experiment.recipe.quantize.activations else ()),
+        *([whole] if own.activations or own.plan else ()),
     )
 
 
