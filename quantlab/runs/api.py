@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,9 +46,14 @@ def run(
             f"the recipe is of the type {type(recipe).__name__}; give a path, a name or a "
             "dictionary."
         )
+    overrides = overrides or {}
+    if not (isinstance(overrides, Mapping) and all(isinstance(key, str) for key in overrides)):
+        raise InputError('give `overrides` as a dictionary, as in {"search.trials": 30}.')
+    if not isinstance(out, str | PathLike | None):
+        raise InputError(f"`out` is of the type {type(out).__name__}; give a folder's path.")
     with _job(progress):
         keys = with_samples(recipe) if isinstance(recipe, Mapping) else recipe
-        return run_sweep(load_sweep(keys, with_samples(overrides or {}, True), methods), out, force)
+        return run_sweep(load_sweep(keys, with_samples(overrides, True), methods), out, force)
 
 
 def quantize(
@@ -87,14 +92,11 @@ def quantize(
             _place(model, "model"),
             Path(_place(out, "out")),
             bits=None if bits is None else float(bits),
-            data=_data(data),
+            data=_data(data, pipeline),
             pipeline=pipeline,
             tokenizer=None if tokenizer is None else _place(tokenizer, "tokenizer"),
-            repair=repair,
-            protect=protect,
-            unsigned_codes=unsigned_codes,
-            force=force,
-            trust_remote_code=trust_remote_code,
+            **_flags(repair=repair, protect=protect, unsigned_codes=unsigned_codes),
+            **_flags(force=force, trust_remote_code=trust_remote_code),
             **_texts(scheme=scheme, size=size, memory=memory, os=os),
             **_names(compute=compute, layout=layout, effort=effort),
         ).out
@@ -144,24 +146,24 @@ def evaluate(
         _place(model, "model"),
         None if reference is None else _place(reference, "reference"),
         None if tokenizer is None else _place(tokenizer, "tokenizer"),
-        function,
         context=_count(context, "context", 2),
+        **_texts(function=function),
         **_names(precision=precision, device=device, backend=backend, compute=compute),
     )
-    reading = {"split": split, "config": config, "column": column, "columns": columns}
-    tasks = [harness] if isinstance(harness, PathLike) else harness
+    reading = _texts(split=split, config=config) | _flags(streaming=streaming)
+    reading |= {"column": column, "columns": columns, "rows": _count(rows, "rows", 1)}
+    tasks = harness if isinstance(harness, Sequence | None) else [harness]
     with _job(progress):
         found = evaluation(
             opening,
-            _data(data),
-            {**reading, "rows": _count(rows, "rows", 1), "streaming": streaming},
-            {"language": language, "prompt": prompt, "pipeline": pipeline},
+            _data(data, pipeline),
+            reading,
+            _texts(language=language, prompt=prompt) | {"pipeline": pipeline},
             harness=tasks if isinstance(tasks, str | None) else list(map(str, tasks)),
             fewshot=_count(fewshot, "fewshot", 0),
             samples=_count(samples, "samples", 1),
-            no_bos=no_bos,
             memory=memory,
-            trust_remote_code=trust_remote_code,
+            **_flags(no_bos=no_bos, trust_remote_code=trust_remote_code),
             **_names(task=task),
         )
     return json.loads(found.to_json())
@@ -183,17 +185,22 @@ def _place(value: object, keyword: str) -> str:
         raise InputError(
             f"`{keyword}` is of the type {type(value).__name__}; give a path or a name.{hint}"
         )
-    if not str(value).strip():
+    if not fspath(value).strip():
         raise InputError(f"`{keyword}` is empty; give a path or a name.")
-    return str(value)
+    return fspath(value)
 
 
-def _data(data: Any) -> str | None:
+def _data(data: Any, pipeline: object) -> str | None:
+    if not (isinstance(pipeline, str | None) or callable(pipeline)):
+        raise InputError(
+            f"`pipeline` is of the type {type(pipeline).__name__}; give a function or "
+            "FILE.py:FUNCTION. Only a recipe takes its other keys, such as `better`."
+        )
     if isinstance(data, str | None):
         return None if data is None else _place(data, "data")
     from quantlab.runs.recipe.python_data import as_data
 
-    return as_data(data)
+    return as_data(data, pipeline is not None)
 
 
 def _count(value: int | None, keyword: str, least: int) -> int | None:
@@ -202,6 +209,14 @@ def _count(value: int | None, keyword: str, least: int) -> int | None:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
         raise InputError(f"`{keyword}` is {value!r}; give a whole number, from {least} up.")
     return int(value)
+
+
+def _flags(**values: object) -> dict[str, Any]:
+    """The text "false" would count as true, and could then allow code or replace a file."""
+    for keyword, value in values.items():
+        if isinstance(value, str):
+            raise InputError(f"`{keyword}` is {value!r}; give True or False.")
+    return {keyword: bool(value) for keyword, value in values.items()}
 
 
 def _texts(**values: object) -> dict[str, Any]:

@@ -89,6 +89,11 @@ def test_a_fault_in_a_dictionary_names_its_key(model):
     assert keys["quantize"].keys() == {"rules"}
     with pytest.raises(quantlab.InputError, match="of the type list"):
         quantlab.run([keys])
+    for overrides in (["seed=1"], {("seed",): 1}):
+        with pytest.raises(quantlab.InputError, match="`overrides` as a dictionary"):
+            quantlab.run(keys, overrides=overrides)
+    with pytest.raises(quantlab.InputError, match="`out` is of the type dict"):
+        quantlab.run(keys, {"seed": 1})
 
 
 @pytest.mark.slow
@@ -137,7 +142,9 @@ def test_a_list_of_texts_scores_as_their_file_does(llama, llama_package):
         ("quantize", {"scheme": "int8", "data": ARRAYS}, "data applies only with"),
         ("quantize", {"scheme": "int8", "out": ""}, "`out` is empty"),
         ("quantize", {"scheme": "int8", "model": torch.nn.ReLU()}, "convert_module"),
+        ("quantize", {"scheme": "int8", "trust_remote_code": "false"}, "give True or False"),
         ("evaluate", {}, "give --data"),
+        ("evaluate", {"data": ARRAYS, "pipeline": {"function": print}}, "Only a recipe"),
         ("evaluate", {"data": []}, "`data` is empty"),
         ("evaluate", {"data": ARRAYS, "samples": 0}, "`samples` is 0"),
         ("evaluate", {"data": ARRAYS, "columns": ["text=a"]}, "as a dictionary"),

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
@@ -210,4 +210,4 @@ def _unshared(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, list | tuple | range):
         return [_unshared(item) for item in value]
-    return str(value) if isinstance(value, PathLike) else value
+    return fspath(value) if isinstance(value, PathLike) else value

@@ -1,14 +1,15 @@
 """Find the samples in a recipe or overrides from Python, and tell them from sweeps."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from os import PathLike
-from os.path import exists
+from os import PathLike, fspath
+from os.path import exists, isfile
 from typing import Any
 
 from quantlab.runs.recipe.document import Key, parse_key, show
-from quantlab.support.errors import InputError
+from quantlab.support.amounts import counted
+from quantlab.support.errors import InputError, warn
 from quantlab.support.files import user_path
 from quantlab.support.hub import HUB_ID, split_revision
 from quantlab.support.shipped import shipped
@@ -21,12 +22,15 @@ _ONE_SAMPLE = (*AUDIO_SUFFIXES, *IMAGE_SUFFIXES, ".npz")
 _JUDGED = 100
 """So many items decide whether a list holds samples or sources."""
 
+_BY_CHANCE = 0.1
+"""Up to this share of samples may look like sources, as the text `and/or` does like a hub id."""
+
+_AS_SAMPLES = 'give the list as {"items": [...]}'
+
 
 def with_samples(keys: Mapping[str, Any], are_overrides: bool = False) -> dict[str, Any]:
-    """A copy in which `InMemory` stands for each list or table of samples.
-
-    As in `--set`, any list of files or of single words in overrides is a sweep.
-    """
+    """A copy in which `InMemory` stands for each list or table of samples."""
+    has_pipeline = any(str(name).partition(".")[0] == "pipeline" and keys[name] for name in keys)
 
     def walk(value: Any, key: Key, is_swept: bool = False) -> Any:
         is_entry = key[:-1] in (_MIX, _SETS)
@@ -36,11 +40,14 @@ def with_samples(keys: Mapping[str, Any], are_overrides: bool = False) -> dict[s
             return walk(value, key[1:], True)
         if is_swept and isinstance(value, list | tuple):
             return [walk(item, key) for item in value]
-        is_section = is_entry and isinstance(value, Mapping) and "data" in value
+        is_section = is_entry and isinstance(value, Mapping) and not _is_marked(value)
         if _takes_data(key) and not is_section:
-            if isinstance(value, list | tuple) and _lists_sources(value, are_overrides):
-                return [walk(item, key) for item in value]
-            return value if value is None else _source(value, f"`{show(key)}`")
+            where = f"`{show(key)}`"
+            if isinstance(value, list | tuple):
+                named = [v.get("data", v) if is_entry and isinstance(v, dict) else v for v in value]
+                if _lists_sources(named, where, has_pipeline, are_overrides):
+                    return [walk(item, key) for item in value]
+            return value if value is None else _source(value, where)
         if isinstance(value, Mapping) and key[:1] in (_MIX[:1], _SETS[:1]):
             is_dotted = is_swept and key != _SETS
             return {
@@ -55,20 +62,23 @@ def with_samples(keys: Mapping[str, Any], are_overrides: bool = False) -> dict[s
     return {name: walk(value, parse_key(str(name))) for name, value in keys.items()}
 
 
-def as_data(data: Any) -> str:
+def as_data(data: Any, has_pipeline: bool = False) -> str:
     """The `data` argument of a function that makes no sweep."""
-    if isinstance(data, list | tuple) and _lists_sources(data, False):
+    if isinstance(data, list | tuple) and _lists_sources(data, "`data`", has_pipeline, False):
         raise InputError(
-            "`data` lists several sources; give one of them. If these are texts, give each as "
-            '{"text": ...}.'
+            f"`data` lists several sources; give one of them. If these are samples, {_AS_SAMPLES}."
         )
     return _source(data, "`data`")
 
 
 def _source(data: Any, where: str) -> str:
-    if isinstance(data, str):
-        return data
-    return str(data) if isinstance(data, PathLike) else in_memory(data, where)
+    if isinstance(data, str | PathLike):
+        return fspath(data)
+    return in_memory(data["items"] if _is_marked(data) else data, where)
+
+
+def _is_marked(data: Any) -> bool:
+    return isinstance(data, Mapping) and list(data) == ["items"]
 
 
 def _takes_data(key: Key) -> bool:
@@ -78,24 +88,55 @@ def _takes_data(key: Key) -> bool:
     return is_plain or section[:-1] in (_MIX, _SETS)
 
 
-def _lists_sources(items: list[Any] | tuple[Any, ...], is_override: bool) -> bool:
-    """Half is enough, so that a misspelt name is refused, and is not taken for a text."""
-    judged, names = items[:_JUDGED], [*shipped("evals"), GENERATED, HELD_OUT]
+def _lists_sources(items: Sequence[Any], where: str, has_pipeline: bool, is_override: bool) -> bool:
+    """Raises or warns of a list that could be meant either way.
 
-    def is_source(item: Any) -> bool:
-        if isinstance(item, Mapping):
-            return isinstance(item.get("data"), str | PathLike) and is_source(item["data"])
-        if not isinstance(item, str | PathLike):
-            return is_table_object(item)
-        text = str(item)
-        if not is_override and text.lower().endswith(_ONE_SAMPLE):
-            return False
-        if isinstance(item, PathLike) or (re.search(r"\w", text) and exists(user_path(text))):  # noqa: PTH110
-            return True
-        is_hub = "/" in text and HUB_ID.fullmatch(split_revision(text)[0])
-        is_path = text.startswith(("/", "./", "../", "~/")) or text.lower().endswith(FILE_SUFFIXES)
-        is_word = is_override and re.fullmatch(r"[!-~]+", text)
-        is_named = is_word or get_close_matches(text[:100], names, cutoff=0.8)
-        return not re.search(r"\s", text) and bool(is_hub or is_path or is_named)
+    Overrides took sweeps before they took samples, so there a file of one sample is a source.
+    """
+    judged = [fspath(item) if isinstance(item, PathLike) else item for item in items[:_JUDGED]]
+    if not (judged := [item for item in judged if item is not None]):
+        return False
+    is_single = [_is_one_sample(item, has_pipeline) for item in judged]
+    pairs = zip(judged, is_single, strict=True)
+    odd = [item for item, single in pairs if not (is_override if single else _is_source(item))]
+    if not odd:
+        if judged[1:] and all(is_single):
+            warn(
+                f"{where} is a sweep, with a run on each of {len(items)} files; for one run on "
+                f"them all, {_AS_SAMPLES}."
+            )
+        return True
+    are_words = all(isinstance(item, str) and re.fullmatch("[!-~]+", item) for item in judged)
+    if len(judged) - len(odd) > _BY_CHANCE * len(judged) or (are_words and is_override):
+        raise InputError(
+            f"cannot tell if {where} lists sources or samples, as {odd[0]!r:.80} is not a source "
+            f"of samples; correct it or, if these are samples, {_AS_SAMPLES}."
+        )
+    if are_words and not (has_pipeline or any(is_single)):
+        warn(
+            f"{where} is read as {counted(len(items), 'text')} of one word, as {odd[0]!r:.80} is "
+            f"no path, named set or hub id; if that is meant, {_AS_SAMPLES}."
+        )
+    return False
 
-    return bool(judged) and 2 * sum(map(is_source, judged)) >= len(judged)
+
+def _is_one_sample(item: Any, has_pipeline: bool) -> bool:
+    """A pipeline takes a file of any other kind whole, where a task would read it as text."""
+    if not isinstance(item, str):
+        return False
+    is_other = has_pipeline and not item.lower().endswith(FILE_SUFFIXES)
+    return item.lower().endswith(_ONE_SAMPLE) or (is_other and isfile(user_path(item)))  # noqa: PTH113
+
+
+def _is_source(item: Any) -> bool:
+    """Or is meant for one, so that a misspelt name is refused, and is not taken for a text."""
+    if not isinstance(item, str):
+        return is_table_object(item)
+    if re.search(r"\w", item) and exists(user_path(item)):  # noqa: PTH110
+        return True
+    if re.search(r"\s", item):
+        return "\n" not in item and item.lower().endswith(FILE_SUFFIXES)
+    is_hub = "/" in item and HUB_ID.fullmatch(split_revision(item)[0])
+    is_path = item.startswith(("/", "./", "../", "~/")) or item.lower().endswith(FILE_SUFFIXES)
+    names = [*shipped("evals"), GENERATED, HELD_OUT]
+    return bool(is_hub or is_path or get_close_matches(item[:100], names, cutoff=0.8))

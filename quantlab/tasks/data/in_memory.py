@@ -81,6 +81,8 @@ def in_memory(data: Any, where: str) -> InMemory:
         items, classes = _rows_of(data), class_names(data.features)
     elif is_a(data, "pandas", "DataFrame"):
         items = data.astype(object).where(data.notna(), None).to_dict("records")
+    elif is_a(data, "pandas", "Series"):
+        items = data.astype(object).where(data.notna(), None).tolist()
     elif isinstance(data, Sequence) and not isinstance(data, str | bytes):
         items = list(data)
     elif is_a(data, "datasets", "DatasetDict"):

@@ -11,7 +11,9 @@ import secrets
 import sys
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,10 +75,24 @@ def _encoded(value: Any, others: list[object]) -> Any:
     if is_a(value, "torch", "Tensor"):
         return {"$tensor": [_array_text(as_array(value)), str(value.dtype).removeprefix("torch.")]}
     others.append(value)
+    if (parts := _parts(value)) is not None:
+        return {"$other": [type(value).__qualname__, _encoded(parts, others)]}
     try:
         return {"$other": hashlib.sha256(pickle.dumps(value)).hexdigest()}
     except Exception:  # An object's own code may raise anything.
         return {"$other": secrets.token_hex()}
+
+
+def _parts(value: Any) -> Any:
+    """What a plain container holds. Its pickle may fail, or differ between equal ones."""
+    if is_dataclass(value) and not isinstance(value, type):
+        declared = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        return declared | getattr(value, "__dict__", {})
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest_of, value))
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    return list(value) if isinstance(value, tuple) and hasattr(value, "_fields") else None
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Samples given in Python read as the same samples in files do."""
 
+from dataclasses import make_dataclass
+
 import datasets
 import numpy as np
 import pandas
@@ -10,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from quantlab import InputError
+from quantlab import InputError, QuantlabWarning
 from quantlab.runs.recipe.python_data import as_data, with_samples
+from quantlab.support.errors import recorded_warnings
 from quantlab.tasks.data import in_memory
 from quantlab.tasks.data.audio import read_utterances
 from quantlab.tasks.data.examples import LABELLED, SOURCES_AND_TARGETS, read_examples
@@ -54,7 +57,8 @@ def source_of(request, tmp_path):
 def test_text(source_of):
     rows = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
     table = datasets.Dataset.from_list(rows)
-    for data in (TEXTS, tuple(TEXTS), rows, table, table.with_format("numpy"), table.to_pandas()):
+    tables = table, table.with_format("numpy"), table.to_pandas()
+    for data in (TEXTS, tuple(TEXTS), rows, *tables, table["text"], tables[2]["text"]):
         assert read_text(source_of(data, "text"), "evaluation").content == "\n\n".join(TEXTS)
     shouted = table.with_transform(lambda batch: {"text": [t.upper() for t in batch["text"]]})
     assert read_text(source_of(shouted, "text", rows=1), "evaluation").content == "THE FIRST ONE."
@@ -157,19 +161,55 @@ def test_bad_samples_get_one_message(data, cause):
         read_text(DataSource(as_data(data)), "evaluation")
 
 
-def test_a_list_of_sources_is_still_a_sweep(tmp_path):
+@pytest.mark.parametrize("is_override", [False, True])
+def test_a_list_is_a_sweep_or_samples_or_is_refused(tmp_path, is_override):
+    def read(data):
+        with recorded_warnings() as warnings:
+            found = with_samples({"evaluate": {"data": data}}, is_override)["evaluate"]["data"]
+        assert warnings == []
+        return found
+
     (tmp_path / "my notes").write_text("")
     for sources in (
-        ["wikitext2-valid", "generated"],
+        ["wikitext2-valid", "generated", None],
         ["wikitext2-vaild", "pydoc-calibraton"],
-        ["my notes", "absent"],
-        ["owner/name", "absent.txt"],
+        ["my notes", "owner/name", "absent.txt", "my data/absent.txt"],
     ):
         keys = {"calibration": {"data": sources}, "evaluate": {"sets": {"a": sources}}}
-        assert with_samples(keys) == keys
-    assert with_samples(keys := {"evaluate.data": ["a.wav", "b"]}, True) == keys
-    for texts in (TEXTS, ["你好", "世界"], ["", ".", "and/or", "so it goes", "x " * 2500]):
-        assert with_samples({"evaluate.data": texts}, True)["evaluate.data"].held.items == texts
+        assert with_samples(keys, is_override) == keys
+    rare = ["", ".", "and/or", "x " * 2500, *["so it goes"] * 9]
+    for samples in (TEXTS, ["你好", "世界"], rare, [{"data": "a.txt"}]):
+        assert read(samples).held.items == samples
+    for unclear, odd in [
+        (["my notes", "absent"], "absent"),
+        (["wikitext2-test", "wiki", "c4"], "wiki"),
+        (["owner/name", "so it goes"], "so it goes"),
+    ]:
+        with pytest.raises(InputError, match=f"if `evaluate.data` lists .* as '{odd}' is not"):
+            read(unclear)
+        assert read({"items": unclear}).held.items == unclear
+
+
+def test_single_words_and_files_of_one_sample_are_never_misread_in_silence(tmp_path):
+    with pytest.warns(QuantlabWarning, match="read as 2 texts of one word"):
+        assert with_samples({"evaluate.data": ["wiki", "c4"]})["evaluate.data"].held.items
+    with pytest.raises(InputError, match="cannot tell"):
+        with_samples({"evaluate.data": ["wiki", "c4"]}, True)
+    with pytest.warns(QuantlabWarning, match="a run on each of 2 files"):
+        assert with_samples(keys := {"evaluate.data": ["a.wav", "b.wav"]}, True) == keys
+    files = [tmp_path / "a.npy", tmp_path / "b.mp4"]
+    for file in files:
+        file.touch()
+    with recorded_warnings() as warnings:
+        for samples in (files, ["cat", "dog"]):
+            found = with_samples({"pipeline": print, "evaluate.data": samples})["evaluate.data"]
+            assert found.held.items == as_data(samples, True).held.items == samples
+    assert warnings == []
+
+
+def test_an_entry_may_get_its_data_from_another_key():
+    keys = {"evaluate.sets.a": {"samples": 2}, "sweep.evaluate.sets.b": {"samples": [1, 2]}}
+    assert with_samples(keys, True) == keys
 
 
 def test_samples_are_found_wherever_data_is_taken():
@@ -213,6 +253,12 @@ def test_samples_that_differ_have_other_digests():
     samples += [zeros, zeros.reshape(2, 2), zeros.view(np.int32), torch.zeros(4), lambda: 0]
     assert len({digest_of(sample) for sample in samples}) == len(samples)
     assert digest_of(np.eye(3)[:2].T) == digest_of(np.eye(3)[:, :2])
+
+
+def test_equal_objects_have_one_digest_though_they_cannot_be_pickled():
+    kind = make_dataclass("Local", ["x", "tags"])
+    a, b, c = (digest_of(kind(torch.full([2], x), {"p", "q"})) for x in (1, 1, 2))
+    assert a == b != c
 
 
 @given(
