@@ -32,7 +32,7 @@ def check_names(
         types = [f.types[name] for f in functions if name in f.types]
         if not types:
             raise InputError(
-                f"the model has no value '{name}'; did you mean '{nearest(str(name), known)}'? "
+                f"the model has no value '{name}'; did you mean '{nearest(name, known)}'? "
                 "`model.values` has all their names."
             )
         if types[0].kind == "state":

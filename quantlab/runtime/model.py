@@ -133,7 +133,7 @@ class Model:
         mode = torch.no_grad() if self.states else torch.inference_mode()
         with mode, (state or self.make_state()).restored_on_failure():
             if outputs is not None:
-                return self._named(values, [outputs] if isinstance(outputs, str) else outputs)
+                return self._named(values, outputs)
             return {
                 name: self.output_features[name].present(value, copy=not self._is_unshared(name))
                 for name, value in self.forward(values).items()
@@ -144,11 +144,12 @@ class Model:
         for executor in self.executors:
             executor.release_constants()
 
-    def _named(self, values: Mapping[str, Any], asked: Iterable[str]) -> dict[str, Any]:
+    def _named(self, values: Mapping[str, Any], asked: str | Iterable[str]) -> dict[str, Any]:
         """The whole model runs, so a state moves on as it does in any other call."""
         if self.runs_whole:
             raise InputError("Core ML returns only a model's outputs; remove `outputs`.")
-        names = tuple(dict.fromkeys(asked))
+        is_one = isinstance(asked, str) or not isinstance(asked, Iterable)
+        names = tuple(dict.fromkeys(map(str, [asked] if is_one else asked)))
         check_names(names, self.values, [executor.function for executor in self.executors])
         if names not in self._returning:
             inner = [name for name in names if name not in self.outputs]

@@ -87,6 +87,15 @@ def test_an_edited_plan_wins_over_rules_and_counts_by_its_content(model):
 
 
 @pytest.mark.slow
+def test_a_plan_may_keep_every_weight(model):
+    quantize = {"plan": dict.fromkeys(SHAPES, "keep"), "method": "best"}
+    keys = {"model": model, "calibration": {"data": ARRAYS[:4]}, "evaluate": {"data": ARRAYS[4:]}}
+    result = quantlab.run(keys | {"quantize": quantize}, "a")
+    assert set(schemes(result).values()) == {"fp32"}
+    assert result.rows["quantized"]["cosine"] == result.rows["float"]["cosine"]
+
+
+@pytest.mark.slow
 def test_a_sweeps_cell_is_run_again_when_its_plan_changes(model):
     keys = {"model": model, "quantize": {"plan": "plan.csv"}, "seed": [0]}
     for scheme in ("lut4", "lut6"):

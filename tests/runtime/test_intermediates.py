@@ -54,6 +54,12 @@ def test_a_name_with_no_value_is_refused(model, name, cause):
         model.predict({"x": X}, outputs=[name])
 
 
+@pytest.mark.parametrize("outputs", [3, [["x"]]])
+def test_what_is_no_name_is_refused(model, outputs):
+    with pytest.raises(quantlab.InputError, match="has no value"):
+        model.predict({"x": X}, outputs=outputs)
+
+
 def test_a_state_moves_on_once():
     model, inputs = quantlab.load(package("stateful")), {"x": [1, 2, 3, 4], "index": [2, 2]}
     plain, watched = model.make_state(), model.make_state()

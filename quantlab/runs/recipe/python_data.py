@@ -38,6 +38,8 @@ def with_samples(keys: Mapping[str, Any], are_overrides: bool = False) -> dict[s
             return {name: walk(own, parse_key(str(name)), True) for name, own in value.items()}
         if key[:1] == ("sweep",) and key[1:]:
             return walk(value, key[1:], True)
+        if key in (_MIX[:1], _SETS[:1]) and not _holds_sections(value):
+            raise InputError(f'`{key[0]}` takes a section; give samples as {{"data": [...]}}.')
         if is_swept and isinstance(value, list | tuple):
             return [walk(item, key) for item in value]
         is_section = is_entry and isinstance(value, Mapping) and not _is_marked(value)
@@ -75,6 +77,13 @@ def _source(data: Any, where: str) -> str:
     if isinstance(data, str | PathLike):
         return fspath(data)
     return in_memory(data["items"] if _is_marked(data) else data, where)
+
+
+def _holds_sections(value: Any) -> bool:
+    """Samples in place of their section would be taken for a sweep, and quoted in its error."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, Mapping | None) for item in value)
+    return not is_table_object(value)
 
 
 def _is_marked(data: Any) -> bool:

@@ -46,7 +46,7 @@ class InMemory(str):
         for index, item in enumerate(held.items):
             try:
                 line, is_readable = to_line(item)
-            except (OSError, ValueError, TypeError, RecursionError) as error:
+            except (OSError, ValueError, TypeError, RuntimeError) as error:
                 raise InputError(
                     f"the data's item at index {index} cannot be read ({first_line(error)}); "
                     "correct or remove it."

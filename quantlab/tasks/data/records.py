@@ -32,6 +32,8 @@ def is_inputs(item: Any) -> bool:
     """Whether a sample is arrays to feed as they are, or the path of a file of them."""
     if isinstance(item, str | Path):
         return str(item).lower().endswith(".npz")
+    if isinstance(item, tuple) and item:
+        item = item[0]  # Its reader then says that the parts need names.
     if not isinstance(item, Mapping):
         return _is_array(item) and not _is_picture(item)
     cells = list(item.values())

@@ -69,7 +69,7 @@ def _arrays(item: Any, root: Path, inputs: Collection[str]) -> dict[str, np.ndar
     if isinstance(item, str | Path) and is_inputs(item):
         return load_arrays(root / item)
     if not isinstance(item, Mapping):
-        if len(inputs) != 1:
+        if len(inputs) != 1 or isinstance(item, tuple):
             raise ValueError(f"give a dictionary with an array for each input, {list(inputs)}")
         item = dict.fromkeys(inputs, item)
     arrays = {str(name): as_array(value).copy() for name, value in item.items()}

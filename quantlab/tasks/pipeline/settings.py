@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
 from typing import Any
 
 from quantlab.support.errors import InputError
@@ -43,5 +45,8 @@ def split_place(given: str) -> tuple[str, str]:
 
 
 def name_of(function: Callable[..., Any]) -> str:
+    """With the numbers that a `partial` names, so that a sweep can tell several apart."""
     inner = getattr(function, "func", function)
-    return getattr(inner, "__name__", type(inner).__name__)
+    given = function.keywords.items() if isinstance(function, partial) else ()
+    numbers = ", ".join(f"{key}={value}" for key, value in given if isinstance(value, Real))
+    return getattr(inner, "__name__", type(inner).__name__) + (numbers and f"({numbers})")

@@ -140,6 +140,8 @@ def test_tensors(source_of):
         assert {name: a.tolist() for name, a in sample.load().items()} == {"x": x.tolist()}
     with pytest.raises(InputError, match=r"index 0: give a dictionary .* \['x', 'y'\]"):
         read_tensors(source_of([x], "tensors"), inputs=["x", "y"])
+    with pytest.raises(InputError, match=r"index 0: give a dictionary .* \['x'\]"):
+        read_tensors(source_of([(x, 3)], "tensors"), inputs=["x"])
 
 
 @pytest.mark.parametrize(
@@ -150,6 +152,7 @@ def test_tensors(source_of):
         (np.zeros((4, 4)), "of the type ndarray"),
         (datasets.DatasetDict(train=None), r"has the splits \['train'\]"),
         (["a.txt", "b.txt"], "lists several sources"),
+        ([torch.empty(1, device="meta")], "index 0 cannot be read"),
         (["some text", 3], "index 1: expected text"),
         ([("a", "b", "c", "d")], "index 0: cannot tell what its parts are"),
         ([{"text": "some text"}, {"other": "more"}], "index 1: there is no 'text'"),
@@ -205,6 +208,12 @@ def test_single_words_and_files_of_one_sample_are_never_misread_in_silence(tmp_p
             found = with_samples({"pipeline": print, "evaluate.data": samples})["evaluate.data"]
             assert found.held.items == as_data(samples, True).held.items == samples
     assert warnings == []
+
+
+def test_samples_in_place_of_their_section_are_refused():
+    for data in (TEXTS, datasets.Dataset.from_dict({"text": TEXTS})):
+        with pytest.raises(InputError, match="`calibration` takes a section"):
+            with_samples({"calibration": data})
 
 
 def test_an_entry_may_get_its_data_from_another_key():

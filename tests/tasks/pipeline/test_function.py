@@ -1,8 +1,10 @@
 import sys
+from functools import partial
 
 import pytest
 
 from quantlab import InputError
+from quantlab.runs.recipe.sweeps import load_sweep
 from quantlab.support.trust import trusting
 from quantlab.tasks.pipeline.function import UserFunction
 
@@ -97,6 +99,13 @@ def test_the_digest_follows_a_module_of_the_users_and_a_closure(load):
 def test_a_bad_file_is_refused(program, name, message, load):
     with pytest.raises(InputError, match=message):
         load(program, name=name)
+
+
+def test_a_sweep_tells_partials_apart_by_their_numbers():
+    functions = [partial(print, beam=beam, token="private") for beam in (1, 4)]
+    keys = {"model": "m", "pipeline": functions, "evaluate": {"data": "wikitext2-test"}}
+    names = [own["function"] for own in load_sweep(keys).values["pipeline"]]
+    assert names == [f"given in Python as print(beam={beam})" for beam in (1, 4)]
 
 
 def test_a_module_needs_trust_too_and_a_file_must_exist():
