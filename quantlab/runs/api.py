@@ -142,6 +142,11 @@ def evaluate(
 
     if not isinstance(columns, Mapping | None):
         raise InputError('give `columns` as a dictionary, as in {"text": "sentence"}.')
+    if not (isinstance(pipeline, str | None) or callable(pipeline)):
+        raise InputError(
+            f"`pipeline` is of the type {type(pipeline).__name__}; give a function or "
+            "FILE.py:FUNCTION. Only a recipe takes its other keys, such as `better`."
+        )
     opening = Opening(
         _place(model, "model"),
         None if reference is None else _place(reference, "reference"),
@@ -191,11 +196,6 @@ def _place(value: object, keyword: str) -> str:
 
 
 def _data(data: Any, pipeline: object) -> str | None:
-    if not (isinstance(pipeline, str | None) or callable(pipeline)):
-        raise InputError(
-            f"`pipeline` is of the type {type(pipeline).__name__}; give a function or "
-            "FILE.py:FUNCTION. Only a recipe takes its other keys, such as `better`."
-        )
     if isinstance(data, str | None):
         return None if data is None else _place(data, "data")
     from quantlab.runs.recipe.python_data import as_data

@@ -120,10 +120,8 @@ def _importing_from(folder: str | None) -> Iterator[None]:
 def _note_modules(folder: str, names: Collection[str], known: Collection[str]) -> None:
     """A library may lie in the folder too, but it was imported before or is not at the top."""
     for name in names:
-        top, file = (
-            name.partition(".")[0],
-            getattr(sys.modules[name], "__dict__", {}).get("__file__"),
-        )
+        top = name.partition(".")[0]
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         path, place = Path(file or ""), Path(folder, top)
         is_own = path == place.with_suffix(".py") or path.is_relative_to(place)
         if is_own and (top not in known or any(own.partition(".")[0] == top for own in _beside)):
