@@ -59,12 +59,14 @@ def evaluate(
 
     def opened(name: str, precision: str, like: Model | None = None, by: str = "torch") -> Model:
         """A model that has yet to be converted takes the length of `like`, if its task has one."""
-        length = None
+        length, wanted = None, purpose
         if like and is_hugging_face(name):
-            kind = find_source(name, purpose).kind
+            if is_implied and like.package.metadata.get("quantlab.task") == "general":
+                wanted = "general"  # Images alone would choose one tower of two.
+            kind = find_source(name, wanted, is_implied).kind
             entry = next(entry for entry in TASKS.values() if kind in entry.converters)
             length = entry.load().input_length(like)
-        package = open_model(name, length=length, task=purpose, is_task_implied=is_implied)
+        package = open_model(name, length=length, task=wanted, is_task_implied=is_implied)
         # A reference with one function is compared with whichever function is chosen.
         is_plain = name == reference != model and len(package.functions) == 1
         if by == "coreml":

@@ -68,9 +68,9 @@ class Encoder:
 
     def __init__(self, name: str, inputs: TokenInputs | None = None) -> None:
         self.name, self.tokenizer, self._inputs = name, load_tokenizer(name), inputs
-        self.length = token_limit(inputs and inputs.length, self.tokenizer.model_max_length)
-        if inputs and "quantlab.task" in inputs.model.package.metadata:
-            self.length = token_limit(inputs.length)
+        is_converted = inputs and "quantlab.task" in inputs.model.package.metadata
+        stated = None if is_converted else self.tokenizer.model_max_length
+        self.length = token_limit(inputs.length if inputs else None, stated)
         self.padding_token = self.tokenizer.pad_token_id or 0
 
     def encoded(self, texts: Texts) -> Mapping[str, list[int]]:

@@ -118,7 +118,8 @@ def _constant_nodes(program: ExportedProgram) -> dict[fx.Node, Tensor | None]:
 
 def _fold(program: ExportedProgram) -> None:
     """Store each tensor that is computed from constants alone, where the rest reads it."""
-    graph, specs, known = program.graph, program.graph_signature.input_specs, {}
+    graph, specs = program.graph, program.graph_signature.input_specs
+    known: dict[fx.Node, Any] = {}
     constant = _constant_nodes(program)
     for node, stored in constant.items():
         if stored is None:

@@ -14,6 +14,7 @@ from quantlab.mil.package import Package
 from quantlab.mil.provenance import HUB_NAME, RUNTIME
 from quantlab.models.convert import heads
 from quantlab.models.convert.export import Parameters, conversion_errors, write_program
+from quantlab.models.convert.kinds import is_timm
 from quantlab.models.convert.lazy_tensor import loading_lazily
 from quantlab.models.convert.source import Source
 from quantlab.support.errors import InputError, first_line
@@ -102,6 +103,9 @@ def load_pretrained(auto_class: Any, source: Source, kind: str) -> tuple[Any, di
     """The model, and transformers' report of the weights that did not fit."""
     # The library that decodes a quantized checkpoint needs its tensors as they are stored.
     is_quantized = "quantization_config" in source.config
+    # timm saves the number of classes among its arguments too, and transformers would pass both.
+    arguments = dict(source.config.get("model_args") or {}) if is_timm(source.config) else {}
+    options = {} if arguments.pop("num_classes", None) is None else {"model_args": arguments}
     try:
         with silenced(), nullcontext() if is_quantized else loading_lazily():
             return auto_class.from_pretrained(
@@ -110,6 +114,7 @@ def load_pretrained(auto_class: Any, source: Source, kind: str) -> tuple[Any, di
                 use_safetensors=True,
                 trust_remote_code=is_trusted(),
                 output_loading_info=True,
+                **options,
             )
     except InputError:
         raise

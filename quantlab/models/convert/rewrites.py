@@ -56,7 +56,7 @@ def state_types(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if _packet(node) in _CREATIONS:
             cast = _before(node.next, aten._to_copy.default, node, dtype=_value(node).dtype)
-            node.replace_all_uses_with(cast, lambda user, cast=cast: user is not cast)  # type: ignore[misc]
+            node.replace_all_uses_with(cast, lambda user, cast=cast: user is not cast)
 
 
 def has_too_many_axes(graph: fx.Graph, constant: Container[fx.Node]) -> bool:

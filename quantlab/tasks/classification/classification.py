@@ -55,7 +55,10 @@ class TextClassification(RowsTask):
                 "set `tokenizer` or --tokenizer to the model that it was converted from."
             )
         self._classes = named or [f"LABEL_{index}" for index in range(count)]
-        is_each = load_settings(source).get("problem_type") == "multi_label_classification"
+        settings = load_settings(source)
+        # A decoder finds the end of its text by this token, which its tokenizer may not know.
+        self._encoder.padding_token = settings.get("pad_token_id") or self._encoder.padding_token
+        is_each = settings.get("problem_type") == "multi_label_classification"
         self._ranks = count == 1
         self.criterion = ScoreError() if self._ranks else _EachClassKl() if is_each else ClassKl()
         if self._head.inputs.shows_padding:

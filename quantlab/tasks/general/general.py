@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -149,7 +150,9 @@ class General(RowsTask):
             arrays, padding = dict[str, np.ndarray](), None
             if inputs.medium and self._prepare:
                 (medium,) = sample.load().values()
-                arrays[inputs.medium] = self._prepare(medium, model.input_shapes(inputs.medium))
+                # A reference that could take a longer sound must still hear the same.
+                shapes = self._model.input_shapes(inputs.medium)
+                arrays[inputs.medium] = self._prepare(medium, shapes)
             if encoder and inputs.tokens:
                 text = encoder.call(inputs.tokens, sample, row)
                 arrays |= text.load()
@@ -163,7 +166,7 @@ class General(RowsTask):
     def _target(self, row: Texts) -> list[int]:
         assert self._encoder
         tokens = self._encoder.target(row[-1])
-        starts = [] if self._start in (None, *tokens[:1]) else [self._start]
+        starts: list[Any] = [] if self._start in (None, *tokens[:1]) else [self._start]
         return [*starts, *tokens][: longest(self._model.input_shapes(DECODER_TOKENS))]
 
     def _joined(self, sample: Sample, results: Iterator[tuple[Sample, Outputs]]) -> Outputs:

@@ -74,6 +74,13 @@ def test_a_label_is_the_text_of_the_other_tower(architecture, tmp_path):
     assert names == ["text_embeds", "image_embeds"]
 
 
+def test_a_reference_keeps_both_towers_if_the_package_has_them(architecture, tmp_path):
+    _, folder, package = architecture("SiglipModel")
+    data = pictures(tmp_path / "photos/w1", 2).parent
+    row = quantlab.evaluate(package.path, data=data, reference=folder)
+    assert row["cosine.text_embeds"] == row["cosine.image_embeds"] == pytest.approx(1)
+
+
 def test_a_decoder_is_given_the_transcript_or_else_a_stock_phrase(architecture, tmp_path):
     model, folder, package = architecture("MoonshineForConditionalGeneration")
     sound = np.random.default_rng(0).uniform(-0.3, 0.3, 9000).astype(np.float32)
