@@ -88,7 +88,7 @@ def _convert(
             expected = [call(**_widened(case)) for case in cases]
         if job.task == "text-classification" and not examples.ranges:
             _check_padding(job.source, call, cases, expected)
-        simplify_norms(model)
+    simplify_norms(model)
     reads_last = _LastRow() if hasattr(model, "classification_head") else nullcontext()
     with dense_experts(model):
         program = export_encoder(_Called(model, call, reads_last), cases[0], examples.ranges)

@@ -13,7 +13,7 @@ from quantlab.models.convert.export import conversion_errors
 from quantlab.models.convert.heads import has_trained_pooler
 from quantlab.models.convert.kinds import is_timm
 from quantlab.models.convert.lazy_tensor import tracing_lazily
-from quantlab.models.convert.pretrained import Job
+from quantlab.models.convert.pretrained import Job, lacks_timm
 from quantlab.models.convert.rewrites import fold_batch_norms
 from quantlab.models.convert.source import Source
 from quantlab.models.convert.specialize import specialize
@@ -24,7 +24,7 @@ from quantlab.tasks.preprocessors import load_image_processor, pixels_of
 def convert_image(job: Job) -> None:
     source = job.source
     if is_timm(source.config) and not transformers.utils.is_timm_available():
-        raise InputError(f"{source.name} is a timm model; run `pip install 'quantlab[timm]'`.")
+        raise lacks_timm(source)
     cases = [{"pixel_values": pixels} for pixels in _examples(source)]
     model = _load(job)
     has_pooler = has_trained_pooler(model, source.folder)

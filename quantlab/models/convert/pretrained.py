@@ -120,11 +120,19 @@ def load_pretrained(auto_class: Any, source: Source, kind: str) -> tuple[Any, di
         raise
     except Exception as error:  # transformers and safetensors raise many kinds.
         check_for_code(error, source.name)
+        if isinstance(error, ImportError) and "timm" in str(error):
+            raise lacks_timm(source) from error
         article = "an" if kind[0] in "aeiou" else "a"
         raise InputError(
             f"transformers cannot load {source.title} as {article} {kind} ({first_line(error)}). "
             f"{_REMEDY}"
         ) from error
+
+
+def lacks_timm(source: Source) -> InputError:
+    return InputError(
+        f"{source.title} is or holds a timm model; run `pip install 'quantlab[timm]'`."
+    )
 
 
 def check_length(source: Source, length: int | None, positions: int | None) -> None:

@@ -120,7 +120,7 @@ def test_a_length_that_cannot_be_flexible_is_fixed_with_a_warning(tmp_path, monk
 @pytest.mark.slow
 def test_a_package_that_differs_from_its_class_is_discarded(tmp_path, monkeypatch):
     def spoil(model):
-        model.qa_outputs.weight[1].neg_()
+        model.qa_outputs.weight.detach()[1].neg_()
 
     monkeypatch.setattr(general, "simplify_norms", spoil)
     save(tmp_path, "BertForQuestionAnswering", TEXT)
