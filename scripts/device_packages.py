@@ -31,6 +31,7 @@ from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import architectures
 import encoder_models
 import language_models
 import whisper_models
@@ -222,6 +223,11 @@ def _save_decoder(folder: Path) -> None:
     language_models.byte_tokenizer().save_pretrained(folder)
 
 
+def _save_class(name: str, folder: Path) -> None:
+    own = architectures.ARCHITECTURES[name]
+    architectures.save(folder, name, own.settings | {"hidden_size": WIDTH}, own.processor)
+
+
 SAVERS = {
     "causal-lm": _save_decoder,
     "whisper": whisper_models.save_whisper,
@@ -230,6 +236,9 @@ SAVERS = {
     "image": partial(
         encoder_models.save_vision, **encoder_models.SIZES, image_size=32, patch_size=8
     ),
+    "text-classification": partial(_save_class, "DistilBertForSequenceClassification"),
+    "text-to-text": partial(_save_class, "T5ForConditionalGeneration"),
+    "general": partial(_save_class, "DetrForObjectDetection"),
     "classifier": partial(
         encoder_models.save_vision,
         kind="resnet",

@@ -55,7 +55,9 @@ def eval_command(
     ] = None,
     prompt: Annotated[
         str | None,
-        Option(help="Text to put before an embedder's sentences, or the name of its own prompt."),
+        Option(
+            help="Text to put before each sentence or source, or the name of an embedder's prompt."
+        ),
     ] = None,
     streaming: Annotated[bool, Option("--streaming", help="Stream the data set.")] = False,
     rows: Annotated[int | None, Option(min=1, help="Read only the first rows.")] = None,

@@ -49,7 +49,10 @@ def test_a_class_converts_as_the_table_says(name, architecture):
     model, _, package = architecture(name)
     assert_agrees(model, package, other_inputs(package))
     assert "quantlab.fixed_length" not in package.metadata
-    parameters = {key.replace(".", "_") for key, _ in model.named_parameters()}
+    parameters = {
+        re.sub(r"parametrizations.weight.*", "weight", key).replace(".", "_")
+        for key, _ in model.named_parameters()
+    }
     weights = {site.name for site in survey(package).sites if site.is_weight}
     assert len(weights & parameters) > 0.8 * len(weights)
     assert table_row(name, package) in TABLE
