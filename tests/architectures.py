@@ -1,6 +1,6 @@
 """Tiny random models of many families, saved as Hugging Face folders.
 
-Run as a script, this converts them all and prints the table of docs/architectures.md.
+Run as a script, this converts them all and prints the table of docs/tested-models.md.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The examples and links of README.md and docs/*.md; docs/architecture.md gives the conventions."""
+"""The examples and links of README.md and docs/*.md; docs/testing.md gives the conventions."""
 
 import inspect
 import re

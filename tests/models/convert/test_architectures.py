@@ -1,4 +1,4 @@
-"""Each class in the table of docs/architectures.md converts, and agrees with transformers."""
+"""Each class in the table of docs/tested-models.md converts, and agrees with transformers."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from quantlab.models.convert.kinds import choose_kind
 from quantlab.support.errors import InputError
 from quantlab.weights.sites import survey
 
-TABLE = (Path(__file__).parents[3] / "docs/architectures.md").read_text().splitlines()
+TABLE = (Path(__file__).parents[3] / "docs/tested-models.md").read_text().splitlines()
 
 
 def other_inputs(package, length=11):
