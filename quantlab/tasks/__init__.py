@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quantlab.tasks.task import Task
 
 _T = TypeVar("_T")
+_NARROWEST_EMBEDDING = 16
 _KL_LIMIT = LimitKind("The most KL from the float model.")
 _TEXT_LIMITS = {
     "kl": _KL_LIMIT,
@@ -198,7 +199,8 @@ def infer_task(source: DataSource, package: Package | None = None) -> str:
     declared = package.metadata.get("quantlab.task", "") if package else ""
     if declared in TASKS and kind in TASKS[declared].reads:
         return declared
-    if package and not declared and kind in ("text", "pairs") and _scores_classes(package):
+    is_text = kind in ("text", "pairs")
+    if package and not declared and is_text and _scores_classes(package, kind == "pairs"):
         return "text-classification"
     # Any package can be run on raw tensors.
     if declared not in TASKS or kind == "tensors":
@@ -209,8 +211,9 @@ def infer_task(source: DataSource, package: Package | None = None) -> str:
     )
 
 
-def _scores_classes(package: Package) -> bool:
-    """Whether it has class labels, or only a few scores where a language model has a vocabulary."""
+def _scores_classes(package: Package, of_pairs: bool) -> bool:
+    """Whether it has class labels, or only a few scores where a language model has a vocabulary,
+    and an embedder of pairs a vector."""
     function = package.functions[0]
     if any(op.type == "classify" for op in function.block.ops):
         return True
@@ -222,6 +225,7 @@ def _scores_classes(package: Package) -> bool:
     )
     vocabulary = max((table[0] or 0 for table in tables if table), default=0)
     is_few = len(shape) == 2 and 0 < 4 * (shape[1] or 0) < vocabulary
+    is_few = is_few and not (of_pairs and (shape[1] or 0) >= _NARROWEST_EMBEDDING)
     return is_named and is_few and not others and len(package.parts) == 1
 
 

@@ -1,5 +1,6 @@
 """Compare the labels of data with a model's classes."""
 
+import re
 from collections.abc import Sequence
 
 from quantlab.support.errors import nearest
@@ -8,7 +9,8 @@ _MOST_LISTED = 30
 
 
 def folded(name: str) -> str:
-    return name.casefold().replace("_", " ").replace("-", " ").strip()
+    """A hyphen at either end is a sign, as in `-1` or `A-`."""
+    return re.sub(r"_|(?<=.)-(?=.)", " ", name.casefold().strip()).strip()
 
 
 def mismatch(data: str, odd: str, labels: Sequence[str], classes: Sequence[str]) -> str:

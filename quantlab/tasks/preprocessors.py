@@ -55,6 +55,15 @@ def load_generation_config(name: str) -> Any:
     return load(_generation_config, "the decoding settings", name, "generation_config.json")
 
 
+def decoder_start(name: str) -> int | None:
+    """The token before a target: that of training, or else the one that `generate` would take."""
+    if (start := load_settings(name).get("decoder_start_token_id")) is not None:
+        return start
+    decoding = load_generation_config(name)
+    start = decoding.decoder_start_token_id
+    return decoding.bos_token_id if start is None else start
+
+
 def _generation_config(place: str, trust_remote_code: bool, **options: str) -> Any:
     from transformers import AutoConfig, GenerationConfig
 

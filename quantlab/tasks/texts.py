@@ -75,18 +75,23 @@ class Encoder:
 
     def encoded(self, texts: Texts) -> Mapping[str, list[int]]:
         """The longer of two texts is cut first."""
-        options = {"truncation": True, "max_length": self.length, "return_token_type_ids": True}
-        return self.tokenizer(*texts, **options)
+        return self.tokenizer(*texts, truncation=True, max_length=self.length)
 
     def call(self, inputs: TokenInputs, sample: Sample, texts: Texts) -> Sample:
         encoded = self.encoded(texts)
         tokens = encoded["input_ids"] or [self.tokenizer.unk_token_id or 0]
-        segments = encoded["token_type_ids"]
+        segments = encoded.get("token_type_ids", ())
         arrays, padding = inputs.filled(sample.name, tokens, self.padding_token, segments)
         return Sample(sample.name, sample.digest, arrays.copy, padding)
 
     def target(self, text: str) -> list[int]:
-        return self.tokenizer(text_target=text, verbose=False)["input_ids"]
+        try:
+            return self.tokenizer(text_target=text, verbose=False)["input_ids"]
+        except KeyError as error:  # M2M100's has no language for targets until it is given one.
+            raise InputError(
+                f"the tokenizer {self.name} does not know the targets' language; set `tokenizer` "
+                "to a copy whose tokenizer_config.json has `src_lang` and `tgt_lang`."
+            ) from error
 
     def padded_target(self, model: Model, tokens: Sequence[int]) -> np.ndarray:
         """A decoder does not look ahead, so padding at the end changes nothing before it."""
@@ -100,6 +105,13 @@ class Encoder:
         if self._inputs:
             largest = max(max(self.encoded(row)["input_ids"], default=0) for row in rows)
             self._inputs.check_vocabulary(largest, self.name)
+            takes_segments = len(rows[0]) > 1 and "segments" in self._inputs.others.values()
+            if takes_segments and "token_type_ids" not in self.encoded(rows[0]):
+                warn(
+                    f"the tokenizer {self.name} gives no token_type_ids, so both texts of a pair "
+                    "have the type 0, as in transformers. If the model was trained with two "
+                    "types, add that name to `model_input_names` in tokenizer_config.json."
+                )
         if cut := sum(map(self.is_cut, rows)):
             warn(
                 f"{cut} of the {len(rows)} texts taken from {data} are longer than the model's "

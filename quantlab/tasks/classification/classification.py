@@ -9,9 +9,9 @@ import torch
 from quantlab.runtime.model import Model
 from quantlab.support.errors import InputError, warn
 from quantlab.tasks.classification.head import find_head
-from quantlab.tasks.classification.labels import class_numbers, relevances
+from quantlab.tasks.classification.labels import check_order, class_numbers, has_several, relevances
 from quantlab.tasks.classification.ranking import ScoreError, ranking_metrics
-from quantlab.tasks.data.examples import LABELLED, read_examples
+from quantlab.tasks.data.examples import LABELLED, Examples, read_examples
 from quantlab.tasks.data.samples import Dataset, Sample
 from quantlab.tasks.data.source import DataSource, Purpose
 from quantlab.tasks.intervals import with_change, with_interval
@@ -57,10 +57,18 @@ class TextClassification(RowsTask):
         self._classes = named or [f"LABEL_{index}" for index in range(count)]
         settings = load_settings(source)
         # A decoder finds the end of its text by this token, which its tokenizer may not know.
-        self._encoder.padding_token = settings.get("pad_token_id") or self._encoder.padding_token
-        is_each = settings.get("problem_type") == "multi_label_classification"
-        self._ranks = count == 1
-        self.criterion = ScoreError() if self._ranks else _EachClassKl() if is_each else ClassKl()
+        if isinstance(padding := settings.get("pad_token_id"), int) and padding >= 0:
+            self._encoder.padding_token = padding
+        problem, is_squashed = settings.get("problem_type"), self._head.squashing == "sigmoid"
+        self._ranks, self._regresses = count == 1, problem == "regression" and not is_squashed
+        # A regression was trained to give the label itself, and not its logit.
+        self._threshold = 0.5 * self._regresses
+        if self._ranks or self._regresses:
+            self.criterion = ScoreError()
+        elif is_squashed or problem == "multi_label_classification":
+            self.criterion = _EachClassKl()
+        else:
+            self.criterion = ClassKl()
         if self._head.inputs.shows_padding:
             warn("the model has a fixed length and no mask, so padding may change its classes.")
         self._own = self.runner(model)
@@ -80,18 +88,13 @@ class TextClassification(RowsTask):
         texts = [row.texts for row in found.rows]
         if purpose == "calibration":
             return Dataset(found.name, text_samples(texts, purpose), found.column)
-        if all(row.label is None for row in found.rows) and found.column:
-            warn(
-                f"{found.name} has no labels, so there is no accuracy; `columns.label` names them."
-            )
-        labels = relevances(found) if self._ranks else class_numbers(found, self._classes)
-        rows = enumerate(zip(texts, labels, strict=True), 1)
+        rows = enumerate(zip(texts, self._labels(found), strict=True), 1)
         samples = [text_sample(f"row {i}", [own], label) for i, (own, label) in rows]
         return Dataset(found.name, samples, found.column)
 
     def used(self, sample: Sample) -> object:
-        head = self._head
-        return super().used(sample), head.output, head.squashing, type(self.criterion).__name__
+        scoring = self._head.output, self._head.squashing, type(self.criterion).__name__
+        return super().used(sample), *scoring, self._threshold
 
     def check(self, data: Dataset) -> None:
         self._encoder.check(data.name, rows_of(*data.samples))
@@ -122,6 +125,8 @@ class TextClassification(RowsTask):
             scores = np.stack([logits[:, 0].cpu().numpy() for logits in both], 1)
             measures |= {"predicted": float(scores[0, 0]), "scores": scores}
             return measures | {"query": sample.rows[0][:-1]}
+        if self._regresses:
+            return measures
         chosen = [logits.argmax(1) for logits in both]
         measures["predicted"] = self._classes[int(chosen[0][0])]
         if reference is not None:
@@ -134,8 +139,9 @@ class TextClassification(RowsTask):
     def summarize(self, measures: Sequence[Measures]) -> Metrics:
         metrics, labelled = dict[str, Any](), [m for m in measures if "label" in m]
         if self._ranks:
-            metrics |= ranking_metrics(measures)
+            metrics |= ranking_metrics(measures, self._threshold)
         elif labelled:
+            check_order(*([m[key] for m in labelled] for key in ("label", "predicted")))
             keys = [key for key in ("correct", "float_correct") if key in labelled[0]]
             metrics |= with_change("accuracy", *([m[key] for m in labelled] for key in keys))
         if self.objective in measures[0]:
@@ -145,6 +151,23 @@ class TextClassification(RowsTask):
         metrics |= {"labelled": len(labelled)} if labelled else {}
         cut = sum(m["truncated"] for m in measures)
         return metrics | {"unit": "text", "context": self._encoder.length, "truncated": cut}
+
+    def _labels(self, found: Examples) -> Sequence[float | None]:
+        is_many_valued = self._regresses and not self._ranks
+        if all(row.label is None for row in found.rows):
+            if found.column and not is_many_valued:
+                warn(
+                    f"{found.name} has no labels, so there is no accuracy; `columns.label` names "
+                    "them."
+                )
+        elif is_many_valued or (isinstance(self.criterion, _EachClassKl) and has_several(found)):
+            warn(
+                f"the model gives several answers for each text, so the labels of {found.name} are "
+                "not read, and there is no accuracy; a `pipeline` can score them."
+            )
+        else:
+            return relevances(found) if self._ranks else class_numbers(found, self._classes)
+        return [None] * len(found.rows)
 
     def _label(self, sample: Sample) -> str | float | None:
         label = sample.label if isinstance(sample, TextSample) else None

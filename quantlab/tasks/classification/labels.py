@@ -1,5 +1,6 @@
 """Turn the labels of a table into a classifier's class numbers, or a reranker's relevances."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from quantlab.support.errors import InputError, warn
@@ -7,7 +8,12 @@ from quantlab.tasks.data.columns import as_number
 from quantlab.tasks.data.examples import Example, Examples
 from quantlab.tasks.labels import both_lists, folded, mismatch
 
+_SEVERAL = (list, tuple, Mapping)
 _TRUTHS = {"false": 0.0, "true": 1.0}
+
+_FEWEST_ROWS = 20
+_LEAST_GAIN = 0.25
+"""The accuracy that another order of the labels must add before it is suggested."""
 
 
 def class_numbers(found: Examples, classes: Sequence[str]) -> list[int | None]:
@@ -16,6 +22,7 @@ def class_numbers(found: Examples, classes: Sequence[str]) -> list[int | None]:
     labels = list(found.classes) or sorted({cell for cell in cells if cell is not None})
     names = [folded(name) for name in classes]
     numbers = {label: names.index(folded(label)) for label in labels if folded(label) in names}
+    numbers |= {label: classes.index(label) for label in labels if label in classes}
     if len(numbers) < len(labels):
         numbers = _by_number(found, labels, classes, numbers)
     return [None if cell is None else numbers[cell] for cell in cells]
@@ -43,6 +50,27 @@ def _by_number(
     return numbers
 
 
+def check_order(labels: Sequence[str], predicted: Sequence[str]) -> None:
+    """Data sets number the same classes in different orders, and only the predictions show it."""
+    counts = defaultdict[str, Counter[str]](Counter)
+    for label, own in zip(labels, predicted, strict=True):
+        counts[label][own] += 1
+    usual = {label: max(own, key=own.__getitem__) for label, own in counts.items()}
+    gain = sum(own[usual[label]] - own[label] for label, own in counts.items()) / len(labels)
+    is_an_order = len({*usual.values()}) == len(usual) > 1
+    if is_an_order and len(labels) >= _FEWEST_ROWS and gain >= _LEAST_GAIN:
+        label = min(label for label in usual if usual[label] != label)
+        warn(
+            f"the model mostly says '{usual[label]}' of texts labelled '{label}', and another "
+            "order of the labels would fit far better, so the data may number its classes in "
+            "another way than the model; write the labels as names."
+        )
+
+
+def has_several(found: Examples) -> bool:
+    return any(isinstance(row.label, _SEVERAL) for row in found.rows)
+
+
 def relevances(found: Examples) -> list[float | None]:
     cells = [
         _cell(row, found.classes and [*map(str, range(len(found.classes)))]) for row in found.rows
@@ -58,7 +86,7 @@ def relevances(found: Examples) -> list[float | None]:
 
 
 def _cell(row: Example, names: Sequence[str]) -> str | None:
-    if isinstance(row.label, list | tuple | Mapping):
+    if isinstance(row.label, _SEVERAL):
         raise InputError(f"{row.where} has several labels, and accuracy needs one for each text.")
     if names and isinstance(row.label, int):
         # Test splits mark a label that is withheld with -1.

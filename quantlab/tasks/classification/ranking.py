@@ -39,14 +39,16 @@ class ScoreError:
         return (ours * noise).sum() / ours.numel() ** 0.5
 
 
-def ranking_metrics(measures: Sequence[Measures]) -> Metrics:
-    """A sample's `scores` are [rows, models], with any reference last."""
+def ranking_metrics(measures: Sequence[Measures], threshold: float) -> Metrics:
+    """A sample's `scores` are [rows, models], with any reference last. One above `threshold`
+    stands for the label 1."""
     metrics: Metrics = {}
     if labelled := [m for m in measures if "label" in m]:
         labels = np.array([m["label"] for m in labelled])
         scores = np.concatenate([m["scores"] for m in labelled]).T
         if set(labels) <= {0, 1}:
-            metrics |= with_change("accuracy", *((scores > 0) == labels).astype(float).tolist())
+            is_right = (scores > threshold) == labels
+            metrics |= with_change("accuracy", *is_right.astype(float).tolist())
             if ranks := _reciprocal_ranks([m["query"] for m in labelled], labels, scores):
                 metrics |= with_change("mrr", *zip(*ranks, strict=True)) | {"queries": len(ranks)}
         else:

@@ -109,6 +109,8 @@ def read_examples(source: DataSource, purpose: Purpose, fields: Fields) -> Examp
     is_plain = is_plain or (source.kind == "memory" and isinstance(source.held.items[0], str))
     if is_plain or (source.column is not None and "text" not in fields.usual):
         return _from_sentences(source, purpose)
+    if source.column is not None:  # One text was asked for, so none is paired with it by its name.
+        fields = replace(fields, usual={**fields.usual, second: ()})
     # The names that scored pairs have for their columns serve too.
     same = {"first": first, "second": second, "score": "label"}
     source = replace(source, columns={same.get(k, k): v for k, v in (source.columns or {}).items()})

@@ -25,13 +25,14 @@ from quantlab.tasks.general.media import Features, Pixels
 from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import SquaredError
-from quantlab.tasks.preprocessors import SOUND_INPUTS, load_generation_config
+from quantlab.tasks.preprocessors import SOUND_INPUTS, decoder_start
 from quantlab.tasks.runner import Outputs, whole
 from quantlab.tasks.texts import DECODER_TOKENS, EachRow, Encoder, RowsTask, rows_of, text_samples
 from quantlab.tasks.token_inputs import TokenInputs, find_token_inputs
 from quantlab.tasks.tokenizer import tokenizer_name
 
 _PIXELS = "pixel_values"
+_POOLED = ("pooler_output", "_embeds")
 _WANTED = "inputs that have transformers' names, such as input_ids, pixel_values or input_values,"
 
 _STOCK_WORDS = (
@@ -69,7 +70,7 @@ class General(RowsTask):
         source, decodes = tokenizer_name(model.package, tokenizer), DECODER_TOKENS in model.inputs
         self._encoder = Encoder(source, inputs.tokens) if inputs.tokens or decodes else None
         self.takes_text = self._encoder is not None
-        self._start = load_generation_config(source).decoder_start_token_id if decodes else None
+        self._start = decoder_start(source) if decodes else None
         self._prepare: Pixels | Features | None = None
         if inputs.medium:
             is_image = inputs.medium == _PIXELS
@@ -92,6 +93,11 @@ class General(RowsTask):
             raise InputError(f"the model takes {wanted}, but the data {source.data} holds {kind}.")
         if medium is None:
             table = read_examples(source, purpose, LABELLED)
+            if purpose == "evaluation" and any(row.label is not None for row in table.rows):
+                warn(
+                    f"the general task does not score the labels of {table.name}. For the "
+                    "similarity of sentences set `task` to embedding, or else write a `pipeline`."
+                )
             samples = text_samples([row.texts for row in table.rows], purpose)
             return Dataset(table.name, samples, table.column)
         if isinstance(self._prepare, Features):
@@ -182,7 +188,9 @@ class General(RowsTask):
                 # CLIP's one similarity may be near zero, and the two embeddings decide it.
                 if not name.startswith("logits_per_"):
                     value = whole(output)
-                    value = value[:, :real] if value.shape[1:2] == (length,) else value
+                    # A vector may be as wide as the input is long.
+                    if value.shape[1:2] == (length,) and not name.endswith(_POOLED):
+                        value = value[:, :real]
                     pieces.setdefault(name, []).append(value.flatten())
         return {name: torch.cat(values) for name, values in pieces.items()}
 

@@ -17,7 +17,7 @@ from quantlab.tasks.intervals import per_token, with_interval
 from quantlab.tasks.metrics import other_reference
 from quantlab.tasks.names import Names
 from quantlab.tasks.objectives import KlDivergence
-from quantlab.tasks.preprocessors import load_generation_config
+from quantlab.tasks.preprocessors import decoder_start, load_settings
 from quantlab.tasks.runner import Outputs, whole
 from quantlab.tasks.task import PREVIEW_LENGTH, Measures, Metrics, NonFiniteOutputError
 from quantlab.tasks.texts import DECODER_TOKENS, EachRow, Encoder, RowsTask, rows_of, text_samples
@@ -36,7 +36,7 @@ class TextToText(RowsTask):
         self._inputs, self._prompt = self._find(model)[0], prompt
         source = tokenizer_name(model.package, tokenizer)
         self._encoder = Encoder(source, self._inputs)
-        self._start = load_generation_config(source).decoder_start_token_id
+        self._start = _start_token(source)
         self._length = token_limit(longest(model.input_shapes(DECODER_TOKENS)))
         self._own = self.runner(model)
 
@@ -69,6 +69,13 @@ class TextToText(RowsTask):
     def check(self, data: Dataset) -> None:
         rows = rows_of(*data.samples)
         self._encoder.check(data.name, [row[:1] for row in rows])
+        tokenizer = self._encoder.tokenizer
+        own, other = (getattr(tokenizer, name, None) for name in ("src_lang", "tgt_lang"))
+        if own and other in (None, own):
+            warn(
+                f"sources and targets are both marked as the language {own}; to translate, set "
+                "`tokenizer` to a copy whose tokenizer_config.json has `src_lang` and `tgt_lang`."
+            )
         if empty := [row[1] for row in rows if not self._target(row)]:
             raise InputError(
                 f"the target {empty[0][:40]!r} of {data.name} has no tokens; remove it."
@@ -129,7 +136,6 @@ class TextToText(RowsTask):
 
     def _call(self, inputs: TokenInputs, sample: Sample, row: Texts) -> Sample:
         call, target = self._encoder.call(inputs, sample, row[:1]), self._target(row)
-        # mBART names no first token: it moves the target's last one, its language, to the front.
         start = self._encoder.target(row[1])[-1] if self._start is None else self._start
         tokens = self._encoder.padded_target(inputs.model, [start, *target[:-1]])
         padding = None
@@ -138,6 +144,18 @@ class TextToText(RowsTask):
             padding = Padding(max(call.padding.real, len(target)), call.padding.length)
         arrays = {**call.load(), DECODER_TOKENS: tokens}
         return Sample(sample.name, sample.digest, arrays.copy, padding)
+
+
+def _start_token(source: str) -> int | None:
+    """None for mBART, which moves the target's last token, its language, to the front."""
+    if load_settings(source).get("model_type") in ("mbart", "plbart"):
+        return None
+    if (start := decoder_start(source)) is None:
+        raise InputError(
+            f"{source} does not say with which token its decoder starts; set "
+            "`decoder_start_token_id` in its config.json."
+        )
+    return start
 
 
 def _halves(text: str) -> Texts:

@@ -1,6 +1,8 @@
 """Text classifiers and rerankers, against transformers and scikit-learn."""
 
 import json
+import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -17,8 +19,9 @@ import quantlab
 from quantlab.models.convert import open_model
 from quantlab.runs.evaluate import evaluate
 from quantlab.support.errors import InputError
+from quantlab.tasks import infer_task
 from quantlab.tasks.classification.classification import TextClassification
-from quantlab.tasks.classification.labels import class_numbers
+from quantlab.tasks.classification.labels import check_order, class_numbers
 from quantlab.tasks.data.examples import LABELLED, Example, Examples, read_examples
 from quantlab.tasks.data.source import DataSource
 
@@ -137,14 +140,77 @@ def test_a_reranker_reads_pairs_and_is_scored_by_their_order(reranker, tmp_path)
         evaluate(package, table(tmp_path / "c.tsv", ["text", "label"], ["w1 w2", "yes"]))
 
 
+def edited(folder, copy, file, **settings):
+    shutil.copytree(folder, copy)
+    (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | settings))
+    return str(copy)
+
+
+@slow
+def test_segments_are_zeros_if_the_tokenizer_gives_none(reranker, tmp_path):
+    folder, package = reranker
+    names = ["input_ids", "attention_mask"]
+    own = edited(folder, tmp_path / "own", "tokenizer_config.json", model_input_names=names)
+    columns, seen = (texts(3, 4), texts(4, 4)), []
+    data = table(tmp_path / "a.tsv", *zip(*columns, range(4), strict=True))
+    with pytest.warns(quantlab.QuantlabWarning, match="gives no token_type_ids"):
+        evaluate(package, data, tokenizer=own, report=lambda *a: seen.append(a[2]["predicted"]))
+    expected = logits_of(own, *columns)[:, 0]
+    assert np.abs(expected - logits_of(folder, *columns)[:, 0]).max() > 0.1
+    np.testing.assert_allclose(seen, expected, atol=0.02)
+
+
+@slow
+def test_a_regression_says_one_above_a_half(reranker, tmp_path):
+    own = edited(reranker[0], tmp_path / "own", "config.json", problem_type="regression")
+    task = TextClassification(quantlab.load(reranker[1]), own)
+    samples = task.read(table(tmp_path / "a.tsv", [A, 0], [B, 1]), "evaluation").samples
+    outputs = ({"logits": torch.tensor([[score]])} for score in (0.2, 0.8))
+    measures = [task.measure(*pair, None) for pair in zip(samples, outputs, strict=True)]
+    assert task.summarize(measures)["accuracy"] == 1
+
+
+@slow
+@pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])
+def test_a_head_with_several_answers_is_compared_without_its_labels(problem, classifier, tmp_path):
+    own = edited(classifier, tmp_path / "own", "config.json", problem_type=problem)
+    keys = {
+        "model": open_model(str(classifier)).path,
+        "tokenizer": own,
+        "quantize": {"scheme": "int4"},
+        "evaluate": {"data": [{"text": text, "labels": [0, 2]} for text in texts(7, 3)]},
+    }
+    with pytest.warns(quantlab.QuantlabWarning, match="several answers"):
+        row = quantlab.run(keys, out=tmp_path / "run").rows["quantized"]
+    found = [name for name in ("accuracy", "kl", "squared_error") if row.get(name)]
+    assert found == ["squared_error" if problem == "regression" else "kl"]
+
+
+@slow
+def test_the_models_own_padding_token_is_used_even_if_it_is_zero(reranker, tmp_path):
+    own = edited(reranker[0], tmp_path / "own", "tokenizer_config.json", pad_token="[MASK]")
+    task = TextClassification(model := quantlab.load(reranker[1]), own)
+    (sample,) = task.read(table(tmp_path / "a.tsv", ["w1 w2", 1]), "evaluation").samples
+    assert not task.runner(model).calls(sample)[0].load()["input_ids"][0, 4:].any()
+
+
+@slow
+@pytest.mark.parametrize(("width", "task"), [(3, "text-classification"), (32, "embedding")])
+def test_a_vector_named_logits_is_still_an_embedding_of_pairs(width, task, tmp_path):
+    def body(x):
+        rows = mb.gather(x=normal(200, width, dtype=np.float32), indices=x)
+        return mb.reduce_sum(x=rows, axes=[1], name="logits")
+
+    package = open_model(str(build(tmp_path / "own.mlpackage", body, [((1, 4), "int32")])))
+    assert infer_task(table(tmp_path / "a.tsv", [A, B, 1]), package) == task
+
+
 @slow
 @pytest.mark.parametrize("kind", ["one class", "each class", "a score"])
 def test_the_probe_and_the_loss_agree(kind, classifier, reranker, tmp_path):
-    config = json.loads((classifier / "config.json").read_text())
-    config["problem_type"] = "multi_label_classification" if kind == "each class" else None
-    transformers.AutoTokenizer.from_pretrained(classifier).save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    own = open_model(str(classifier)).path, tmp_path
+    problem = "multi_label_classification" if kind == "each class" else None
+    settings = edited(classifier, tmp_path / "own", "config.json", problem_type=problem)
+    own = open_model(str(classifier)).path, settings
     path, source = reranker[::-1] if kind == "a score" else own
     task = TextClassification(model := quantlab.load(path), str(source))
     data = table(tmp_path / "a.tsv", ["text"], *zip(texts(5, 240), strict=True))
@@ -187,6 +253,24 @@ def test_labels_are_all_names_or_all_numbers():
         numbers([[0, 1]], CLASSES)
 
 
+def test_signs_and_case_tell_classes_apart():
+    assert numbers([1, -1, 0], ["-1", "0", "1"]) == [2, 0, 1]
+    assert numbers(["a", "a-"], ["A-", "A"]) == [1, 0]
+    assert numbers(["m", "M"], ["M", "m"]) == [1, 0]
+    with pytest.raises(InputError, match="'-1' is not one of"):
+        numbers([-1, 0], ["0", "1"])
+
+
+def test_labels_in_another_order_get_a_warning():
+    labels = CLASSES * 10
+    with pytest.warns(quantlab.QuantlabWarning, match="says 'GOOD' of texts labelled 'Bad'"):
+        check_order(labels, CLASSES[::-1] * 8 + CLASSES * 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for predicted in (labels, ["Bad"] * 30, sorted(labels)):
+            check_order(labels, predicted)
+
+
 @pytest.mark.parametrize("labels", [["1", "2", "3"], ["bad", "fine"], ["-1", "1"], ["0", "good"]])
 def test_other_labels_are_refused_with_both_lists(labels):
     with pytest.raises(InputError) as error:
@@ -214,6 +298,14 @@ def test_columns_are_found(rows, columns, read, tmp_path):
     source = DataSource(table(tmp_path / "a.tsv", *rows).data, columns=columns)
     first = read_examples(source, "evaluation", LABELLED).rows[0]
     assert (first.texts, first.label) == read
+
+
+def test_a_column_that_is_named_alone_is_not_paired(tmp_path):
+    path = table(tmp_path / "a.tsv", ["question", "answer", "label"], [A, B, 1]).data
+    for columns, read in ((None, (A,)), ({"second": "answer"}, (A, B))):
+        source = DataSource(path, column="question", columns=columns)
+        first = read_examples(source, "evaluation", LABELLED).rows[0]
+        assert (first.texts, first.label) == (read, "1")
 
 
 def test_an_unread_text_and_an_empty_one_are_named(tmp_path):

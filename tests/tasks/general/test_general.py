@@ -5,10 +5,12 @@ import pytest
 import soundfile
 import torch
 import transformers
+from architectures import TEXT, save
 from PIL import Image
 from run_files import read_csv, write_recipe
 
 import quantlab
+from quantlab.models.convert import open_model
 from quantlab.support.errors import InputError
 from quantlab.tasks.data.source import DataSource
 from quantlab.tasks.general.general import General
@@ -55,6 +57,16 @@ def test_padding_is_not_scored(architecture, tmp_path):
     assert assert_runs_as(model, tokens(folder, "w1 w2 w3"), package, data)
     with pytest.raises(InputError, match=r"takes text, but .* holds images"):
         assert_runs_as(model, {}, package, pictures(tmp_path / "photos", 1))
+
+
+@pytest.mark.slow
+def test_a_bare_encoder_keeps_its_whole_vector_and_says_that_scores_are_unread(tmp_path):
+    model = save(tmp_path / "bert", "BertModel", TEXT)
+    package = open_model(str(tmp_path / "bert"), length=TEXT["hidden_size"])
+    (data := tmp_path / "a.csv").write_text("sentence1,sentence2,score\nw1 w2,w3 w4,2.5\n")
+    with pytest.warns(quantlab.QuantlabWarning, match="set `task` to embedding"):
+        names = assert_runs_as(model, tokens(tmp_path / "bert", "w1 w2", "w3 w4"), package, data)
+    assert names == ["last_hidden_state", "pooler_output"]
 
 
 def test_an_image_is_stretched_to_the_packages_proportions(architecture, tmp_path):

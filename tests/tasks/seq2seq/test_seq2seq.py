@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -52,6 +53,34 @@ def test_perplexity_is_that_of_transformers(name, architecture, tmp_path):
     row = evaluate(str(package.path), DataSource(str(tmp_path / "a.jsonl")), prompt="w7 ")
     assert (row["task"], row["tokens"], row["prompt"]) == ("text-to-text", len(logits), "w7 ")
     assert row["perplexity"] == pytest.approx(math.exp(loss), rel=1e-3)
+
+
+def test_the_decoder_starts_as_in_training_or_the_model_is_refused(architecture, tmp_path):
+    model, folder, package = architecture(T5)
+    own, data = shutil.copytree(folder, tmp_path / "own"), DataSource(str(tmp_path / "a.jsonl"))
+    _, loss = teacher_forced(model, folder, pairs(data.path, 0, 3))
+
+    def perplexity(start, first):
+        config = json.loads((own / "config.json").read_text()) | {"decoder_start_token_id": start}
+        (own / "config.json").write_text(json.dumps(config))
+        (own / "generation_config.json").write_text(json.dumps({"bos_token_id": first}))
+        return evaluate(str(package.path), data, tokenizer=str(own))["perplexity"]
+
+    assert perplexity(0, 2) == perplexity(None, 0) == pytest.approx(math.exp(loss), rel=1e-3)
+    with pytest.raises(InputError, match="set `decoder_start_token_id`"):
+        perplexity(None, None)
+
+
+def test_a_tokenizer_with_no_language_for_targets_warns_or_is_refused(architecture, tmp_path):
+    task = TextToText(quantlab.load(architecture(BART)[2].path), None)
+    pairs(tmp_path / "a.jsonl", 0, 1)
+    encoder, data = task._encoder, task.read(DataSource(str(tmp_path / "a.jsonl")), "evaluation")
+    encoder.tokenizer.src_lang = "eng_Latn"
+    with pytest.warns(quantlab.QuantlabWarning, match="both marked as the language eng_Latn"):
+        task.check(data)
+    encoder.tokenizer = lambda **_: {}[None]
+    with pytest.raises(InputError, match="tgt_lang"):
+        encoder.target("w1")
 
 
 def test_kl_is_a_mean_over_the_targets_tokens(architecture, tmp_path):
