@@ -1,13 +1,14 @@
 # From a hub id to a searched package that swift-transformers loads, with its tokenizer beside it.
 # It is scored on prose, and on LAMBADA and ARC-Easy, which need the extra `harness`.
+# The samples and trials are few, for a slow machine. Raise `calibration.samples` first.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 convert: {layout: swift-transformers, length: 2048}
 target: {os: ios18, compute: gpu}
-calibration: {data: wikitext2-valid, samples: 64, context: 512}
+calibration: {data: wikitext2-valid, samples: 24, context: 512}
 quantize: {method: best}
-search: {budget: {bits_per_weight: 5.35}, trials: 20}
+search: {budget: {bits_per_weight: 5.35}, trials: 3}
 evaluate:
   data: wikitext2-test
-  samples: 16
+  samples: 8
   context: 512
-  harness: {tasks: [lambada_openai, arc_easy]}
+  harness: {tasks: [lambada_openai, arc_easy], samples: 200}
