@@ -35,7 +35,7 @@ def test_a_probe_is_the_loss_of_a_package_with_that_site_alone(recipe, texts, tm
     assert all(float(row["loss"]) == pytest.approx(float(row["measured"])) for row in probed)
 
     text, probe = four.read_text(), probed[-1]
-    (tmp_path / "seen.txt").write_text(text[:64] + text[96:160])
+    (tmp_path / "seen.txt").write_text(text[64:96])  # The one search sample.
     rules = [{"name": probe["name"], "scheme": probe["scheme"]}]
     alone = {"search": None, "quantize": {"scheme": "fp16", "rules": rules}}
     alone["evaluate.data"] = tmp_path / "seen.txt"
