@@ -5,10 +5,10 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 convert: {layout: swift-transformers, length: 2048}
 target: {os: ios18, compute: gpu}
 calibration: {data: wikitext2-valid, samples: 24, context: 512}
-quantize: {method: best}
-search: {budget: {bits_per_weight: 5.35}, trials: 3}
+quantize: {method: [awq, fisher, tied, upstream, gptq]}
+search: {budget: {bits_per_weight: 5.35}, trials: 2}
 evaluate:
   data: wikitext2-test
-  samples: 8
+  samples: 6
   context: 512
-  harness: {tasks: [lambada_openai, arc_easy], samples: 200}
+  harness: {tasks: [lambada_openai, arc_easy], samples: 150}
