@@ -2,9 +2,9 @@
 
 Each parameter moves by a relative amount, under Adam with a rate that decays to zero and one sample
 per step. The validation loss is checked a few times and the best state is kept. The work stops when
-the loss is above its first value, or rises twice in a row. An 8-bit weight has too little error to
-gain, so it gets no gradient. Nor does a weight that is stored exactly, or an offset or table entry
-that holds pruned zeros.
+the loss is above its first value. An 8-bit weight has too little error to gain, so it gets no
+gradient. Nor does a weight that is stored exactly, or an offset or table entry that holds pruned
+zeros.
 """
 
 import math
@@ -178,15 +178,11 @@ def distill(network: Network) -> None:
             history.append(network.validation_loss())
             if history[-1] < min(history[1:-1], default=math.inf):
                 best, best_moves = published, [move.detach().clone() for move in moves]
-            if history[-1] > history[0] or _rose_twice(history):
+            if history[-1] > history[0]:
                 break
         network.saved.offer(state)
     network.codes.update(best[0])
     network.gains.update(best[1])
-
-
-def _rose_twice(losses: Sequence[float]) -> bool:
-    return len(losses) > 2 and losses[-3] < losses[-2] < losses[-1]
 
 
 @torch.no_grad()
