@@ -17,7 +17,7 @@ import numpy as np
 
 from quantlab.mil.blobs import WEIGHT_FILE, BlobWriter, footprint, inside
 from quantlab.mil.dtypes import DType, pack
-from quantlab.mil.emit import bind, body_of, set_name
+from quantlab.mil.emit import Emitter, Operand, bind, body_of, set_name
 from quantlab.mil.opsets import definition
 from quantlab.mil.package import Package, stage_specs
 from quantlab.mil.parts import file_names, joined
@@ -41,10 +41,12 @@ _SHARED_PARAMETERS = ("zero_point", "offset")
 
 @dataclass(frozen=True)
 class StoredConstant:
-    """A constant as it is to be stored: its op, and each parameter's values and element type."""
+    """A constant as it is to be stored: its op, and each parameter's values and element type.
+    `data` is another of the same type, which gives the op its parameter of that name."""
 
     op_type: str
     parameters: Mapping[str, tuple[np.ndarray, DType]]
+    data: "StoredConstant | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +142,8 @@ class _Patcher:
     def __init__(self, blobs: BlobWriter, replacements: Sequence[Replacement]) -> None:
         self._blobs = blobs
         self._replacements = {op: r for r in replacements for op in r.ops}
-        self._built: dict[Replacement, tuple[str, dict[str, Message]]] = {}
+        self._built: dict[Replacement, list[tuple[str, dict[str, Message]]]] = {}
+        self._names: set[str] = set()
         self._offsets: dict[Hashable, int] = {}
 
     def patch(self, function: Function, message: Message) -> None:
@@ -150,15 +153,16 @@ class _Patcher:
                 f"function '{function.name}' has blocks for several opsets, which quantlab "
                 "cannot rewrite; export it for one deployment target."
             )
-        dead = superseded(function, set(self._replacements))
+        dead, self._names = superseded(function, set(self._replacements)), set(function.types)
         self._patch_block(function.block, body_of(message), function.os, dead)
 
     def _patch_block(self, block: Block, message: Message, os: int, dead: set[Op]) -> None:
+        before: dict[Op, list[Message]] = {}
         for op, operation in zip(block.ops, message.operations, strict=True):
             if op in dead:
                 continue
             if op in self._replacements:
-                self._replace(operation, self._replacements[op], os)
+                before[op] = self._replace(op, operation, os)
                 continue
             for constant, value in _literal_messages(op, operation):
                 if constant.blob or (op.is_constant and belongs_in_blob(constant)):
@@ -169,13 +173,24 @@ class _Patcher:
         for index in reversed(range(len(block.ops))):
             if block.ops[index] in dead:
                 del message.operations[index]
+            for added in reversed(before.get(block.ops[index], [])):
+                message.operations.insert(index, added)
 
-    def _replace(self, operation: Message, replacement: Replacement, os: int) -> None:
-        if replacement not in self._built:
-            stored = replacement.build()
-            values = {name: self._store(name, *value) for name, value in stored.parameters.items()}
-            self._built[replacement] = stored.op_type, values
-        operation.type, values = self._built[replacement]
+    def _links(self, stored: StoredConstant) -> list[tuple[str, dict[str, Message]]]:
+        """The type and the parameters of each op, in their order in the program."""
+        earlier = self._links(stored.data) if stored.data else []
+        values = {name: self._store(name, *value) for name, value in stored.parameters.items()}
+        return [*earlier, (stored.op_type, values)]
+
+    def _replace(self, op: Op, operation: Message, os: int) -> list[Message]:
+        """Returns the ops that must go before it."""
+        if (replacement := self._replacements[op]) not in self._built:
+            self._built[replacement] = self._links(replacement.build())
+        *earlier, (operation.type, values) = self._built[replacement]
+        emitter, data = Emitter(op.output, self._names), dict[str, Operand]()
+        for op_type, own in earlier:
+            name = emitter.fresh("unscaled")
+            data = {"data": emitter.op(op_type, op.outputs[op.output], name, **own, **data)}
         operation.inputs.clear()
         for key in set(operation.attributes) - {"name"}:
             del operation.attributes[key]
@@ -183,11 +198,12 @@ class _Patcher:
             set_name(operation, operation.outputs[0].name)
         defined = definition(operation.type, os)
         assert defined is not None
-        for parameter, value in values.items():
+        for parameter, value in (data | values).items():
             if defined.takes_attributes:
                 operation.attributes[parameter].CopyFrom(value)
             else:
                 bind(operation, parameter, value)
+        return emitter.operations
 
     def _copy(self, constant: Constant) -> int:
         key = constant.key

@@ -201,14 +201,19 @@ def _warn_of_fallbacks(plan: Plan) -> None:
     for size, axis, remedy in (
         ("block", "inputs", "a smaller block or one scale per channel"),
         ("group", "outputs", "another group size or one table"),
+        ("vector", "outputs", "a table of single values"),
     ):
-        if sites := [site for site in refitted if bool(plan[site].block) == (size == "block")]:
+        if sites := [site for site in refitted if _divider(plan[site]) == size]:
             site, asked = sites[0], plan[sites[0]]
             warn(
                 f"the {size} size does not divide the {axis} of {len(sites)} site(s), which get "
                 f"{remedy}: '{site.name}' has {_channels(site, asked)} and gets "
                 f"{asked.fitted(site.layout).name}."
             )
+
+
+def _divider(scheme: Scheme) -> str:
+    return "block" if scheme.block else "vector" if scheme.width > 1 else "group"
 
 
 def _channels(site: Site, scheme: Scheme) -> str:

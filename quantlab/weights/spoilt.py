@@ -31,7 +31,10 @@ def spoilt(site: Site, scheme: Scheme, codes: Codes) -> Iterator[tuple[str, str]
     few = widen(part[:: _ROWS // 4, :2048])
     is_filled = pruned_places(few) is not None and codes.decode(rows)[part == 0].any()
     if is_filled and pruned_places(matrix) is not None:
-        yield "pruned, but their zeros are not kept", "use 2 bits or more, and a built-in method"
+        yield (
+            "pruned, but their zeros are not kept",
+            "use 2 bits or more, no vector palette, and a built-in method",
+        )
 
     def is_close(decoded: np.ndarray) -> bool:
         values = widen(part).astype(np.float64)

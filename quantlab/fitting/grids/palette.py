@@ -58,10 +58,10 @@ class PaletteGrid(Grid):
         start: Any, codes: Tensor, parameters: Mapping[ParameterKind, Tensor], dtype: torch.dtype
     ) -> Tensor:
         tables = parameters["table"]
-        return _LookedUp.apply(tables.repeat_interleave(len(codes) // len(tables), 0), codes, dtype)
+        return LookedUp.apply(tables.repeat_interleave(len(codes) // len(tables), 0), codes, dtype)
 
 
-class _LookedUp(torch.autograd.Function):
+class LookedUp(torch.autograd.Function):
     """Each row of codes looked up in its own row of `tables`."""
 
     @staticmethod

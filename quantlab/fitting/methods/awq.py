@@ -68,7 +68,8 @@ class FoldSearch:
     def __init__(self, network: Network, fold: Fold, costs: Mapping[Hashable, Costs]) -> None:
         self._fold, self._costs, self._formats = fold, costs, network.formats
         # A scale per row absorbs any factor on that row, so only a table's rows can gain.
-        self._writers = [k for k in fold.writers if self._formats[k].scheme.uses_tables]
+        schemes = {key: self._formats[key].scheme for key in fold.writers}
+        self._writers = [key for key, own in schemes.items() if own.uses_tables and not own.scaled]
         self._weights = {key: network.weight(key) for key in (*fold.readers, *self._writers)}
         self._ones = torch.ones(len(fold.pinned), device=network.device)
 
@@ -128,6 +129,6 @@ def _floored(values: Tensor) -> Tensor:
 def _some_rows(form: Format, count: int) -> tuple[Format, Tensor]:
     """Evenly spaced rows, with whole tables where there are several."""
     is_grouped = form.scheme.uses_tables and form.groups > 1
-    runs = torch.arange(count).view(form.groups if is_grouped else count, -1)
+    runs = torch.arange(count).view(form.groups if is_grouped else count // form.scheme.width, -1)
     chosen = runs[:: max(1, count // _ROWS_TRIED)]
     return replace(form, groups=len(chosen)) if is_grouped else form, chosen.flatten()

@@ -29,7 +29,7 @@ from quantlab.fitting.grids import Grid, Snap, fit_grid
 from quantlab.fitting.methods.interface import Layer
 from quantlab.fitting.statistics.factors import factor
 from quantlab.fitting.statistics.statistics import Statistics
-from quantlab.runtime.accelerators import add_product, at_once, in_float64
+from quantlab.runtime.accelerators import add_product, at_once
 
 _PANEL = 12
 """The most columns that are rounded between two matrix products."""
@@ -63,6 +63,9 @@ def _encoded(layer: Layer) -> Layer:
         # up for only in part, so scales use the whole diagonal too.
         cost = statistics.spread((factors.D * factors.diagonal).sqrt(), *W.shape)
     grid, pruned = fit_grid(form, W, cost), form.pruned(W)
+    if statistics.problems(*W.shape)[0].shape[1] % form.scheme.width:
+        # Rows that share codes have different inputs, as in a depthwise convolution.
+        return replace(layer, codes=grid.encode(W))
     rows = torch.arange(len(W), device=W.device)
 
     def targets_on(grid: Grid) -> Tensor:
@@ -84,20 +87,24 @@ def _targets_by_blocks(layer: Layer, grid: Grid, cost: Tensor, pruned: Tensor | 
     """With G = R^T R and R lower triangular, a block's error should cancel R^-1 R E of the rest."""
     W, statistics, sizes = layer.weight, layer.statistics, layer.row_weights
     assert statistics is not None and sizes is not None and layer.row_correlation is not None
-    energy = W.square().mean(dim=1)
-    order = (sizes * energy).argsort(descending=True, stable=True)
+    energy, width = W.square().mean(dim=1), layer.format.scheme.width
+    units = (sizes * energy).view(-1, width).sum(dim=1).argsort(descending=True, stable=True)
+    units = units[:, None] * width + torch.arange(width, device=W.device)
+    order = units.flatten()
     # A row that is all but zero would be swamped by the errors of the others.
     roots = sizes.sqrt() * (energy > _NEGLIGIBLE_ENERGY * energy.quantile(0.75))
-    G = layer.row_correlation * roots * roots[:, None]
-    G.diagonal().copy_(sizes)
-    R = torch.linalg.cholesky(in_float64(G[order][:, order].flip(0, 1))).flip(0, 1).T
+    back = order.flip(0)
+    G = layer.row_correlation.index_select(0, back).index_select(1, back)
+    G.mul_(roots[back]).mul_(roots[back, None]).diagonal().copy_(sizes[back])
+    # The correlation is drawn towards the identity, so float32 is enough.
+    R = torch.linalg.cholesky(G).flip(0, 1).T
     targets, errors, done = torch.empty_like(W), torch.empty_like(W), 0
-    for rows in order.chunk(_ROW_BLOCKS):
+    for rows in (own.flatten() for own in units.chunk(_ROW_BLOCKS)):
         block = slice(done, done + len(rows))
         moved = W[rows]
         if done:
             feedback = torch.linalg.solve_triangular(R[block, block], R[block, :done], upper=False)
-            moved += feedback.float().to(W.device) @ errors[:done]
+            moved += feedback @ errors[:done]
             kept = moved if pruned is None else moved.masked_fill(pruned[rows], 0)
             grid.refit_rows(rows, kept, cost[: len(rows)])
         targets[rows], own = _round(moved, rows, grid, statistics, pruned)
@@ -112,7 +119,7 @@ def _round(
     factors, (places, columns) = statistics.derived(factor), statistics.problems(*W.shape)
     targets, errors = torch.empty_like(W), torch.empty_like(W)
     c = columns.gather(1, factors.order)[:, :, None]
-    step, start = max(_ROWS_AT_ONCE, at_once(0, W.device) // W.shape[1]), 0
+    step, start = _ROWS_AT_ONCE * max(1, at_once(0, W.device) // W.shape[1] // _ROWS_AT_ONCE), 0
     for part in places.split(step, dim=1):
         r, run = part[:, None, :], slice(start, start := start + part.shape[1])
         # Indexing by row and column at once is slow, and only several problems need it.

@@ -6,6 +6,7 @@ from quantlab.support.errors import InputError, nearest
 from quantlab.weights.schemes.affine import Affine
 from quantlab.weights.schemes.base import Codes, Scheme
 from quantlab.weights.schemes.half import Half
+from quantlab.weights.schemes.one_table import OneTable
 from quantlab.weights.schemes.palette import Palette
 
 __all__ = ["SCHEMES", "Codes", "Scheme", "grid_name", "parse_scheme"]
@@ -14,6 +15,7 @@ SCHEMES: dict[type[Scheme], str | None] = {
     Half: None,
     Affine: "quantlab.fitting.grids.affine:AffineGrid",
     Palette: "quantlab.fitting.grids.palette:PaletteGrid",
+    OneTable: "quantlab.fitting.grids.one_table:OneTableGrid",
 }
 """Each scheme, and the `Grid` that calibrated methods use for it. A grid needs torch, so it is
 imported on use. A scheme with codes but no grid can only be rounded."""
@@ -30,7 +32,8 @@ def parse_scheme(name: str) -> Scheme:
     raise InputError(
         f"unknown scheme '{name}'; did you mean '{nearest(text, families + suffixed)}'? The "
         f"schemes are {', '.join(families)}. A suffix such as -b32 gives a scale per 32 inputs, "
-        "-float a float offset, and -g16 a table per 16 outputs."
+        "-float a float offset, -g16 a table per 16 outputs, -v2 a table of pairs, and -scaled one "
+        "table with a scale per output."
     )
 
 

@@ -53,6 +53,10 @@ class Scheme(ABC):
     """How many input channels share a scale, if not all of them."""
     group: int | None = None
     """How many output channels share a table, if not all of them."""
+    width: int = 1
+    """How many neighbouring output channels share each code."""
+    scaled: bool = False
+    """Whether a second op scales the values of its table."""
 
     @classmethod
     @abstractmethod
@@ -81,7 +85,7 @@ class Scheme(ABC):
         """Whether a pruned weight's zeros stay zero. One bit has no code to spare for them."""
         return self.bits > 1
 
-    def fitted(self, layout: Layout) -> Self:
+    def fitted(self, layout: Layout) -> "Scheme":
         """This scheme, or the nearest one that a weight with this layout can take."""
         return self
 

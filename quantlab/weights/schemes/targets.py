@@ -7,6 +7,8 @@ _BEFORE_IOS_18 = ("lut2", "lut4", "lut6", "int8", "fp16")
 _NEURAL_ENGINE = ("lut3-g16", "lut4-g16", "lut6-g16", "int8", "fp16")
 _GPU_OR_CPU = ("lut3-g16", "lut4-g16", "int4-b64", "int4-b32", "lut6-g16", "int8", "fp16")
 
+_MOST_TABLE_VALUES = 256
+
 
 def search_schemes(os: int | None, compute: str | None) -> list[Scheme]:
     """The schemes that a search tries, smallest first. The default target is iOS 18's GPU."""
@@ -22,6 +24,16 @@ def why_unsuited(scheme: Scheme, compute: str | None) -> str | None:
         return (
             "per-block weights are reported to leave the Neural Engine; use a per-channel scheme, "
             "a palette or `compute: gpu`."
+        )
+    if scheme.scaled:
+        return (
+            "a scale after a table is reported to stop the Neural Engine from loading the model; "
+            "use a palette without `-scaled`, or `compute: gpu`."
+        )
+    if scheme.width * 2 ** (scheme.bits * scheme.width) > _MOST_TABLE_VALUES and scheme.width > 1:
+        return (
+            f"a vector palette of over {_MOST_TABLE_VALUES} values is reported to leave the Neural "
+            "Engine; use fewer bits or `compute: gpu`."
         )
     if scheme.group and scheme.group < MIN_NEURAL_ENGINE_GROUP:
         return (

@@ -32,6 +32,8 @@ FORMS = [
     *((name, 18, "fp16") for name in (*AFFINE, *PALETTES, "int4", "uint4-b16", "lut3")),
     *((name, 18, "fp16") for name in ("lut1-g1", "lut3-g4", "lut4-g16", "lut6-g8", "lut2-g24")),
     *((name, 18, "fp16") for name in ("uint4-b16-float", "uint8-float")),
+    *((name, 18, "fp16") for name in ("lut4-scaled", "lut4-v2", "lut6-v2-scaled", "lut8-v2")),
+    ("lut6-v2-scaled", 18, "fp32"),
     *((name, 16, "fp32") for name in ("fp16", "uint8", "lut6")),
     *((name, 18, "fp32") for name in ("fp16", "lut4-g16", "uint4-b16-float")),
 ]
@@ -105,7 +107,10 @@ def test_an_ios16_palette_survives_the_upgrade(layouts, name, tmp_path):
     assert weight_bytes(new) == weight_bytes(old)
 
 
-@pytest.mark.parametrize(("name", "os"), [("lut4", 16), ("lut3-g16", 18), ("uint4-b32-float", 18)])
+@pytest.mark.parametrize(
+    ("name", "os"),
+    [("lut4", 16), ("lut3-g16", 18), ("uint4-b32-float", 18), ("lut6-v2-scaled", 18)],
+)
 def test_coremltools_decompresses_to_the_same_values(name, os, tmp_path):
     source = read_package(linear_package(tmp_path / "float.mlpackage", normal(48, 64), os))
     written = write_plan(source, uniform(source, name), tmp_path / "q.mlpackage")
