@@ -1,7 +1,7 @@
 """Race a finished study's best trials against the allocation, and keep the verdict in the study."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -51,21 +51,31 @@ def contest(
     return verdict
 
 
+def samples_raced(search: FinishedSearch, allocation: Choices) -> Sequence[Sample]:
+    """All that a race of the study's trials may have read."""
+    field = race.entrants(search.trials, search.problem.goal.space.names(allocation))
+    return search.problem.spare(race.samples_wanted(field)) if field else ()
+
+
+def finite_losses(losses: Iterable[float], count: int) -> Sequence[float]:
+    """A plan that overflows or gives NaN has infinite losses."""
+    try:
+        found = list(losses)
+    except PLAN_FAULTS:
+        found = [math.nan]
+    return found if math.isfinite(sum(found)) else [math.inf] * count
+
+
 @contextmanager
 def _scoring(
     recipe: Recipe, search: FinishedSearch, spare: Sequence[Sample], chosen: range
 ) -> Iterator[Callable[[Names], Sequence[float]]]:
-    """A plan that overflows or gives NaN has infinite losses."""
     problem, space = search.problem, search.problem.goal.space
     samples = [spare[index] for index in chosen]
 
-    def losses(names: Names) -> Sequence[float]:
-        try:
-            found = list(map(problem.task.loss, scorer.measures(space.plan(space.named(names)))))
-        except PLAN_FAULTS:
-            found = [math.nan]
-        return found if math.isfinite(sum(found)) else [math.inf] * len(samples)
+    def each_loss(names: Names) -> Iterator[float]:
+        yield from map(problem.task.loss, scorer.measures(space.plan(space.named(names))))
 
     with scratch_folder() as scratch:
         scorer = plan_scorer(recipe, problem, search.fitter.candidates, samples, scratch)
-        yield losses
+        yield lambda names: finite_losses(each_loss(names), len(samples))

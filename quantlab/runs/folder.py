@@ -32,6 +32,7 @@ _HEADER = "# Resolved by quantlab, in format 2. Running this file repeats the ru
 # A rerun may change these keys and still make the same model. Models and data count by content.
 _RESUMABLE = (
     "search.trials",
+    "search.finals",
     "search.point",
     "search.sampler",
     "search.pruning",
@@ -66,6 +67,7 @@ def outputs_of(recipe: Recipe, packages: Sequence[str] = ()) -> list[str]:
         filenames.STEPS: recipe.calibrated_method or recipe.quantize.activations,
         filenames.ACTIVATIONS: recipe.quantize.activations,
         filenames.REPAIRS: recipe.repairs,
+        filenames.FINALS: search and search.budget and not search.limit,
         filenames.PARETO: search and (search.pareto or search.limit),
     } | dict.fromkeys((filenames.TRIALS, filenames.SENSITIVITY, STUDY), search)
     names = (*filenames.ABOUT_THE_PACKAGE, *filenames.ABOUT_THE_SEARCH)

@@ -7,6 +7,7 @@ from quantlab.runs import folder
 from quantlab.runs.contest import contest
 from quantlab.runs.data import load_model
 from quantlab.runs.experiment import Experiment
+from quantlab.runs.finals import Entry, hold_finals
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.search import FinishedSearch, write_study
 from quantlab.runs.variants import ChosenPlan
@@ -22,7 +23,7 @@ from quantlab.search.study.outcome import (
 )
 from quantlab.search.study.parameters import ALLOCATION
 from quantlab.search.study.trials import TrialRecord
-from quantlab.support import progress
+from quantlab.support import filenames, progress
 from quantlab.support.errors import InputError, warn
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.runner import release_constants
@@ -62,18 +63,36 @@ def _searched(recipe: Recipe, search: FinishedSearch, out: Path) -> dict[str, Ch
         choices, columns["choice"] = _point(recipe, search)
     else:
         choices, columns["choice"] = _within_budget(recipe, search)
-    write_study(search, choices, out)
     size = goal.high if goal.is_budget else space.total_bytes(choices)
+    entry, plain = Entry(choices), Entry(space.allocation(search.losses, size))
+    if _has_finals(search, entry != plain):
+        entry, columns["choice"] = hold_finals(recipe, search, plain.choices, choices, out)
+    elif goal.is_budget:
+        (out / filenames.FINALS).unlink(missing_ok=True)
+    write_study(search, entry.choices, out)
+    plans = {
+        "quantized": ChosenPlan(space.plan(entry.choices), fitter.method, columns, entry.settings)
+    }
+    if goal.is_budget and not fitter.is_single_pass and entry != plain:
+        plans["plain"] = ChosenPlan(space.plan(plain.choices), fitter.method, _BY_THE_METHOD)
     compared = {
-        "winner": choices,
-        "allocation": space.allocation(search.losses, size),
+        "winner": entry.choices,
+        "allocation": plain.choices,
         "uniform": nearest_uniform(goal, search.trials, size),
     }
-    return {"quantized": ChosenPlan(space.plan(choices), fitter.method, columns)} | {
+    return plans | {
         name: ChosenPlan(space.plan(own), None, _FROM_CANDIDATES)
         for name, own in compared.items()
         if own is not None
     }
+
+
+def _has_finals(search: FinishedSearch, has_trial_won: bool) -> bool:
+    """A trial that won as candidates must also win as the package that would be written."""
+    asked, is_single_pass = search.problem.config.finals, search.fitter.is_single_pass
+    if asked and is_single_pass:
+        warn("`search.finals` is ignored, as the trials are already built by the whole method.")
+    return search.problem.goal.is_budget and not is_single_pass and bool(asked or has_trial_won)
 
 
 def _within_budget(recipe: Recipe, search: FinishedSearch) -> tuple[Choices, str]:

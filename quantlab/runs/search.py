@@ -163,8 +163,17 @@ def plan_scorer(
         place = folder.model_path(scratch / "trial", partition.package)
         unsigned = recipe.quantize.unsigned_codes
         return PackageScorer(task, reference, runner, samples, candidates, place, unsigned)
-    scorer = WeightScorer(runner(partition.package), reference, task, samples, scratch)
+    scorer = weight_scorer(recipe, problem, samples, scratch)
     return PlanScorer(scorer, candidates, [*partition.free, *partition.fixed])
+
+
+def weight_scorer(
+    recipe: Recipe, problem: SearchProblem, samples: Sequence[Sample], scratch: Path
+) -> WeightScorer:
+    model = load_model(problem.goal.space.partition.package, recipe)
+    return WeightScorer(
+        problem.task.runner(model), problem.reference, problem.task, samples, scratch
+    )
 
 
 def _write_trials(problem: SearchProblem, store: Store, out: Path) -> None:

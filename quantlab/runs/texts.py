@@ -29,7 +29,7 @@ _STEP_POSITIONS = 128
 _SHARE_OF_SCORING, _ALWAYS_ALLOWED = 0.25, 1.1e12
 """By default the pairs cost a share of the scoring, or this many multiplications for each model."""
 
-_OF_THE_SEARCH = ("winner", "allocation", "uniform")
+_OF_THE_SEARCH = ("winner", "allocation", "uniform", "plain")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.run import ChainResult, fit_plan, split_off
 from quantlab.fitting.chain.state import Record
 from quantlab.fitting.chain.steps import ROUNDING, candidate_step, is_single_pass
+from quantlab.fitting.methods.settings import Settings
 from quantlab.mil.package import Package
 from quantlab.mil.write import Replacement
 from quantlab.runs.activations import options_of, tell_of
@@ -29,6 +30,8 @@ from quantlab.weights.plan import Plan, changes
 from quantlab.weights.schemes import Codes, Scheme, parse_scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
+
+_USUAL = Settings()
 
 
 class CodeSource(Protocol):
@@ -55,6 +58,7 @@ class ChosenPlan:
     plan: Plan
     method: str | None
     columns: Mapping[str, object] = field(default_factory=dict)
+    settings: Settings = _USUAL
 
 
 @dataclass(frozen=True)
@@ -117,18 +121,19 @@ class Fitter:
             }
         self.method, steps = next(iter(self._chains.items()))
         self.is_single_pass = is_single_pass(steps)
+        self.method_names = {method.name for step in steps for method in step.methods}
         # A chain's candidates are fitted on the chain's own samples, to share its gradients.
         self.candidates = Candidates(
             candidate_step(steps), whole if self.is_single_pass else self._calibration
         )
 
-    def fit(self, plan: Plan, method: str | None) -> Variant:
+    def fit(self, plan: Plan, method: str | None, settings: Settings = _USUAL) -> Variant:
         """With the recipe's activations, unless it takes the search's candidates as they are."""
-        config, key = self._recipe.quantize.activations, (method, frozenset(plan.items()))
+        config, key = self._recipe.quantize.activations, (method, settings, frozenset(plan.items()))
         if config is None or method is None:
-            return self._fit_weights(plan, method)
+            return self._fit_weights(plan, method, settings)
         if key not in self._paired:
-            variant = self._fit_weights(plan, method)
+            variant = self._fit_weights(plan, method, settings)
             self._paired[key] = self.paired(variant, self._eligible, options_of(config))
         return self._paired[key]
 
@@ -145,20 +150,23 @@ class Fitter:
             plan = fit_pairs(written, ops, options, self._whole, runner)
         return replace(variant, activations=plan, calibration=self._samples)
 
-    def _fit_weights(self, plan: Plan, method: str | None) -> Variant:
+    def chain(self, plan: Plan, method: str, settings: Settings) -> ChainResult:
+        steps = self._chains[method]
+        # A baseline must show its own method, and a user's method is what they came to see.
+        is_replaceable = method == self.method and all(step.identity for step in steps)
+        # The candidates are not smoothed, and the loss that they compete on would not show it.
+        is_replaceable &= all(step.kind != "prepares" for step in steps)
+        rival = self.candidates if self._is_searched and is_replaceable else None
+        own = self._calibration.with_settings(settings)
+        return fit_plan(own, self._validation_samples, steps, plan, rival)
+
+    def _fit_weights(self, plan: Plan, method: str | None, settings: Settings) -> Variant:
         if method is None or (method == self.method and self.is_single_pass):
             return self._from_candidates(plan)
-        steps, key = self._chains[method], (method, frozenset(plan.items()))
-        if steps == [ROUNDING]:
+        if self._chains[method] == [ROUNDING]:
             return Variant(self._package, plan)
-        if key not in self._results:
-            # A baseline must show its own method, and a user's method is what they came to see.
-            is_replaceable = method == self.method and all(step.identity for step in steps)
-            # The candidates are not smoothed, and the loss that they compete on would not show it.
-            is_replaceable &= all(step.kind != "prepares" for step in steps)
-            rival = self.candidates if self._is_searched and is_replaceable else None
-            inputs = self._calibration, self._validation_samples
-            self._results[key] = fit_plan(*inputs, steps, plan, rival)
+        if (key := (method, settings, frozenset(plan.items()))) not in self._results:
+            self._results[key] = self.chain(plan, method, settings)
         result = self._results[key]
         changed, records = result.replacements(), result.state.records
         return Variant(self._package, plan, method, result, self._samples, changed, records)
@@ -184,7 +192,7 @@ def fit_variants(
     others = {name: ChosenPlan(plans["quantized"].plan, name) for name in list(model.chains)[1:]}
     for name, chosen in {**plans, **others}.items():
         plain = Variant(experiment.partition.package, chosen.plan)
-        fitted = fitter.fit(chosen.plan, chosen.method) if fitter else plain
+        fitted = fitter.fit(chosen.plan, chosen.method, chosen.settings) if fitter else plain
         variants[name] = replace(fitted, columns=chosen.columns)
     for baseline in (own for own in experiment.recipe.baselines if own.scheme):
         partition = model.baselines[scheme := parse_scheme(str(baseline.scheme))]

@@ -9,6 +9,7 @@ LAYERS = "layers.csv"
 ACTIVATIONS = "activations.csv"
 REPAIRS = "repairs.csv"
 TRIALS = "trials.csv"
+FINALS = "finals.csv"
 PARETO = "pareto.csv"
 SENSITIVITY = "sensitivity.csv"
 STUDY = "study.db"
@@ -24,7 +25,7 @@ ABOUT_THE_PACKAGE = (
 )
 """These describe the package, so they are removed when it is replaced."""
 
-ABOUT_THE_SEARCH = (PARETO, TRIALS, SENSITIVITY, STUDY)
+ABOUT_THE_SEARCH = (PARETO, TRIALS, FINALS, SENSITIVITY, STUDY)
 
 OF_A_RUN = (RECIPE, *ABOUT_THE_PACKAGE, *ABOUT_THE_SEARCH)
 

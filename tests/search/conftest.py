@@ -1,5 +1,9 @@
+from dataclasses import replace
+
 import pytest
 from run_files import write_recipe
+
+from quantlab.search.sensitivity import Estimator
 
 
 @pytest.fixture
@@ -12,3 +16,15 @@ def recipe(llama_package, texts, tmp_path):
         search={"budget": {"bits_per_weight": 6.2}, "trials": 4},
         evaluate={"data": texts / "test.txt"},
     )
+
+
+@pytest.fixture
+def misled(monkeypatch):
+    """Sensitivities that favour fewer bits, so that the allocation is the smallest plan."""
+
+    def reversed_table(estimator, probes, table=Estimator.table):
+        true = table(estimator, probes)
+        return replace(true, losses=1 / (1e-6 + true.losses))
+
+    monkeypatch.setattr(Estimator, "table", reversed_table)
+    return {"quantize.method": "rtn", "search.trials": 3, "search.probes": False}

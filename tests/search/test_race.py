@@ -2,7 +2,6 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,6 @@ from run_files import load_study, read_csv, weight_file
 
 import quantlab
 from quantlab.runs import contest
-from quantlab.search.sensitivity import Estimator
 from quantlab.search.study import race
 
 
@@ -70,18 +68,6 @@ def test_a_plan_that_fails_on_new_samples_loses(failing, winner):
 
     trial = SimpleNamespace(number=7, plan=["trial"], losses=[1.0] * 8)
     assert race.race(["allocation"], [trial], 16, scoring).winner == winner
-
-
-@pytest.fixture
-def misled(monkeypatch):
-    """Sensitivities that favour fewer bits, so that the allocation is the smallest plan."""
-
-    def reversed_table(estimator, probes, table=Estimator.table):
-        true = table(estimator, probes)
-        return replace(true, losses=1 / (1e-6 + true.losses))
-
-    monkeypatch.setattr(Estimator, "table", reversed_table)
-    return {"quantize.method": "rtn", "search.trials": 3, "search.probes": False}
 
 
 @pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")

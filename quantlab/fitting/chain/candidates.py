@@ -22,7 +22,7 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
-_VERSION = 4
+_VERSION = 5
 """Part of the cache key, but not of a study's: raise it when the same step would give other codes
 and the trials that studies hold are still of use."""
 

@@ -11,6 +11,7 @@ import torch
 
 from quantlab.fitting.chain.steps import Step
 from quantlab.fitting.methods.interface import Format, Layer
+from quantlab.fitting.methods.settings import Settings
 from quantlab.fitting.statistics import gradients
 from quantlab.fitting.statistics.gradients import Profile
 from quantlab.fitting.statistics.hessians import input_statistics
@@ -42,6 +43,7 @@ class Calibration:
     sites: Sequence[Site]
     seed: int = 0
     negative_scales: bool = False
+    settings: Settings = Settings()  # noqa: RUF009
 
     @cached_property
     def key(self) -> str:
@@ -86,6 +88,10 @@ class Calibration:
 
         name = f"gradients/{self.entry_key(self.profile_key)}"
         return cached(name, write)
+
+    def with_settings(self, settings: Settings) -> "Calibration":
+        """Itself if it has them, so that what it has read is kept."""
+        return self if settings == self.settings else replace(self, settings=settings)
 
     def format_of(self, site: Site, scheme: Scheme) -> Format:
         dtype = np.dtype(site.dtype.numpy)

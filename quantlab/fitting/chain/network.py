@@ -17,7 +17,6 @@ from quantlab.fitting.statistics.folds import find_folds
 from quantlab.fitting.statistics.hessians import input_statistics
 from quantlab.fitting.statistics.matrices import (
     as_weight,
-    decoded_weight,
     kept_codes,
     product_dtype,
     stored_weights,
@@ -52,7 +51,7 @@ class SiteNetwork:
     ) -> None:
         self._calibration, self._vectors, self.scorer = calibration, vectors, scorer
         self.state, self.device = state, calibration.runner.model.device
-        self.saved = saved
+        self.saved, self.settings = saved, calibration.settings
         self.formats: Mapping[Any, Format] = formats
         self.codes: dict[Any, Any] = state.codes
         self.gains: dict[Any, np.ndarray] = {
@@ -81,7 +80,8 @@ class SiteNetwork:
             factors = to_tensor(self.state.rows[site], self.device)
             gradients = replace(gradients, rows=gradients.rows / factors**2)
         form, codes = self.formats[site], self.codes.get(site)
-        return Layer(site.name, self.weight(site), form, statistics, gradients, codes)
+        given = site.name, self.weight(site), form, statistics, gradients, codes
+        return Layer(*given, settings=self.settings)
 
     def layers(
         self, keys: Sequence[Any], done: Collection[Any] = ()
@@ -144,11 +144,8 @@ class SiteNetwork:
         for earlier, loss in self._measured:
             if all(a is b for a, b in zip(earlier, contents, strict=True)):
                 return loss
-        weights = self._vector_weights().of(
-            self.codes, lambda site: decoded_weight(site, self.codes[site], self.device)
-        )
         try:
-            loss = float(np.mean(list(self.scorer.losses(weights))))
+            loss = float(np.mean(list(self.scorer.losses(self.state.weights(self.device)))))
         except (HalfPrecisionError, NonFiniteOutputError):
             loss = np.inf
         self._measured.append((contents, loss))

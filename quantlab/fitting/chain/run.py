@@ -33,7 +33,7 @@ from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded
 
-_VERSION = 4
+_VERSION = 5
 """Part of the cache key: raise it when the same steps would give another state."""
 
 _VALIDATION_SHARE = 16
@@ -95,7 +95,8 @@ def fit_plan(
         steps = [step for step in steps if step.kind != "tunes"]
     names = {site.name: scheme.name for site, scheme in schemes.items()}
     fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales
-    key: str | None = calibration.entry_key(fingerprint(_VERSION, fitted_on, names))
+    settings = vars(calibration.settings)
+    key: str | None = calibration.entry_key(fingerprint(_VERSION, fitted_on, names, settings))
     state = ChainState()
     with scratch_folder() as scratch, repeatable(runner.model.device):
         scorer = WeightScorer(runner, runner, calibration.task, validation_samples.samples, scratch)

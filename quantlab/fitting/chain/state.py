@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from quantlab.fitting.chain.layers import Seen
+from quantlab.fitting.statistics.matrices import decoded_weight
 from quantlab.fitting.statistics.vectors import Vector
+from quantlab.runtime.lazy_weights import LazyWeights
 from quantlab.runtime.store import kept
+from quantlab.runtime.tensors import to_tensor
 from quantlab.weights.schemes import Codes, Scheme
 from quantlab.weights.sites import Site
 
@@ -43,6 +47,11 @@ class ChainState:
     @property
     def loss(self) -> float | None:
         return next((record.loss for record in reversed(self.records) if record.kept), None)
+
+    def weights(self, device: torch.device) -> LazyWeights:
+        """What the written package will compute with."""
+        vectors = LazyWeights().of(self.vectors, lambda v: to_tensor(self.vectors[v], device))
+        return vectors.of(self.codes, lambda site: decoded_weight(site, self.codes[site], device))
 
     def copy(self) -> "ChainState":
         """A copy with its own mappings. The arrays are shared, and are never changed."""

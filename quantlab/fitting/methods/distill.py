@@ -122,7 +122,7 @@ def distill(network: Network) -> None:
     if not tuned:
         return
     groups = [
-        {"params": moves, "lr": rate}
+        {"params": moves, "lr": rate * network.settings.rate}
         for kind, rate in RATES.items()
         if (moves := [own.moves[kind] for own in tuned.values() if kind in own.moves])
     ]

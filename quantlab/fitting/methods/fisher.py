@@ -9,7 +9,9 @@ A Hessian from few rows has correlations that other text lacks, and codes that l
 there. So its diagonal is raised by a share that falls as the rows per input grow.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -18,7 +20,9 @@ from quantlab.fitting.statistics.statistics import Statistics
 
 # Gradients are noisy, so what they say is drawn towards independent rows that count alike.
 _LEAST_ROW_WEIGHT = 0.1
-_TRUST_IN_CORRELATION = 0.75
+_TRUST_IN_CORRELATION = 0.8
+_ROWS_TO_HALVE_TRUST = 8
+"""With this many calibration rows for each output, the trust is half of its most."""
 
 _SHRINKAGE = 1.2
 """The share that is added to the diagonal when there are as many rows as inputs."""
@@ -29,20 +33,29 @@ def weigh_by_loss(layer: Layer) -> Layer:
     if gradients is None:
         return layer
     if statistics is not None:
-        statistics = statistics.derived(_shrunk)
+        statistics = statistics.derived(_shrinking(layer.settings.damping))
     elif gradients.lookups is not None:
         statistics = _damped(Statistics(gradients.lookups[None], len(gradients.lookups)), 0.0)
     rows, correlation = gradients.rows, gradients.correlation
     if rows is None or len(rows) != len(layer.weight) or not rows.any():
         return replace(layer, statistics=statistics)
     if correlation is not None:
-        correlation = (correlation * _TRUST_IN_CORRELATION).fill_diagonal_(1.0)
+        count = max(statistics.count if statistics else 0, 1)
+        trust = _TRUST_IN_CORRELATION / (1 + _ROWS_TO_HALVE_TRUST * len(rows) / count)
+        correlation = (correlation * (trust * layer.settings.coupling)).fill_diagonal_(1.0)
     weights = rows / rows.mean() + _LEAST_ROW_WEIGHT
     return replace(layer, statistics=statistics, row_weights=weights, row_correlation=correlation)
 
 
-def _shrunk(statistics: Statistics) -> Statistics:
-    return _damped(statistics, _SHRINKAGE * statistics.hessian.shape[1] / max(statistics.count, 1))
+@cache
+def _shrinking(factor: float) -> Callable[[Statistics], Statistics]:
+    """One function for each factor, so that layers with the same input share its result."""
+
+    def shrunk(statistics: Statistics) -> Statistics:
+        inputs_per_row = statistics.hessian.shape[1] / max(statistics.count, 1)
+        return _damped(statistics, factor * _SHRINKAGE * inputs_per_row)
+
+    return shrunk
 
 
 def _damped(statistics: Statistics, share: float) -> Statistics:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantlab.fitting.methods.settings import Settings
 from quantlab.fitting.statistics.matrices import decoded_matrix
 from quantlab.fitting.statistics.statistics import Fold, Gradients, Statistics
 from quantlab.runtime.saved_work import SavedWork
@@ -58,6 +59,7 @@ class Layer:
     codes: Codes | None = field(default=None, repr=False)
     row_weights: Tensor | None = field(default=None, repr=False)
     row_correlation: Tensor | None = field(default=None, repr=False)
+    settings: Settings = field(default=Settings(), repr=False)
 
     @property
     def scheme(self) -> str:
@@ -142,8 +144,8 @@ class Layer:
     def _array(
         self, what: str, given: Any, shape: Sequence[int], integers: tuple[int, int] | None
     ) -> np.ndarray:
-        if given is None and integers and integers[0] == integers[1]:
-            given = np.full(shape, integers[0])
+        if given is None and (0 in shape or (integers and integers[0] == integers[1])):
+            given = np.full(shape, integers[0] if integers else 0)
         values = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given, float)
         limit = float(np.finfo(self.format.dtype).max)
         low, high = integers or (-limit, limit)
@@ -168,6 +170,7 @@ class Network(Protocol):
     device: torch.device
     samples: int
     seed: int
+    settings: Settings
     saved: SavedWork
 
     def folds(self) -> Sequence[Fold]:

@@ -59,7 +59,7 @@ def correct(layer: Layer) -> Layer:
         change = change if is_solved else solved(change)
         if pruned is not None:
             change = _nearest_within(change, ~pruned[own], statistics.damped())
-        corrected[own] += change
+        corrected[own] += layer.settings.correction * change
     return layer.with_weight(corrected)
 
 

@@ -94,6 +94,10 @@ def stages(experiment: Experiment, passing: Callable[[Runner, Dataset], float]) 
         if data and data.calibration and any(step.needs_data for step in steps):
             seconds = sum(step.cost for step in steps) * passing(data.reference, data.calibration)
             yield Stage(f"quantize with {method}", seconds)
+            if search and search.config.finals and method == next(iter(model.chains)):
+                yield Stage(
+                    f"build {search.config.finals} final(s)", search.config.finals * seconds
+                )
         else:
             yield Stage("round the weights", _rounding_seconds(experiment.uniform_plan))
     if data and data.calibration and (each := _activation_passes(experiment.recipe)):
@@ -120,6 +124,7 @@ def passes(recipe: Recipe, needs: Needs) -> float:
         total += calibration * (_STATISTICS + _GRADIENTS + _EACH_SCHEME * count)
         total += sensitivity.SAMPLES * (_SENSITIVITY + _PROBES * search.probes)
         total += _TRIAL * search.trials * (search.samples or Task.search_samples)
+        total += search.finals * calibration * sum(s.cost for s in next(iter(needs.chains)))
         variants += _SEARCH_VARIANTS
     return total + _SCORING * variants * evaluation
 

@@ -100,6 +100,9 @@ class SearchConfig(Section):
         None, description="The point of pareto.csv to write as the package."
     )
     trials: Count = Field(20, description="How many complete and pruned trials to reach.")
+    finals: Annotated[int, Field(ge=0), BeforeValidator(not_a_flag)] = Field(
+        0, description="How many more packages to build by the full method, with other settings."
+    )
     schemes: Annotated[list[SchemeName], Field(min_length=1)] | None = Field(
         None, description="The schemes to choose among; those that suit the target by default."
     )
@@ -127,6 +130,8 @@ class SearchConfig(Section):
                 "a search needs either a `budget`, such as {bits_per_weight: 5}, or `pareto`, "
                 "and not both; --set search.budget=null removes a budget"
             )
+        if self.finals and (self.pareto or self.limit):
+            raise ValueError("`finals` need a budget of `bits_per_weight` or `megabytes`")
         if self.point is not None and self.pareto is None:
             raise ValueError("`point` chooses from a Pareto front, so it needs `pareto`")
         return self

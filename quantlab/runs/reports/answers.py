@@ -176,7 +176,6 @@ def _better_variants(ours: Cells, rows: Sequence[Cells]) -> Iterator[str]:
     for row in rows:
         is_rival = row["variant"] not in _OWN_VARIANTS and not differences(row, ours)
         is_rival &= bool(row.get("activations")) == bool(ours.get("activations"))
-        is_rival = is_rival and bool(row.get("activations")) == bool(ours.get("activations"))
         if is_rival and (ends := bounds(row, name)) and not row.get("unsuited"):
             is_closer = ends[1] < own[0] if metric.is_loss else ends[0] > own[1]
             if is_closer and 0 < (number(row, "weight_bytes") or 0) <= stored:

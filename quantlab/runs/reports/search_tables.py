@@ -56,6 +56,22 @@ def trial_rows(
     ]
 
 
+def final_rows(
+    space: Space,
+    finals: Sequence[TrialRecord],
+    plans: Sequence[Sequence[str]],
+    objective: str,
+    written: int,
+) -> list[Row]:
+    return [
+        {"number": final.number, "origin": final.origin, objective: final.loss}
+        | _size_columns(space, final)
+        | {"schemes": scheme_counts(plan), "written": final.number == written}
+        | final.frozen.params
+        for final, plan in zip(finals, plans, strict=True)
+    ]
+
+
 def pareto_rows(
     space: Space, trials: Sequence[TrialRecord], objective: str, written: Choices
 ) -> list[Row]:

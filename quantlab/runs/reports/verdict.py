@@ -133,6 +133,8 @@ def _search_gains(run: Run) -> Iterator[str]:
         compared = run, variant, noun
         if gain := _paired_gain(*compared) or _in_trials(*compared) or _unpaired(*compared):
             yield gain
+    if gain := _paired_gain(run, "plain", "the allocation by the same method"):
+        yield gain
     winner, ours = run.row("winner"), run.row("quantized")
     if winner and winner.get("method") != ours.get("method"):
         yield (

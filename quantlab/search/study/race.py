@@ -17,7 +17,8 @@ from quantlab.search.study.trials import TrialRecord
 
 Names = Sequence[str]
 
-Scoring = Callable[[range], AbstractContextManager[Callable[[Names], Sequence[float]]]]
+Scorer = AbstractContextManager[Callable[[Names], Sequence[float]]]
+Scoring = Callable[[range], Scorer]
 """For some of the new samples, by index, a function from a plan to its loss on each."""
 
 FEWEST_SAMPLES = 3
@@ -49,14 +50,20 @@ def samples_wanted(field: Sequence[TrialRecord]) -> int:
     return _block(field) * (_TEST_BLOCKS + math.ceil(math.log2(len(field))))
 
 
-def race(allocation: Names, field: Sequence[TrialRecord], count: int, scoring: Scoring) -> Verdict:
+def race(
+    allocation: Names,
+    field: Sequence[TrialRecord],
+    count: int,
+    scoring: Scoring,
+    noun: str = "trial",
+) -> Verdict:
     """`count` new samples are at hand. If they are few, the test has them before the rounds."""
     block = _block(field)
     tested = min(count, _TEST_BLOCKS * block)
     survivor = _survivor(allocation, field, _blocks(tested, count, block), scoring)
     if survivor is None:
-        return Verdict(None, "the allocation, as the best trials lost their lead on new samples")
-    own, theirs, name = list[float](), list[float](), f"trial {survivor.number}"
+        return Verdict(None, f"the allocation, as the best {noun}s lost their lead on new samples")
+    own, theirs, name = list[float](), list[float](), f"{noun} {survivor.number}"
     for samples in _blocks(0, tested, block):
         with scoring(samples) as losses:
             own += losses(survivor.plan or ())

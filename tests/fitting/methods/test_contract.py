@@ -10,6 +10,7 @@ from method_inputs import layer_of, tensor
 from quantlab.fitting.chain.layers import through
 from quantlab.fitting.chain.steps import Step
 from quantlab.fitting.methods import METHODS
+from quantlab.fitting.methods.settings import Settings
 from quantlab.fitting.statistics.statistics import Drift, Fold, Gradients
 from quantlab.runtime.saved_work import SavedWork
 
@@ -32,6 +33,7 @@ class OneLayer:
     """A network of one layer, whose inputs pass through a gain."""
 
     device, samples, seed, saved = torch.device("cpu"), 2, 0, SavedWork(None)
+    settings = Settings()
 
     def __init__(self, layer, inputs):
         self.layer, self.inputs, self.factors = layer, tensor(inputs), torch.ones(COLUMNS)
