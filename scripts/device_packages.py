@@ -25,7 +25,7 @@ from quantlab.mil.repair import KINDS as REPAIRS
 from quantlab.mil.repair import repair
 from quantlab.models.convert import CONVERTERS, LAYOUTS, WHISPERKIT, open_model
 from quantlab.support.cache import cache_root
-from quantlab.weights.prepare import prepare
+from quantlab.weights.prepare import prepare, with_rotation
 from quantlab.weights.schemes import SCHEMES, Codes, Scheme, parse_scheme
 from quantlab.weights.sites import Site
 from quantlab.weights.write import rounded, write_plan
@@ -56,10 +56,12 @@ class Subject:
     unsigned_codes: bool = False
     shapes: Sequence[tuple[int, ...]] = ()
     activations: Pair | None = None
+    rotate: bool = False
 
     def write(self, folder: Path) -> Package:
         scheme = parse_scheme(self.scheme)
         prepared = prepare(self.source(), [scheme], [], self.os)
+        prepared = with_rotation(prepared, [], True) if self.rotate else prepared
         plan, stem = prepared.uniform(scheme), re.sub(r"[ ,]+", "_", self.name)
         out = folder / (stem if len(prepared.package.parts) > 1 else f"{stem}.mlpackage")
         package, paired = prepared.package, None
@@ -96,6 +98,8 @@ def subjects() -> Iterator[Subject]:
         yield Subject(f"{layout} layout", partial(decoder, layout=layout))
         fused = partial(decoder, layout=layout, fused_attention=True)
         yield Subject(f"{layout} layout, fused attention", fused)
+    for layout in ("prefill", "stateful"):
+        yield Subject(f"{layout} layout, rotated", partial(decoder, layout=layout), rotate=True)
     for pair in (Pair(1 / 16), Pair(1 / 16, 100)):
         for os in (17, 18):
             yield Subject(f"{pair.scheme} activations, iOS {os}", _block, os=os, activations=pair)

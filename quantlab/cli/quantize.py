@@ -51,6 +51,10 @@ def quantize_command(
     effort: Annotated[
         str | None, _text("quick, standard (the default) or thorough.", callback=any_case)
     ] = None,
+    experimental: Annotated[
+        bool,
+        typer.Option("--experimental", help="Use better formats that no device has confirmed."),
+    ] = False,
     memory: MemoryOption = None,
     os: OsOption = None,
     repair: Annotated[
@@ -86,6 +90,7 @@ def quantize_command(
         tokenizer=tokenizer,
         layout=layout,
         effort=effort,
+        experimental=experimental or None,
         memory=memory,
         os=os,
         repair=repair,

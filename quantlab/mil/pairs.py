@@ -2,17 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
 
 from quantlab.mil.dtypes import DTYPES
 from quantlab.mil.emit import Emitter
+from quantlab.mil.insert import Readers, Variable, with_inserted
 from quantlab.mil.package import Package
 from quantlab.mil.parts import joined
 from quantlab.mil.program import Function, Op
-from quantlab.mil.proto import Message
 from quantlab.mil.upgrade import rewritten
 from quantlab.mil.upgrade.ops import Edit
 from quantlab.mil.values import ValueType
@@ -27,12 +27,6 @@ OPERANDS = {"conv": "x", "linear": "x", "avg_pool": "x", "max_pool": "x", "add":
 
 _REASONS = "quantlab.float_ops.1"
 """The metadata that lists, under each reason, the ops that were left with float inputs."""
-
-Variable = tuple[int, str]
-"""A function's place among a package's, and a name in it. Writing the package changes neither."""
-
-Readers = Mapping[Variable, Sequence[Sequence[Op]]]
-"""The ops of the top block that read a variable rounded. Each group shares a `dequantize`."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ def with_pairs(package: Package, readers: Readers, pairs: Mapping[Variable, Pair
         codes = first.op("quantize", coded, input=variable[1], output_dtype=named, **grid)
         return [own.op("dequantize", declared, input=codes, **grid) for own in emitters]
 
-    return _with_inserted(package, readers, emit)
+    return with_inserted(package, readers, emit)
 
 
 def with_probes(package: Package, readers: Readers) -> tuple[Package, dict[Op, Variable]]:
@@ -93,7 +87,7 @@ def with_probes(package: Package, readers: Readers) -> tuple[Package, dict[Op, V
         names[variable] = emitters[0].op("identity", declared, x=variable[1])
         return [names[variable]] * len(emitters)
 
-    probed = _with_inserted(package, readers, emit)
+    probed = with_inserted(package, readers, emit)
     functions = probed.functions
     return probed, {functions[v[0]].producers[name]: v for v, name in names.items()}
 
@@ -139,34 +133,3 @@ def recorded_reasons(part: Package) -> dict[str, str]:
         warn(f"the metadata {_REASONS} of {part.path.name} is damaged, and is ignored.")
         return {}
     return {name: reason for reason, names in grouped.items() for name in names}
-
-
-def _with_inserted(
-    package: Package,
-    readers: Readers,
-    emit: Callable[[Variable, ValueType, Sequence[Emitter]], Sequence[str]],
-) -> Package:
-    """`emit` gets an emitter for the ops before each group, and returns what each group reads."""
-    functions = package.functions
-    taken = [set(function.types) for function in functions]
-    order = {op: i for function in functions for i, op in enumerate(function.block.ops)}
-    before: dict[Op, list[Message]] = defaultdict(list)
-    renamed: dict[Op, dict[str, str]] = defaultdict(dict)
-    for (index, name), own in readers.items():
-        groups = sorted((sorted(g, key=order.__getitem__) for g in own), key=lambda g: order[g[0]])
-        emitters = [Emitter(name, taken[index]) for _ in groups]
-        results = emit((index, name), functions[index].types[name], emitters)
-        for group, emitter, result in zip(groups, emitters, results, strict=True):
-            before[group[0]] += emitter.operations
-            for op in group:
-                renamed[op][name] = result
-
-    def rewrite(edit: Edit) -> None:
-        for bound in edit.message.inputs.values():
-            for argument in bound.arguments:
-                if argument.name in renamed[edit.op]:
-                    argument.name = renamed[edit.op][argument.name]
-        edit.emit.operations.extend([*before[edit.op], edit.message])
-
-    parts = package.parts.items()
-    return joined({n: rewritten(part, lambda _, op: op in renamed, rewrite) for n, part in parts})

@@ -69,6 +69,7 @@ def quantize(
     tokenizer: str | Path | None = None,
     layout: str | None = None,
     effort: str | None = None,
+    experimental: bool = False,
     memory: str | None = None,
     os: str | None = None,
     repair: bool = False,
@@ -97,6 +98,7 @@ def quantize(
             tokenizer=None if tokenizer is None else _place(tokenizer, "tokenizer"),
             **_flags(repair=repair, protect=protect, unsigned_codes=unsigned_codes),
             **_flags(force=force, trust_remote_code=trust_remote_code),
+            experimental=_flags(experimental=experimental)["experimental"] or None,
             **_texts(scheme=scheme, size=size, memory=memory, os=os),
             **_names(compute=compute, layout=layout, effort=effort),
         ).out

@@ -20,7 +20,7 @@ from quantlab.search.goal import BudgetError
 from quantlab.search.space import make_space
 from quantlab.support.errors import warn
 from quantlab.tasks import implied_task
-from quantlab.weights.prepare import SitePartition, divide, prepare
+from quantlab.weights.prepare import SitePartition, divide, prepare, with_rotation
 from quantlab.weights.schemes import Scheme, parse_scheme
 from quantlab.weights.schemes.targets import search_schemes
 
@@ -59,6 +59,8 @@ def open_float_model(file: RecipeFile) -> FloatModel:
     raised = raised_for_pairs(repaired) if recipe.quantize.activations and not os else repaired
     schemes = _schemes(file, raised)
     partition = prepare(raised, schemes, file.rules, os, protect)
+    if recipe.quantize.rotate:
+        partition = with_rotation(partition, file.rules, protect)
     narrowed = (scheme for rule in partition.limits.values() for scheme in rule.schemes)
     used = [*schemes, *narrowed, *partition.fixed.values()]
     chains = {label(method): resolve(method, used, file.methods) for method in recipe.methods}

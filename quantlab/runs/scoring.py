@@ -15,11 +15,12 @@ from quantlab.runtime.model import Model
 from quantlab.search.goal import Limit
 from quantlab.support.errors import warn
 from quantlab.tasks.data.samples import Sample
-from quantlab.tasks.runner import Runner
+from quantlab.tasks.runner import Runner, release_constants
 from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Measures, Metrics
 
-_AGAINST_THE_WINNER = ("allocation", "uniform")
+_RIVALS = {"allocation": "winner", "uniform": "winner", "plain": "quantized"}
+"""The variants that a search adds, each with the one that is built as it is from the winner."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ def score_packages(experiment: Experiment, packages: Mapping[str, Package]) -> S
         written.release_constants()
     if recipe.evaluate is None:
         return Scores()
+    if data and recipe.quantize.rotate:
+        # The scores are against the model as it was given, so they also check the rotation.
+        release_constants(data.reference)
+        unrotated = load_model(experiment.model.repaired, recipe, "fp32")
+        data = replace(data, reference=data.task.runner(unrotated))
     models, scores = _models(recipe, data, packages), Scores()
     if data and data.evaluations:
         scores = _score_data(experiment, data, models)
@@ -83,8 +89,8 @@ def _score_set(
         losses[name].append(task.loss(measures))
 
     metrics = score(task, runners, data.reference, data.evaluations[set_name], keep)
-    for name in metrics.keys() & _AGAINST_THE_WINNER if is_search else ():
-        metrics[name] |= tables.paired_columns(task.objective, losses[name], losses["winner"])
+    for name in metrics.keys() & _RIVALS if is_search else ():
+        metrics[name] |= tables.paired_columns(task.objective, losses[name], losses[_RIVALS[name]])
     return metrics, samples
 
 

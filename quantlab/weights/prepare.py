@@ -19,6 +19,7 @@ from quantlab.weights.plan import (
     changes,
     check_values,
 )
+from quantlab.weights.rotation import rotated
 from quantlab.weights.schemes import Scheme
 from quantlab.weights.sites import MIN_ELEMENTS, Site, Survey
 from quantlab.weights.sites.parts import part_name, survey_parts
@@ -83,6 +84,12 @@ def prepare(
     _tell_of_unplanned(prepared)
     upgraded = _upgraded(package, needed) if needed > package.os else package
     return prepared if upgraded is package else divide(upgraded, rules, protect)
+
+
+def with_rotation(prepared: SitePartition, rules: Sequence[Rule], protect: bool) -> SitePartition:
+    """The same model, with the weights rotated that may get codes."""
+    sites = [*prepared.free, *(s for s, to in changes(prepared.fixed).items() if to.has_codes)]
+    return divide(rotated(prepared.package, sites), rules, protect)
 
 
 def raised_to(package: Package, os: int) -> Package:

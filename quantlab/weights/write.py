@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from quantlab.mil.insert import twin_ops
 from quantlab.mil.package import Package
-from quantlab.mil.program import Op
 from quantlab.mil.write import Replacement, StoredConstant, write_package
 from quantlab.support import progress
 from quantlab.support.errors import warn
@@ -54,18 +54,9 @@ def write_plan(
         ]
         replacements += extra
         if edited is not None:
-            twins = _twins(package, edited)
+            twins = twin_ops(package, edited)
             replacements = [Replacement([twins[op] for op in r.ops], r.build) for r in replacements]
         written = write_package(edited or package, out, replacements, metadata)
     for loss, cases in losses.items():
         warn(f"{len(cases)} weight(s) are {loss}: {cases[0]}.")
     return written
-
-
-def _twins(package: Package, edited: Package) -> dict[Op, Op]:
-    """By their order, as sibling blocks may use one name twice."""
-    twins: dict[Op, Op] = {}
-    for old, new in zip(package.functions, edited.functions, strict=True):
-        kept = (op for op in new.ops if op.is_constant and op.output in old.producers)
-        twins.update(zip((op for op in old.ops if op.is_constant), kept, strict=True))
-    return twins

@@ -138,6 +138,8 @@ def test_every_effort_is_a_recipe_and_shrinks_to_any_data(effort):
         ("--bits 5 --layout step", "--layout cannot apply"),
         ("--bits 5 --data gone.txt", "gone.txt does not exist"),
         ("--bits 5 --memory 8", "amount of memory"),
+        ("--bits 5 --experimental --os ios17", "need iOS 18"),
+        ("--scheme int8 --experimental", "--experimental applies only with --bits or --size"),
         ("--scheme int8 --data a.txt", "--data applies only with --bits or --size"),
     ],
 )
@@ -145,3 +147,37 @@ def test_bad_flags_get_one_error_and_write_nothing(quantize, layers, flags, mess
     status, _, errors = quantize(layers / "model.mlpackage", *flags.split())
     assert (status, message in errors, "--set" in errors) == (2, True, False), errors
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "schemes"),
+    [
+        ({"bits": 4.6}, "lut3-g4 lut4-g16 lut4-g8 lut6-g16"),
+        ({"bits": 4.6, "compute": "ane"}, "lut3-g8 lut4-g16 lut4-g8 lut6-g16"),
+        ({"bits": 4.6, "effort": "quick"}, "lut4-g8 lut6-g16"),
+        ({"bits": 4.2, "effort": "quick"}, "lut3-g4 lut4-g8 lut6-g16"),
+        ({"bits": 7}, "lut6-g16"),
+        ({"bits": 4.5, "experimental": True}, "lut6-v2-scaled lut8-v2-scaled lut6-g16"),
+        ({"bits": 3, "experimental": True, "compute": "ane"}, "lut4-v2 lut6-v2 lut4-g8 lut6-g16"),
+    ],
+)
+def test_only_schemes_near_the_size_are_fitted(layers, flags, schemes):
+    request = oneshot.Request(str(layers / "model.mlpackage"), data=str(layers / "data"), **flags)
+    keys, _ = oneshot._recipe(request)
+    assert keys["search"]["schemes"] == [*schemes.split(), "int8", "fp16"]
+    assert keys["quantize"].get("rotate", False) == ("experimental" in flags)
+
+
+@pytest.mark.slow
+def test_experimental_formats_lose_less_at_the_same_size(layers, tmp_path):
+    weight = normal(1024, 256) * np.where(np.arange(256) % 64, 1, 6).astype(np.float16)
+    model, data = tmp_path / "model.mlpackage", layers / "data"
+    build(model, lambda x: mb.linear(x=x, weight=weight), [((64, 256), "fp16")])
+
+    def sqnr(name, **flags):
+        quantlab.quantize(model, tmp_path / f"{name}.mlpackage", bits=3.4, data=data, **flags)
+        row = read_csv(tmp_path / f"{name}.run/results.csv", "variant")["quantized"]
+        assert float(row["bits_per_weight"]) <= 3.4
+        return float(row["sqnr_db"])
+
+    assert sqnr("new", experimental=True, effort="quick") > sqnr("usual", effort="quick") + 0.5

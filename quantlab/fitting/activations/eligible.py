@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from quantlab.mil import pairs
+from quantlab.mil.insert import Variable
 from quantlab.mil.package import Package
-from quantlab.mil.pairs import Variable
 from quantlab.mil.program import Function, Op
 from quantlab.runtime.graph import PRODUCTS, downstream
 from quantlab.support.errors import InputError, nearest

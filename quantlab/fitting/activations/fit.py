@@ -18,8 +18,9 @@ from quantlab.fitting.activations.plan import ActivationPlan, Choice
 from quantlab.fitting.activations.ranges import Histogram
 from quantlab.fitting.chain.layers import Calibration
 from quantlab.fitting.chain.scorer import WeightScorer
+from quantlab.mil.insert import Variable
 from quantlab.mil.package import Package
-from quantlab.mil.pairs import Pair, Variable, with_pairs, with_probes
+from quantlab.mil.pairs import Pair, with_pairs, with_probes
 from quantlab.support import progress
 from quantlab.support.cache import cached, fingerprint, reading
 from quantlab.support.errors import InputError

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from quantlab.fitting.activations.eligible import Eligible
+from quantlab.mil.insert import Readers, Variable
 from quantlab.mil.package import Package
-from quantlab.mil.pairs import Readers, Variable
 from quantlab.mil.program import Op
 
 _SHAPE_READERS = ("shape", "fill_like")

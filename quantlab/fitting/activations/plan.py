@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from quantlab.fitting.activations.eligible import Eligible
 from quantlab.fitting.activations.placement import place
+from quantlab.mil.insert import Readers, Variable
 from quantlab.mil.package import Package
-from quantlab.mil.pairs import Pair, Readers, Variable, op_name, record_reasons, with_pairs
+from quantlab.mil.pairs import Pair, op_name, record_reasons, with_pairs
 from quantlab.mil.parts import joined
 
 

@@ -19,6 +19,7 @@ from quantlab.runs.goals import make_goal
 from quantlab.runs.model import FloatModel, open_float_model, open_source
 from quantlab.runs.oneshot import weights_alone
 from quantlab.runs.oneshot.efforts import EFFORTS, LONGEST_WINDOW, WITHOUT_DATA
+from quantlab.runs.oneshot.formats import schemes_for
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile, load_recipe
 from quantlab.runs.recipe.search import SearchConfig
@@ -28,6 +29,8 @@ from quantlab.support.errors import InputError, QuantlabWarning, recorded_warnin
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.source import GENERATED, HELD_OUT, DataSource
 from quantlab.tasks.task import Task
+from quantlab.weights.rotation import can_rotate
+from quantlab.weights.schemes import parse_scheme
 
 Keys = dict[str, Any]
 
@@ -55,6 +58,7 @@ class Request:
     unsigned_codes: bool = False
     trust_remote_code: bool = False
     pipeline: str | Callable[..., Any] | None = None
+    experimental: bool = False
 
     def __post_init__(self) -> None:
         if self.bits is not None and not 0 < self.bits <= 32:
@@ -66,6 +70,8 @@ class Request:
         for value, parse in ((self.size, parse_size), (self.os, parse_os)):
             if value is not None:
                 parse(value)
+        if self.experimental and parse_os(self.os or "ios18") < 18:
+            raise InputError("the formats of --experimental need iOS 18; raise --os.")
         if self.pipeline is not None and self.data is None:
             raise InputError("--pipeline needs samples to run on; give them as --data.")
         if self.data is not None:
@@ -106,9 +112,14 @@ def _recipe(request: Request) -> tuple[Keys, list[str]]:
     if request.data is None and _is_language_model(keys):
         keys["calibration"] = {"mix": deepcopy(WITHOUT_DATA)}
     model = _open(request, keys)
-    if "calibration" in keys:
-        return _with_data(request, keys, model), []
+    if request.experimental and any(map(can_rotate, model.partition.free)):
+        keys["quantize"]["rotate"] = True
+        model = _open(request, keys)
     space = make_space(model.partition, model.schemes)
+    if space.partition.package.os >= 18 and ("calibration" in keys or request.experimental):
+        space = _near_the_size(request, space)
+    if "calibration" in keys:
+        return _with_data(request, keys, space), []
     goal = make_goal(SearchConfig.model_validate({"budget": _budget(request, space)}), space)
     rules = weights_alone.rules_within(space, goal.high)
     os = model.partition.package.os
@@ -123,13 +134,23 @@ def _recipe(request: Request) -> tuple[Keys, list[str]]:
     return keys, [note, *[raised] * (request.os is None and os > model.source.os)]
 
 
+def _near_the_size(request: Request, space: Space) -> Space:
+    partition = space.partition
+    size = parse_size(request.size) if request.size else space.bytes_at(request.bits or 0)
+    options = request.compute, request.effort == "quick", request.experimental
+    return make_space(partition, list(map(parse_scheme, schemes_for(partition, size, *options))))
+
+
 def _given(request: Request) -> Keys:
     keys = {
         "model": request.model,
         "pipeline": request.pipeline,
         "tokenizer": request.tokenizer,
         "convert": request.layout and {"layout": request.layout},
-        "target": {"os": request.os, "compute": request.compute},
+        "target": {
+            "os": request.os or ("ios18" if request.experimental else None),
+            "compute": request.compute,
+        },
         "repair": request.repair or None,
         "calibration": request.data and {"data": request.data},
         "quantize": {"protect": request.protect, "unsigned_codes": request.unsigned_codes},
@@ -171,13 +192,14 @@ def _is_language_model(keys: Keys) -> bool:
     return True
 
 
-def _with_data(request: Request, keys: Keys, model: FloatModel) -> Keys:
+def _with_data(request: Request, keys: Keys, space: Space) -> Keys:
     recipe = _checked(keys).recipe
-    task, loaded = open_task(recipe, model.partition.package)
+    task, loaded = open_task(recipe, space.partition.package)
     for section, own in deepcopy(EFFORTS[request.effort]).items():
         keys[section] = keys.get(section, {}) | own
     calibration, search, evaluate = keys["calibration"], keys["search"], keys["evaluate"]
-    search["budget"] = _budget(request, make_space(model.partition, model.schemes))
+    search["budget"] = _budget(request, space)
+    search["schemes"] = [scheme.name for scheme in space.schemes]
     evaluate["data"] = HELD_OUT
     if task.name == "causal-lm" and (task.input_length(loaded) or 0) > LONGEST_WINDOW:
         calibration["context"] = LONGEST_WINDOW
@@ -202,7 +224,7 @@ def _shrink(keys: Keys, total: int) -> None:
             "calibrate, to search and to score; give more data."
         )
     if total < calibration["samples"] + 2 * search["samples"] + evaluate["samples"] + 3:
-        search |= {"samples": 1, "trials": 1}
+        search |= {"samples": 1, "trials": 1, "finals": 0}
         evaluate["samples"] = min(evaluate["samples"], max(1, total // 5))
         calibration["samples"] = min(calibration["samples"], total - 1 - evaluate["samples"])
 

@@ -15,6 +15,7 @@ ADDED_KEYS = {
     "repair": False,
     "calibration.bos": False,
     "quantize.protect": False,
+    "quantize.rotate": False,
     "quantize.unsigned_codes": False,
 }
 """Keys that format 1 lacked, and the values that give its behaviour. A run's record leaves out a

@@ -181,6 +181,9 @@ class Quantize(Section):
     negative_scales: bool = Field(
         default=False, description="Whether gptq may give 4-bit symmetric scales a minus sign."
     )
+    rotate: bool = Field(
+        default=False, description="Turn each layer's input by a block Hadamard matrix at run time."
+    )
     protect: bool = Field(
         default=True,
         description="Leave fixed tables, routers and weights that would grow in float.",
@@ -379,6 +382,8 @@ class Recipe(Section):
                 raise ValueError(
                     "`activations` in a rule or a baseline needs `quantize.activations` too"
                 )
+        elif self.quantize.rotate:
+            raise ValueError("`quantize.rotate` does not work with `activations`; remove one")
         elif self.calibration is None:
             raise ValueError(
                 "`quantize.activations` takes its ranges from data, so it needs `calibration`, "

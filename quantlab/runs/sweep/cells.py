@@ -18,10 +18,19 @@ _PATHS: Any = {
     "tokenizer": True,
     "calibration": {"data", "mix"},
     "evaluate": {"data", "sets", "harness", "examples"},
-    "search": {"storage": True, "budget": {"score", "score_change", "at_most", "at_least"}},
+    "search": {
+        "storage": True,
+        "finals": True,
+        "budget": {"score", "score_change", "at_most", "at_least"},
+    },
     "pipeline": True,
     # These count only where they are set, so that other cells keep their identity.
-    "quantize": {"activations": True, "plan": True, "rules": {"__all__": {"activations"}}},
+    "quantize": {
+        "activations": True,
+        "plan": True,
+        "rotate": True,
+        "rules": {"__all__": {"activations"}},
+    },
     "baselines": {"__all__": {"activations"}},
 }
 
@@ -30,8 +39,10 @@ def identity_of(experiment: Experiment) -> str:
     """A digest of a cell's recipe, its inputs' content, and the libraries that run it."""
     sets, section = dict(experiment.sets), experiment.recipe.evaluate
     data = [sets.pop(use, None) for use in ("calibration", "search", "evaluation")]
-    own = experiment.recipe.quantize
-    whole = experiment.recipe.model_dump(mode="json", include={"quantize", "baselines"})
+    own, search = experiment.recipe.quantize, experiment.recipe.search
+    whole = experiment.recipe.model_dump(
+        mode="json", include={"quantize", "baselines"}, exclude={"quantize": {"rotate"}}
+    )
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
         experiment.digests,
@@ -41,6 +52,8 @@ def identity_of(experiment: Experiment) -> str:
         *experiment.harness_digests,
         *(() if section is None or section.examples is None else [section.examples]),
         *([whole] if own.activations or own.plan else ()),
+        *(["rotate"] if own.rotate else ()),
+        *([("finals", search.finals)] if search and search.finals else ()),
     )
 
 

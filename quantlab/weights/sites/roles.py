@@ -5,6 +5,7 @@ from functools import cached_property
 
 from quantlab.mil.program import Function, Op
 from quantlab.weights.sites.graph import MOVES, PAIR, producer, readers
+from quantlab.weights.sites.hadamard import is_rotation
 from quantlab.weights.sites.routers import find_choices
 from quantlab.weights.sites.uses import ATTENTION, CONVOLUTIONS, GATHERS, PRODUCTS, RECURRENT, Use
 
@@ -20,7 +21,9 @@ class Flow:
 
     def __init__(self, function: Function, mixtures: Collection[Op] = ()) -> None:
         self._function, self._mixtures = function, mixtures
-        self._plain = [op for op in function.ops if op.type not in PRODUCTS]
+        self._plain = [
+            o for o in function.ops if o.type not in PRODUCTS or is_rotation(function, o)
+        ]
 
     def purpose(self, use: Use) -> str:
         """`role`, after a closer look for routers, experts, and convolutions that are matrices."""
