@@ -24,7 +24,7 @@ _TRUST_IN_CORRELATION = 0.8
 _ROWS_TO_HALVE_TRUST = 8
 """With this many calibration rows for each output, the trust is half of its most."""
 
-_SHRINKAGE = 1.2
+_SHRINKAGE = 3.5
 """The share that is added to the diagonal when there are as many rows as inputs."""
 
 

@@ -16,7 +16,7 @@ class Settings:
     `rate` the learning rates of `distill`.
     """
 
-    damping: float = _setting("fisher", 0.25, 8)
+    damping: float = _setting("fisher", 0.25, 4)
     coupling: float = _setting("fisher", 0.3, 1.2)
     correction: float = _setting("upstream", 0.6, 1.4)
     rate: float = _setting("distill", 0.25, 4)

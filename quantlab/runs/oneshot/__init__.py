@@ -12,13 +12,14 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from quantlab.fitting.methods import BEST
 from quantlab.mil.versions import parse_os
 from quantlab.models.convert import LAYOUTS, RUNTIMES
 from quantlab.runs.data import open_task
 from quantlab.runs.goals import make_goal
 from quantlab.runs.model import FloatModel, open_float_model, open_source
 from quantlab.runs.oneshot import weights_alone
-from quantlab.runs.oneshot.efforts import EFFORTS, LONGEST_WINDOW, WITHOUT_DATA
+from quantlab.runs.oneshot.efforts import DISTILLED_BELOW, EFFORTS, LONGEST_WINDOW, WITHOUT_DATA
 from quantlab.runs.oneshot.formats import schemes_for
 from quantlab.runs.pipeline import Result, run_recipe
 from quantlab.runs.recipe import RecipeFile, load_recipe
@@ -136,9 +137,13 @@ def _recipe(request: Request) -> tuple[Keys, list[str]]:
 
 def _near_the_size(request: Request, space: Space) -> Space:
     partition = space.partition
-    size = parse_size(request.size) if request.size else space.bytes_at(request.bits or 0)
+    size = _bytes(request, space)
     options = request.compute, request.effort == "quick", request.experimental
     return make_space(partition, list(map(parse_scheme, schemes_for(partition, size, *options))))
+
+
+def _bytes(request: Request, space: Space) -> int:
+    return parse_size(request.size) if request.size else space.bytes_at(request.bits or 0)
 
 
 def _given(request: Request) -> Keys:
@@ -201,6 +206,8 @@ def _with_data(request: Request, keys: Keys, space: Space) -> Keys:
     search["budget"] = _budget(request, space)
     search["schemes"] = [scheme.name for scheme in space.schemes]
     evaluate["data"] = HELD_OUT
+    if request.effort == "standard" and space.bits(_bytes(request, space)) < DISTILLED_BELOW:
+        keys["quantize"]["method"] = BEST
     if task.name == "causal-lm" and (task.input_length(loaded) or 0) > LONGEST_WINDOW:
         calibration["context"] = LONGEST_WINDOW
     calibration["samples"] = (

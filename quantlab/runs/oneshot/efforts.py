@@ -14,18 +14,21 @@ EFFORTS: dict[str, dict[str, Any]] = {
         "evaluate": {"samples": 2, "examples": 0},
     },
     "standard": {
-        "calibration": {"samples": 64},
-        "quantize": {"method": "best"},
+        "calibration": {"samples": 48},
+        "quantize": {"method": ["awq", "fisher", "tied", "upstream", "gptq"]},
         "search": {"samples": 6, "trials": 8},
         "evaluate": {"samples": 6},
     },
     "thorough": {
         "calibration": {"samples": 256},
         "quantize": {"method": "best"},
-        "search": {"samples": 16, "trials": 30},
+        "search": {"samples": 16, "trials": 30, "finals": 4},
         "evaluate": {"samples": 16},
     },
 }
+
+DISTILLED_BELOW = 4.0
+"""`standard` takes the method `best` below so many bits. Above, `distill` hardly gains."""
 
 WITHOUT_DATA = [{"data": "generated", "share": 5}, {"data": "python-calibration", "share": 1}]
 """A language model's `calibration.mix`. Real code is free, and small models write it poorly."""
