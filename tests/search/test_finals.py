@@ -82,3 +82,15 @@ def test_finals_need_a_size_and_a_chain(recipe, tmp_path):
         quantlab.run(recipe, tmp_path / "run", overrides=overrides | {"search.budget": {"kl": 0.1}})
     result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
     assert any("`search.finals` is ignored" in warning for warning in result.warnings)
+
+
+def test_a_chain_of_the_candidates_own_step_is_not_fitted_twice(
+    recipe, long, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("quantlab.fitting.chain.run._fit_layer", None)
+    overrides = long | {"quantize.method": ["fisher", "gptq"], "search.trials": 1}
+    result = quantlab.run(recipe, tmp_path / "run", overrides=overrides)
+    assert result.rows["quantized"]["kl"] == result.rows["winner"]["kl"]
+    plain, fitted = read_csv(result.folder / "steps.csv")
+    assert (fitted["step"], fitted["kept"]) == ("fisher+gptq", "True")
+    assert float(fitted["kl"]) < float(plain["kl"])

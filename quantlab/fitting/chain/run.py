@@ -17,6 +17,7 @@ from quantlab.fitting.chain.network import SiteNetwork
 from quantlab.fitting.chain.scorer import WeightScorer
 from quantlab.fitting.chain.state import ChainState, Record, load_state, save_state
 from quantlab.fitting.chain.steps import ROUNDING, Step, candidate_step
+from quantlab.fitting.methods.settings import Settings
 from quantlab.fitting.statistics.matrices import decoded_weight, kept_codes
 from quantlab.fitting.statistics.statistics import Statistics
 from quantlab.fitting.statistics.vectors import find_vectors
@@ -93,6 +94,10 @@ def fit_plan(
             "is distilled; give more calibration data."
         )
         steps = [step for step in steps if step.kind != "tunes"]
+    # If the candidates are the chain's own result, they need not be fitted again.
+    is_fitted = bool(candidates and validation_samples.samples and [*steps] == [candidates.step])
+    if is_fitted := is_fitted and calibration.settings == Settings():
+        steps = []
     names = {site.name: scheme.name for site, scheme in schemes.items()}
     fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales
     settings = vars(calibration.settings)
@@ -115,7 +120,7 @@ def fit_plan(
         if all(step.kind != "prepares" for step in steps):
             state = _or_rounding(state)
         if candidates and checker:
-            state = _or_candidates(candidates, schemes, network, state)
+            state = _or_candidates(candidates, schemes, network, is_fitted, state)
     for index, record in enumerate(state.records):
         if not record.kept:
             best = ChainState(records=state.records[:index]).loss
@@ -175,6 +180,7 @@ def _or_candidates(
     candidates: Candidates,
     schemes: Mapping[Site, Scheme],
     network_of: Callable[[ChainState, SavedWork], SiteNetwork],
+    is_the_step: bool,
     chained: ChainState,
 ) -> ChainState:
     candidates.build({site: [scheme] for site, scheme in schemes.items()})
@@ -183,6 +189,9 @@ def _or_candidates(
         own.codes[site] = kept_codes(candidates.codes(site, scheme))
         own.methods[site] = candidates.method_of(site, scheme)
     loss = network_of(own, saved).validation_loss()
+    if is_the_step:
+        record = Record(candidates.step.name, loss, _is_kept(loss, chained.loss), *saved.seconds)
+        return replace(own if record.kept else chained, records=(*chained.records, record))
     if chained.loss is None or loss >= chained.loss:
         return chained
     progress.say(

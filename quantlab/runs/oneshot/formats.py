@@ -18,6 +18,10 @@ _MOST_TABLE_BITS = 1 / 8
 _SPARE_BITS = 0.25
 """With less room than this above the smallest scheme, hardly any site could take a larger one."""
 
+_STEP_BITS = 2.5
+"""There must also be room for the largest site to take this many more. It is often a tied
+embedding, which at 4 bits can lose as much as all the other sites together."""
+
 _REACH = 1.7
 """A scheme that lies further below the budget, in bits, is not worth the time to fit it."""
 
@@ -37,7 +41,9 @@ def schemes_for(
     space = make_space(partition, ladder)
     totals = space.other_bytes + space.sizes.sum(axis=0)
     below = [space.bits(size - int(total)) for total in totals[: len(ladder)]]
-    first = max((i for i, gap in enumerate(below) if gap >= _SPARE_BITS), default=0)
+    largest = max(site.layout.size for site in partition.free) / partition.survey.weight_count
+    spare = max(_SPARE_BITS, _STEP_BITS * largest)
+    first = max((i for i, gap in enumerate(below) if gap >= spare), default=0)
     kept = (s for i, s in enumerate(ladder) if i >= first or (not is_quick and below[i] < _REACH))
     return [*(scheme.name for scheme in kept), *_FINE]
 
