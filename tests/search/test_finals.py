@@ -67,7 +67,9 @@ def test_a_poor_default_is_found_and_replaced(recipe, long, tmp_path, monkeypatc
     assert [row["origin"] for row in table] == ["allocation", "sampled", "sampled"]
     assert {"damping", "coupling", "correction", "depth", "rate"} - table[0].keys() == {"rate"}
     assert table[0]["written"] == "False"
-    assert result.rows["quantized"]["kl"] < result.rows["plain"]["kl"] / 2
+    steps = [row for row in read_csv(result.folder / "steps.csv") if "upstream" in row["step"]]
+    assert {row["variant"]: row["kept"] for row in steps} == {"quantized": "True", "plain": "False"}
+    assert result.rows["plain"]["kl_over_winner_low"] > 0
     again = quantlab.run(result.folder / "recipe.yaml", tmp_path / "again")
     assert weight_file(again.folder).read_bytes() == weight_file(result.folder).read_bytes()
 
