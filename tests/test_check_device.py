@@ -105,7 +105,7 @@ def test_each_choice_is_really_made(script):
 
 
 def test_attention_is_written_both_ways(script):
-    rows = written(script, "prefill").values()
+    rows = [row for name, row in written(script, "prefill").items() if "rotated" not in name]
     kinds = [{op.type for op in row.package.functions[0].ops} for row in rows]
     assert ["scaled_dot_product_attention" in ops for ops in kinds] == [False, True]
 

@@ -110,7 +110,8 @@ class Fitter:
         self._results: dict[object, ChainResult] = {}
         self._paired: dict[object, Variant] = {}
         sites = [s for s in partition.survey.sites if s.is_weight or s in partition.fixed]
-        options = sites, recipe.seed, recipe.quantize.negative_scales
+        own = recipe.quantize
+        options = sites, recipe.seed, own.negative_scales, own.shrinkage is not False
         self._whole = whole = Calibration(data.reference, data.task, samples, *options)
         fitted_on, self._validation_samples = split_off(samples)
         self._calibration = replace(whole, data=fitted_on)

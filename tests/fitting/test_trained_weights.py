@@ -11,6 +11,7 @@ from run_files import read_csv, write_recipe
 
 import quantlab
 from quantlab.fitting.methods import METHODS
+from quantlab.fitting.methods.settings import Settings
 from quantlab.fitting.statistics.statistics import Drift
 from quantlab.runtime.saved_work import SavedWork
 from quantlab.weights.schemes import parse_scheme
@@ -147,6 +148,7 @@ def test_however_far_distill_shrinks_a_scale_it_stays_positive(monkeypatch):
         device=layer.weight.device,
         samples=1,
         seed=0,
+        settings=Settings(),
         weight=lambda _: layer.weight,
         product_dtype=lambda _: layer.weight.dtype,
         loss=lambda _, values: (values("w") * layer.weight.sign()).sum(),

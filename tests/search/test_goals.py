@@ -51,7 +51,7 @@ def test_a_package_that_fails_its_limit_gives_way_to_a_larger_one(recipe, tmp_pa
     overrides = {"search.budget": {"kl": 0.01}, "search.trials": 8}
     overrides["quantize.method"] = ["upstream", "gptq"]
 
-    def rounded_instead(fitter, plan, method, fit=Fitter.fit):
+    def rounded_instead(fitter, plan, method, *_, fit=Fitter.fit):
         variant = fit(fitter, plan, None)
         return replace(variant, source=Rounding()) if method else variant
 

@@ -5,6 +5,7 @@ and any plan can be put together from them.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,7 @@ class Candidates:
         uses_gradients = calibration.needs_profile(step)
         options = calibration.negative_scales, uses_gradients and calibration.profile_key
         self.key = fingerprint(calibration.key, step.identity, options)
-        versioned = fingerprint(_VERSION, self.key)
+        versioned = fingerprint(_VERSION, self.key, calibration.shrinkage)
         self.entry_key = calibration.entry_key(versioned) if uses_gradients else versioned
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:
@@ -89,7 +90,7 @@ class Candidates:
         weight = to_tensor(site.matrix(), own.runner.model.device)
         gradients = own.profile.gradients(site) if own.needs_profile(self.step) else None
         layer = Layer(site.name, weight, own.format_of(site, scheme), statistics, gradients)
-        layer = layers.through(self.step, layer)
+        layer = layers.through(self.step, replace(layer, shrinkage=own.shrinkage))
         np.savez(out, seen=layers.seen_by(layer), **vars(layer.encoded()))
 
     def _seen(self, site: Site, scheme: Scheme) -> layers.Seen:

@@ -43,6 +43,7 @@ class Calibration:
     sites: Sequence[Site]
     seed: int = 0
     negative_scales: bool = False
+    shrinkage: bool = True
     settings: Settings = Settings()  # noqa: RUF009
 
     @cached_property

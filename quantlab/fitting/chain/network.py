@@ -81,7 +81,7 @@ class SiteNetwork:
             gradients = replace(gradients, rows=gradients.rows / factors**2)
         form, codes = self.formats[site], self.codes.get(site)
         given = site.name, self.weight(site), form, statistics, gradients, codes
-        return Layer(*given, settings=self.settings)
+        return Layer(*given, settings=self.settings, shrinkage=self._calibration.shrinkage)
 
     def layers(
         self, keys: Sequence[Any], done: Collection[Any] = ()

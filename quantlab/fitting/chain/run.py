@@ -100,7 +100,7 @@ def fit_plan(
         steps = []
     names = {site.name: scheme.name for site, scheme in schemes.items()}
     fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales
-    settings = vars(calibration.settings)
+    settings = vars(calibration.settings), calibration.shrinkage
     key: str | None = calibration.entry_key(fingerprint(_VERSION, fitted_on, names, settings))
     state = ChainState()
     with scratch_folder() as scratch, repeatable(runner.model.device):

@@ -21,6 +21,7 @@ from quantlab.fitting.statistics.statistics import Statistics
 # Gradients are noisy, so what they say is drawn towards independent rows that count alike.
 _LEAST_ROW_WEIGHT = 0.1
 _TRUST_IN_CORRELATION = 0.8
+_FIXED_TRUST = 0.75
 _ROWS_TO_HALVE_TRUST = 8
 """With this many calibration rows for each output, the trust is half of its most."""
 
@@ -29,11 +30,11 @@ _SHRINKAGE = 3.5
 
 
 def weigh_by_loss(layer: Layer) -> Layer:
-    gradients, statistics = layer.gradients, layer.statistics
+    gradients, statistics, settings = layer.gradients, layer.statistics, layer.settings
     if gradients is None:
         return layer
     if statistics is not None:
-        statistics = statistics.derived(_shrinking(layer.settings.damping))
+        statistics = statistics.derived(_shrinking(settings.damping if layer.shrinkage else 0))
     elif gradients.lookups is not None:
         statistics = _damped(Statistics(gradients.lookups[None], len(gradients.lookups)), 0.0)
     rows, correlation = gradients.rows, gradients.correlation
@@ -42,7 +43,8 @@ def weigh_by_loss(layer: Layer) -> Layer:
     if correlation is not None:
         count = max(statistics.count if statistics else 0, 1)
         trust = _TRUST_IN_CORRELATION / (1 + _ROWS_TO_HALVE_TRUST * len(rows) / count)
-        correlation = (correlation * (trust * layer.settings.coupling)).fill_diagonal_(1.0)
+        trust = trust if layer.shrinkage else _FIXED_TRUST
+        correlation = (correlation * (trust * settings.coupling)).fill_diagonal_(1.0)
     weights = rows / rows.mean() + _LEAST_ROW_WEIGHT
     return replace(layer, statistics=statistics, row_weights=weights, row_correlation=correlation)
 

@@ -60,6 +60,7 @@ class Layer:
     row_weights: Tensor | None = field(default=None, repr=False)
     row_correlation: Tensor | None = field(default=None, repr=False)
     settings: Settings = field(default=Settings(), repr=False)
+    shrinkage: bool = field(default=True, repr=False)
 
     @property
     def scheme(self) -> str:

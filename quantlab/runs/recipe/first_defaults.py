@@ -16,6 +16,7 @@ ADDED_KEYS = {
     "calibration.bos": False,
     "quantize.protect": False,
     "quantize.rotate": False,
+    "quantize.shrinkage": False,
     "quantize.unsigned_codes": False,
 }
 """Keys that format 1 lacked, and the values that give its behaviour. A run's record leaves out a

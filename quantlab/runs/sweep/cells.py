@@ -29,6 +29,7 @@ _PATHS: Any = {
         "activations": True,
         "plan": True,
         "rotate": True,
+        "shrinkage": True,
         "rules": {"__all__": {"activations"}},
     },
     "baselines": {"__all__": {"activations"}},
@@ -41,7 +42,9 @@ def identity_of(experiment: Experiment) -> str:
     data = [sets.pop(use, None) for use in ("calibration", "search", "evaluation")]
     own, search = experiment.recipe.quantize, experiment.recipe.search
     whole = experiment.recipe.model_dump(
-        mode="json", include={"quantize", "baselines"}, exclude={"quantize": {"rotate"}}
+        mode="json",
+        include={"quantize", "baselines"},
+        exclude={"quantize": {"rotate", "shrinkage"}},
     )
     return fingerprint(
         experiment.recipe.model_dump(mode="json", exclude=_PATHS),
@@ -52,6 +55,7 @@ def identity_of(experiment: Experiment) -> str:
         *experiment.harness_digests,
         *(() if section is None or section.examples is None else [section.examples]),
         *([whole] if own.activations or own.plan else ()),
+        *(["no shrinkage"] if own.shrinkage is False else ()),
         *(["rotate"] if own.rotate else ()),
         *([("finals", search.finals)] if search and search.finals else ()),
     )

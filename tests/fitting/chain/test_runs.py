@@ -225,7 +225,7 @@ def test_a_search_rebuilds_its_winner_with_the_whole_chain(run, texts):
 def test_a_search_writes_its_candidates_where_the_chain_does_worse(run, monkeypatch):
     monkeypatch.setattr(fitting, "_is_kept", lambda loss, before: before is None)
     search = {"budget": {"bits_per_weight": 5.6}, "trials": 1, "samples": 4}
-    result = run(["fisher", "gptq"], search=search, seed=7)
+    result = run(["fisher", "upstream", "gptq"], search=search, seed=7)
     assert kl(result) == result.rows["winner"]["kl"]
     steps = read_csv(result.folder / "steps.csv", "step")
     assert float(steps["candidates"]["kl"]) < float(steps["rtn"]["kl"])
