@@ -89,7 +89,9 @@ def prepare(
 def with_rotation(prepared: SitePartition, rules: Sequence[Rule], protect: bool) -> SitePartition:
     """The same model, with the weights rotated that may get codes."""
     sites = [*prepared.free, *(s for s, to in changes(prepared.fixed).items() if to.has_codes)]
-    return divide(rotated(prepared.package, sites), rules, protect)
+    new = divide(rotated(prepared.package, sites), rules, protect)
+    # The rotation's matrix takes bytes, but is none of the model's weights.
+    return replace(new, survey=replace(new.survey, weight_count=prepared.survey.weight_count))
 
 
 def raised_to(package: Package, os: int) -> Package:

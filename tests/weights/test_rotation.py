@@ -98,6 +98,9 @@ def test_outlier_columns_cost_less(spiky, tmp_path):
         for on in (False, True)
     )
     assert turned["sqnr_db"] > plain["sqnr_db"] + 4
+    assert turned["bits_per_weight"] / plain["bits_per_weight"] == pytest.approx(
+        turned["weight_bytes"] / plain["weight_bytes"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::quantlab.QuantlabWarning")
