@@ -157,7 +157,7 @@ def test_bad_flags_get_one_error_and_write_nothing(quantize, layers, flags, mess
         ({"bits": 5.6, "effort": "quick"}, "lut4-g8 lut6-g16"),
         ({"bits": 4.6, "effort": "quick"}, "lut3-g4 lut4-g8 lut6-g16"),
         ({"bits": 7.6}, "lut6-g16"),
-        ({"bits": 4.9, "experimental": True}, "lut6-v2-scaled lut8-v2-scaled lut6-g16"),
+        ({"bits": 5.1, "experimental": True}, "lut6-v2-scaled lut8-v2-scaled lut6-g16"),
         ({"bits": 3, "experimental": True, "compute": "ane"}, "lut4-v2 lut6-v2 lut4-g8 lut6-g16"),
     ],
 )
