@@ -62,12 +62,8 @@ def hold_finals(
             entry = Entry(winner) if origin == "study" else _suggested(trial, limits, search)
             built[name := str(trial.number)] = entry, _build(search, entry)
             own, size = losses([name]), space.total_bytes(entry.choices)
-            for key, value in {
-                "origin": origin,
-                "plan": [name],
-                "losses": own,
-                "bytes": size,
-            }.items():
+            found = {"origin": origin, "plan": [name], "losses": own, "bytes": size}
+            for key, value in found.items():
                 trial.set_user_attr(key, value)
             study.tell(trial, fmean(own))
     trials = read_trials(study)

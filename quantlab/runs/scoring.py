@@ -20,7 +20,7 @@ from quantlab.tasks.score import is_rebuilt, score, warn_if_half_breaks
 from quantlab.tasks.task import Measures, Metrics
 
 _RIVALS = {"allocation": "winner", "uniform": "winner", "plain": "quantized"}
-"""The variants that a search adds, each with the one that is built as it is from the winner."""
+"""The variants that a search adds, each with the winner's variant that is built the same way."""
 
 
 @dataclass(frozen=True)

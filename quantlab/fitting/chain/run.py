@@ -95,8 +95,10 @@ def fit_plan(
         )
         steps = [step for step in steps if step.kind != "tunes"]
     # If the candidates are the chain's own result, they need not be fitted again.
-    is_fitted = bool(candidates and validation_samples.samples and [*steps] == [candidates.step])
-    if is_fitted := is_fitted and calibration.settings == Settings():
+    is_their_step = candidates is not None and list(steps) == [candidates.step]
+    is_usual = calibration.settings == Settings()
+    is_fitted = is_their_step and is_usual and bool(validation_samples.samples)
+    if is_fitted:
         steps = []
     names = {site.name: scheme.name for site, scheme in schemes.items()}
     fitted_on = calibration.profile_key, validation_samples.digest, calibration.negative_scales

@@ -20,7 +20,7 @@ _SPARE_BITS = 0.25
 
 _STEP_BITS = 2.5
 """There must also be room for the largest site to take this many more. It is often a tied
-embedding, which at 4 bits can lose as much as all the other sites together."""
+embedding, which at 4 bits can lose as much as all the MLPs together."""
 
 _REACH = 1.7
 """A scheme that lies further below the budget, in bits, is not worth the time to fit it."""
