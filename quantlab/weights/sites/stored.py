@@ -87,6 +87,9 @@ def _describe_codes(function: Function, op: Op, layout: Layout, symmetric: bool)
         return type_of("val", "source_val").dtype.name
     if op.type.startswith("constexpr_lut_to_"):
         name = _describe_palette(type_of("lut").fixed_shape, layout)
+        axis = known_value(function, op.argument("vector_axis")) if "-v" in name else None
+        if axis is not None and axis.item() % len(layout.shape) != layout.order[0]:
+            name += "-across"
         table = producer(function, op.argument("lut"))
         entries = table and (table.argument("data") or table.argument("quantized_data"))
         if not entries:

@@ -1,9 +1,11 @@
 """A package's recipe, run on the float package, stores every constant in the same way."""
 
 import coremltools as ct
+import numpy as np
 import pytest
 from builders import build, linear_package, normal
 from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil.mil import types
 from coremltools.optimize import coreml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -119,16 +121,30 @@ def test_the_recipe_of_coremltools_work_fits_the_float_model(cli, tmp_path):
     assert "NOT EXACT" not in text
 
 
-@pytest.mark.parametrize(("os", "options"), [(16, {}), (18, GROUPED)])
-def test_coremltools_palettes_are_reproduced(cli, tmp_path, os, options):
+@pytest.mark.parametrize(
+    ("os", "mode", "options"),
+    [(16, "uniform", {}), (18, "uniform", GROUPED), (18, "kmeans", {"cluster_dim": 2})],
+)
+def test_coremltools_palettes_are_reproduced(cli, tmp_path, os, mode, options):
     source = linear_package(tmp_path / "float.mlpackage", normal(48, 64), os)
     model = ct.models.MLModel(str(source), skip_model_load=True)
-    config = coreml.OptimizationConfig(coreml.OpPalettizerConfig("uniform", 4, **options))
+    config = coreml.OptimizationConfig(coreml.OpPalettizerConfig(mode, 4, **options))
     coreml.palettize_weights(model, config).save(str(tmp_path / "theirs.mlpackage"))
     text, again = rerun(cli, tmp_path / "theirs.mlpackage", source, tmp_path)
     assert storage(again) == storage(tmp_path / "theirs.mlpackage")
     assert read_package(again).os == os
     assert "NOT EXACT" not in text
+
+
+def test_pairs_of_inputs_are_not_taken_for_pairs_of_outputs(tmp_path):
+    def body(x):
+        indices = np.zeros((64, 32), types.np_uint2_dtype)
+        lut = normal(4, 2).reshape(1, 1, 4, 2)
+        weight = mb.constexpr_lut_to_dense(indices=indices, lut=lut, vector_axis=1)
+        return mb.linear(x=x, weight=weight)
+
+    path = build(tmp_path / "pairs.mlpackage", body, [((1, 64), "fp16")], os=18)
+    assert "cannot write lut2-v2-across yet" in write_recipe(inspect_model(path))
 
 
 @pytest.mark.parametrize(
@@ -146,8 +162,8 @@ def test_coremltools_palettes_are_reproduced(cli, tmp_path, os, options):
         ),
         (
             coreml.palettize_weights,
-            coreml.OpPalettizerConfig("kmeans", 2, cluster_dim=2),
-            "write lut2-v2 yet",
+            coreml.OpPalettizerConfig("kmeans", 2, cluster_dim=4),
+            "write lut2-v4 yet",
         ),
         (coreml.prune_weights, coreml.OpMagnitudePrunerConfig(0.5), "write sparse"),
         (
