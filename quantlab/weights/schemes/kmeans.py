@@ -6,7 +6,8 @@ but is slow over every value. So it runs over a few dozen bins of about equal er
 again over ever closer places around the cuts that it chose.
 """
 
-from collections.abc import Iterator
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +17,9 @@ from quantlab.weights.schemes.rtn import widen
 
 _BATCH = 2**20
 """Values whose groups are fitted together."""
+
+_THREADS = min(4, os.cpu_count() or 1)
+"""Batches that are fitted at once. Each takes about 60 MB."""
 
 _SLAB = 2**16
 """Values that are given their codes at once, few enough to stay in the processor's cache."""
@@ -56,8 +60,13 @@ def fit_tables(
 def _fit(
     weight: np.ndarray, tables: int, entries: int, importance: np.ndarray | None
 ) -> np.ndarray:
-    fitted = []
-    for values, mass in _sorted_groups(weight, tables, importance):
+    rows, size = len(weight) // tables, weight.size // tables
+    step = max(1, _BATCH // max(size, 2**12)) * rows
+
+    def batch(start: int) -> np.ndarray:
+        own = slice(start, start + step)
+        given = None if importance is None else np.broadcast_to(importance, weight.shape)[own]
+        values, mass = _sorted_groups(weight[own].reshape(-1, size), given)
         is_few = np.count_nonzero(values[:, 1:] != values[:, :-1], axis=1) < entries
         found = np.empty((len(values), entries), np.float32)
         if not is_few.all():
@@ -65,8 +74,11 @@ def _fit(
         for group in np.flatnonzero(is_few):
             distinct = np.unique(values[group])
             found[group] = distinct.take(np.arange(entries), mode="clip")
-        fitted.append(found)
-    return np.concatenate(fitted)
+        return found
+
+    # A group that is larger than a batch takes too much memory to share it with others.
+    with ThreadPoolExecutor(_THREADS if size <= _BATCH else 1) as pool:
+        return np.concatenate(list(pool.map(batch, range(0, len(weight), step))))
 
 
 def nearest_codes(weight: np.ndarray, tables: np.ndarray) -> np.ndarray:
@@ -93,26 +105,19 @@ def nearest_codes(weight: np.ndarray, tables: np.ndarray) -> np.ndarray:
 
 
 def _sorted_groups(
-    weight: np.ndarray, tables: int, importance: np.ndarray | None
-) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """Batches of groups: sorted float32 [groups, values], and what each value weighs."""
-    rows, size = len(weight) // tables, weight.size // tables
-    step = max(1, _BATCH // max(size, 2**12)) * rows
-    for start in range(0, len(weight), step):
-        groups, mass = weight[start : start + step].reshape(-1, size), None
-        if importance is not None:
-            given = np.broadcast_to(importance, weight.shape)[start : start + step]
-            mass = _normalized(given.reshape(-1, size))
-        if groups.dtype == np.float16 and size >= _BATCH:
-            yield _histogram(groups[0], None if mass is None else mass[0])
-        elif mass is None:
-            yield np.sort(widen(groups), axis=1), None
-        else:
-            # With a value in its upper half, a float64 sorts as that value does, and carries the
-            # lower half along. That is several times as fast as `argsort`.
-            pairs = np.stack([mass, widen(groups)], axis=2)
-            pairs.view(np.float64).sort(axis=1)
-            yield np.ascontiguousarray(pairs[..., 1]), pairs[..., 0]
+    groups: np.ndarray, importance: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Sorted float32 [groups, values], and what each value weighs."""
+    mass = None if importance is None else _normalized(importance.reshape(groups.shape))
+    if groups.dtype == np.float16 and groups.shape[1] >= _BATCH:
+        return _histogram(groups[0], None if mass is None else mass[0])
+    if mass is None:
+        return np.sort(widen(groups), axis=1), None
+    # With a value in its upper half, a float64 sorts as that value does, and carries the lower half
+    # along. That is several times as fast as `argsort`.
+    pairs = np.stack([mass, widen(groups)], axis=2)
+    pairs.view(np.float64).sort(axis=1)
+    return np.ascontiguousarray(pairs[..., 1]), pairs[..., 0]
 
 
 def _normalized(importance: np.ndarray) -> np.ndarray:
