@@ -39,16 +39,20 @@ def contest(
         return Verdict(stored["winner"], stored["reason"])
     spare = search.problem.spare(race.samples_wanted(field))
     if len(spare) < race.FEWEST_SAMPLES:
-        warn(
-            f"trial {field[0].number} scored better than the allocation, but too few unused "
-            "samples are left to tell that from luck, so it is not written; give more calibration "
-            "data, or lower `calibration.samples`."
-        )
-        return Verdict(None, "the allocation, as no samples were left to test the trials on")
+        return untested("trial", field[0])
     with progress.stage("Racing the best trials on new samples"):
         verdict = race.race(names, field, len(spare), partial(_scoring, recipe, search, spare))
     study.set_user_attr(_ATTRIBUTE, {"key": key, **asdict(verdict)})
     return verdict
+
+
+def untested(noun: str, best: TrialRecord) -> Verdict:
+    warn(
+        f"{noun} {best.number} scored better than the allocation, but too few unused samples are "
+        "left to tell that from luck, so it is not written; give more calibration data, or lower "
+        "`calibration.samples`."
+    )
+    return Verdict(None, f"the allocation, as no samples were left to test the {noun}s on")
 
 
 def samples_raced(search: FinishedSearch, allocation: Choices) -> Sequence[Sample]:

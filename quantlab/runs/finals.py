@@ -17,7 +17,7 @@ import optuna
 
 from quantlab.fitting.chain.run import ChainResult
 from quantlab.fitting.methods.settings import Settings, ranges
-from quantlab.runs.contest import finite_losses, samples_raced
+from quantlab.runs.contest import finite_losses, samples_raced, untested
 from quantlab.runs.recipe.schema import Recipe
 from quantlab.runs.reports import search_tables, tables
 from quantlab.runs.search import FinishedSearch, weight_scorer
@@ -26,7 +26,7 @@ from quantlab.search.study import race
 from quantlab.search.study.parameters import ALLOCATION, SAMPLED
 from quantlab.search.study.trials import TrialRecord, read_trials
 from quantlab.support import filenames, progress
-from quantlab.support.errors import QuantlabWarning, recorded_warnings, warn
+from quantlab.support.errors import QuantlabWarning, recorded_warnings
 from quantlab.support.files import scratch_folder
 from quantlab.tasks.data.samples import Sample
 
@@ -105,12 +105,7 @@ def _raced(
     digests = {sample.digest for sample in seen}
     spare = [s for s in search.problem.spare(len(seen) + wanted) if s.digest not in digests]
     if len(spare := spare[:wanted]) < race.FEWEST_SAMPLES:
-        warn(
-            f"final {field[0].number} scored better than the allocation, but too few unused "
-            "samples are left to tell that from luck, so it is not written; give more calibration "
-            "data, or lower `calibration.samples`."
-        )
-        return race.Verdict(None, "the allocation, as no samples were left to test the finals on")
+        return untested("final", field[0])
 
     def scoring(chosen: range) -> race.Scorer:
         return _scoring(recipe, search, built, [spare[index] for index in chosen])

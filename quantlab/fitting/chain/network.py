@@ -130,7 +130,9 @@ class SiteNetwork:
         def make(key: Site | Vector) -> Tensor:
             if isinstance(key, Site):
                 return as_weight(key.layout, values(key))
-            return values(key) if key in self.gains else self._vector_tensor(key)
+            if key in self.gains:
+                return values(key)
+            return to_tensor(self.state.vectors[key], self.device)
 
         keys = {*self.codes, *self.state.vectors, *self.gains}
         weights = TrackedWeights().of(keys, make)
@@ -161,15 +163,9 @@ class SiteNetwork:
 
     def float_weights(self) -> LazyWeights:
         """The float weights and vectors, with their channels rescaled."""
-        return self._vector_weights().of(
+        return self.state.vector_weights(self.device).of(
             self.formats, lambda s: as_weight(s.layout, self.weight(s)).to(self.product_dtype(s))
         )
-
-    def _vector_weights(self) -> LazyWeights:
-        return LazyWeights().of(self.state.vectors, self._vector_tensor)
-
-    def _vector_tensor(self, vector: Vector) -> Tensor:
-        return to_tensor(self.state.vectors[vector], self.device)
 
     def _contents(self) -> list[Any]:
         return [*(self.codes.get(site) for site in self.formats), *self.gains.values()]

@@ -50,8 +50,11 @@ class ChainState:
 
     def weights(self, device: torch.device) -> LazyWeights:
         """What the written package will compute with."""
-        vectors = LazyWeights().of(self.vectors, lambda v: to_tensor(self.vectors[v], device))
+        vectors = self.vector_weights(device)
         return vectors.of(self.codes, lambda site: decoded_weight(site, self.codes[site], device))
+
+    def vector_weights(self, device: torch.device) -> LazyWeights:
+        return LazyWeights().of(self.vectors, lambda v: to_tensor(self.vectors[v], device))
 
     def copy(self) -> "ChainState":
         """A copy with its own mappings. The arrays are shared, and are never changed."""
