@@ -111,7 +111,7 @@ class Fitter:
         self._paired: dict[object, Variant] = {}
         sites = [s for s in partition.survey.sites if s.is_weight or s in partition.fixed]
         own = recipe.quantize
-        options = sites, recipe.seed, own.negative_scales, own.shrinkage is not False
+        options = sites, recipe.seed, own.negative_scales, own.shrinkage
         self._whole = whole = Calibration(data.reference, data.task, samples, *options)
         fitted_on, self._validation_samples = split_off(samples)
         self._calibration = replace(whole, data=fitted_on)

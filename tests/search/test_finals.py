@@ -96,3 +96,14 @@ def test_a_chain_of_the_candidates_own_step_is_not_fitted_twice(
     plain, fitted = read_csv(result.folder / "steps.csv")
     assert (fitted["step"], fitted["kept"]) == ("fisher+gptq", "True")
     assert float(fitted["kl"]) < float(plain["kl"])
+
+
+def test_trials_with_and_without_shrinkage_never_share_a_study(recipe, long, tmp_path):
+    storage = {"search.storage": f"sqlite:///{tmp_path}/shared.db", "search.trials": 1}
+    overrides = long | storage | {"quantize.method": ["fisher", "gptq"]}
+    quantlab.run(recipe, tmp_path / "run", overrides=overrides)
+    for folder, cause in (("run", r"another quantize\.shrinkage"), ("other", "the method")):
+        with pytest.raises(quantlab.InputError, match=cause):
+            quantlab.run(
+                recipe, tmp_path / folder, overrides=overrides | {"quantize.shrinkage": False}
+            )

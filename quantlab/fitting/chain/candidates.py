@@ -40,8 +40,10 @@ class Candidates:
         self._calibration = calibration
         uses_gradients = calibration.needs_profile(step)
         options = calibration.negative_scales, uses_gradients and calibration.profile_key
-        self.key = fingerprint(calibration.key, step.identity, options)
-        versioned = fingerprint(_VERSION, self.key, calibration.shrinkage)
+        # Left out where it is off, so that the studies of format 1 keep their key.
+        shrinkage = ["shrinkage"] if uses_gradients and calibration.shrinkage else []
+        self.key = fingerprint(calibration.key, step.identity, options, *shrinkage)
+        versioned = fingerprint(_VERSION, self.key)
         self.entry_key = calibration.entry_key(versioned) if uses_gradients else versioned
 
     def build(self, wanted: Mapping[Site, Sequence[Scheme]]) -> None:

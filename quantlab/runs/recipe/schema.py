@@ -181,9 +181,7 @@ class Quantize(Section):
     negative_scales: bool = Field(
         default=False, description="Whether gptq may give 4-bit symmetric scales a minus sign."
     )
-    shrinkage: bool | None = Field(
-        default=None, description="Whether fisher trusts few samples less. On unless it is false."
-    )
+    shrinkage: bool = Field(default=True, description="Whether fisher trusts few samples less.")
     rotate: bool = Field(
         default=False, description="Turn each layer's input by a block Hadamard matrix at run time."
     )

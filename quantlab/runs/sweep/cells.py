@@ -55,7 +55,7 @@ def identity_of(experiment: Experiment) -> str:
         *experiment.harness_digests,
         *(() if section is None or section.examples is None else [section.examples]),
         *([whole] if own.activations or own.plan else ()),
-        *(["no shrinkage"] if own.shrinkage is False else ()),
+        *(["shrinkage"] if own.shrinkage else ()),
         *(["rotate"] if own.rotate else ()),
         *([("finals", search.finals)] if search and search.finals else ()),
     )
