@@ -255,14 +255,18 @@ def doubtful(space: Space, estimates: np.ndarray) -> list[tuple[int, int]]:
 
 
 def corrections(space: Space, estimates: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    """[sites, schemes] factors: each probe's own, and at low bits their median for the rest."""
+    """[sites, schemes] factors: each probe's own, and at low bits their median for the rest.
+
+    That median never lowers an estimate. A site that is overestimated, as queries and keys often
+    are, is so in all its schemes, and a discount on the coarsest alone would draw every site to it.
+    """
     factors, is_probed = np.ones_like(estimates), ~np.isnan(measured)
     # A probe that gave NaN costs more than all the other losses together, so is a last resort.
     found = np.where(np.isinf(measured), 10 * estimates.sum(), np.maximum(measured, 0))
     ratios = np.divide(found, estimates, out=factors.copy(), where=is_probed)
     for column, scheme in enumerate(space.schemes):
         if scheme.bits <= _LOW_BITS and (sound := np.isfinite(measured[:, column])).any():
-            factors[:, column] = np.median(ratios[sound, column])
+            factors[:, column] = max(1.0, np.median(ratios[sound, column]))
     return np.where(is_probed, ratios, factors)
 
 
