@@ -43,7 +43,8 @@ def test_a_probe_is_the_loss_of_a_package_with_that_site_alone(recipe, texts, tm
     assert float(probe["measured"]) == pytest.approx(written["kl"], rel=1e-4)
 
 
-def test_outliers_and_low_bits_are_probed_and_corrected():
+@pytest.mark.parametrize(("probed", "others"), [(2, 2), (0.4, 1)])
+def test_outliers_and_low_bits_are_probed_and_corrected(probed, others):
     sites = [SimpleNamespace(layout=SimpleNamespace(size=100))] * 10
     space = SimpleNamespace(sites=sites, schemes=[*map(parse_scheme, ("lut2", "int4", "int8"))])
     estimates = np.outer([*range(1, 10), 500], [16, 1, 0.01])
@@ -51,8 +52,9 @@ def test_outliers_and_low_bits_are_probed_and_corrected():
     assert sorted(pairs) == [(3, 0), (5, 0), (7, 0), (9, 0), (9, 1)]
     measured = np.full_like(estimates, np.nan)
     for pair in pairs:
-        measured[pair] = estimates[pair] * (5 if pair[0] == 9 else 2)
-    expected = np.array([[2, 1, 1]] * 9 + [[5, 5, 1]])
+        measured[pair] = estimates[pair] * (5 if pair[0] == 9 else probed)
+    expected = np.array([[others, 1, 1]] * 9 + [[5, 5, 1]], float)
+    expected[[3, 5, 7], 0] = probed
     assert sensitivity.corrections(space, estimates, measured) == pytest.approx(expected)
 
 
