@@ -68,7 +68,7 @@ def test_a_table_of_the_run_goes_with_its_package(small_recipe, cli, tmp_path):
 @pytest.mark.slow
 def test_a_record_of_format_1_claims_only_what_such_a_run_wrote(small_recipe, cli, tmp_path):
     out = tmp_path / "out"
-    old = {"quantize": {"protect": False, "negative_scales": True}}
+    old = {"quantize": {"protect": False, "negative_scales": True, "shrinkage": False}}
     assert cli("run", small_recipe(**old), "--out", out)[0] == 0
     made = json.loads((out / ".run.json").read_text())["made"]
     record = json.dumps({"version": 1, "made": made, "packages": ["model.mlpackage"]})
