@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 
 from quantlab.mil.package import Package
@@ -109,6 +110,8 @@ def write_program(
 @contextmanager
 def conversion_errors() -> Iterator[None]:
     """Run torch or coremltools quietly and with no gradients; a failure gives one message."""
+    # This cache keeps strides from exports under other settings, which would change the graph.
+    FakeTensorMode.cache_clear()
     try:
         with silenced(), torch.no_grad():
             yield

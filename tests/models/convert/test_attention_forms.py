@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from encoder_models import SIZES, save_vision
 from language_models import LENGTH
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import quantlab
 from quantlab.mil.read import read_package
+from quantlab.models.convert import open_model
 from quantlab.weights.sites import survey
 
 pytestmark = pytest.mark.slow
@@ -33,6 +37,20 @@ def test_both_forms_of_a_language_model_agree(llama, llama_package, cli, tmp_pat
         "convert", fused, "--fused-attention", "--out", tmp_path / "a.mlpackage"
     )
     assert (status, "cannot apply" in errors) == (2, True)
+
+
+def test_an_earlier_export_does_not_change_the_graph(tmp_path, monkeypatch):
+    model = save_vision(tmp_path / "vit", "vit", ["a", "b"], **SIZES, patch_size=8, image_size=32)
+
+    def converted(cache):
+        monkeypatch.setenv("QUANTLAB_CACHE", str(tmp_path / cache))
+        return open_model(str(model), fused_attention=True).digest
+
+    first = converted("first")
+    FakeTensorMode.cache_clear()
+    with sdpa_kernel(SDPBackend.MATH):
+        converted("other")
+    assert converted("again") == first
 
 
 class EveryMask(torch.nn.Module):
