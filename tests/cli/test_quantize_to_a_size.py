@@ -89,6 +89,7 @@ def test_with_little_data_the_whole_package_fits_and_its_recipe_repeats_it(quant
     assert 80_000 < sum(file.stat().st_size for file in files) <= 120_000
     row = results()
     assert (row["calibration_samples"], row["samples"], row["unsuited"]) == ("7", "2", "")
+    assert "so the run calibrates on 7;" in row["warnings"]
     assert float(row["sqnr_db"]) > 10
     again = quantlab.run("small.run/recipe.yaml", "again")
     assert weight_file(again.folder).read_bytes() == weight_file(Path("small.run")).read_bytes()
@@ -118,8 +119,12 @@ def test_every_effort_is_a_recipe_and_shrinks_to_any_data(effort):
         keys = deepcopy(oneshot.EFFORTS[effort]) | {"model": "a/b"}
         keys["calibration"]["data"], keys["evaluate"]["data"] = "pydoc-test", "held-out"
         keys["search"]["budget"] = {"bits_per_weight": 4}
-        oneshot._shrink(keys, total)
-        recipe = oneshot._checked(keys).recipe
+        note = "".join(oneshot._shrink(keys, total))
+        recipe, full = oneshot._checked(keys).recipe, oneshot.EFFORTS[effort]
+        is_cut = recipe.calibration.samples < full["calibration"]["samples"]
+        assert (f"calibrates on {recipe.calibration.samples}" in note) == is_cut
+        assert ("only the allocation" in note) == (recipe.search.trials < full["search"]["trials"])
+        assert ("give more data" in note) == (is_cut or "only the allocation" in note)
         used = recipe.calibration.samples + recipe.search.samples + recipe.evaluate.samples
         assert used + 3 * (recipe.search.trials > 1) <= total
 

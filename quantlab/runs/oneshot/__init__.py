@@ -120,7 +120,7 @@ def _recipe(request: Request) -> tuple[Keys, list[str]]:
     if space.partition.package.os >= 18 and ("calibration" in keys or request.experimental):
         space = _near_the_size(request, space)
     if "calibration" in keys:
-        return _with_data(request, keys, space), []
+        return _with_data(request, keys, space)
     goal = make_goal(SearchConfig.model_validate({"budget": _budget(request, space)}), space)
     rules = weights_alone.rules_within(space, goal.high)
     os = model.partition.package.os
@@ -197,7 +197,7 @@ def _is_language_model(keys: Keys) -> bool:
     return True
 
 
-def _with_data(request: Request, keys: Keys, space: Space) -> Keys:
+def _with_data(request: Request, keys: Keys, space: Space) -> tuple[Keys, list[str]]:
     recipe = _checked(keys).recipe
     task, loaded = open_task(recipe, space.partition.package)
     for section, own in deepcopy(EFFORTS[request.effort]).items():
@@ -215,25 +215,39 @@ def _with_data(request: Request, keys: Keys, space: Space) -> Keys:
     )
     for section in (search, evaluate):
         section["samples"] = section["samples"] * task.search_samples // Task.search_samples
-    if not recipe.generates:
-        needed = sum(section["samples"] for section in (calibration, search, evaluate))
-        source = replace(recipe.sources[0], needed=needed)
-        _shrink(keys, len(task.read(source, "calibration", calibration.get("context")).samples))
-    return keys
+    if recipe.generates:
+        return keys, []
+    needed = sum(section["samples"] for section in (calibration, search, evaluate))
+    source = replace(recipe.sources[0], needed=needed)
+    total = len(task.read(source, "calibration", calibration.get("context")).samples)
+    return keys, _shrink(keys, total)
 
 
-def _shrink(keys: Keys, total: int) -> None:
-    """Fit the counts to the data. Trials are dropped if no samples would be left to test them."""
+def _shrink(keys: Keys, total: int) -> list[str]:
+    """Fit the counts to the data, and return a warning if that weakens the package.
+
+    Trials are dropped if no samples would be left to test them.
+    """
     calibration, search, evaluate = keys["calibration"], keys["search"], keys["evaluate"]
     if total < 3:
         raise InputError(
             f"{calibration['data']} has {counted(total, 'sample')}, and at least 3 are needed, to "
             "calibrate, to search and to score; give more data."
         )
-    if total < calibration["samples"] + 2 * search["samples"] + evaluate["samples"] + 3:
-        search |= {"samples": 1, "trials": 1, "finals": 0}
-        evaluate["samples"] = min(evaluate["samples"], max(1, total // 5))
-        calibration["samples"] = min(calibration["samples"], total - 1 - evaluate["samples"])
+    wanted, has_trials = calibration["samples"], search["trials"] > 1
+    enough = wanted + 2 * search["samples"] + evaluate["samples"] + 3
+    if total >= enough:
+        return []
+    search |= {"samples": 1, "trials": 1, "finals": 0}
+    evaluate["samples"] = min(evaluate["samples"], max(1, total // 5))
+    calibration["samples"] = min(wanted, total - 1 - evaluate["samples"])
+    cuts = [f"calibrates on {calibration['samples']:,}"] * (calibration["samples"] < wanted)
+    cuts += ["tries only the allocation"] * has_trials
+    note = (
+        f"the data has {total:,} samples and this effort takes {enough:,}, so the run "
+        f"{' and '.join(cuts)}; give more data."
+    )
+    return [note] if cuts else []
 
 
 def _budget(request: Request, space: Space) -> Keys:
